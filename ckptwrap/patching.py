@@ -1,0 +1,127 @@
+"""Routes a module's `forward` through a behaviour, in place.
+
+The module gets a generated subclass of the same name, and the behaviour is an ordinary attribute. Assigning to
+`module.forward` instead would need a reference to the module: a strong one leaks it, and a weak one leaves
+shallow copies and `DataParallel` replicas calling the original.
+"""
+
+import copyreg
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ckptwrap import _compat
+
+# Pickled models hold these two names and refer to `_unpickle`, so none of the three may be renamed.
+_BEHAVIOUR = "_ckptwrap"
+_OWN_FORWARD = "_ckptwrap_forward"
+
+_subclasses: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
+
+
+class Behaviour(Protocol):
+    """What runs in place of a module's `forward`. It must pickle, and must not refer to the module."""
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Return what `forward(module, *args, **kwargs)` returns."""
+
+
+def behaviour_of(module: nn.Module) -> Behaviour | None:
+    return module.__dict__.get(_BEHAVIOUR)
+
+
+def attach(module: nn.Module, behaviour: Behaviour | None) -> None:
+    """Give `module` this behaviour in place of any earlier one. None makes it a plain module again."""
+    state = module.__dict__
+    if behaviour is None:
+        state.pop(_BEHAVIOUR, None)
+        # If another tool has since put its own `forward` in front of ours, it still calls ours.
+        if "forward" not in state and _is_patched(type(module)):
+            module.__class__ = _without_patch(type(module))
+            if _OWN_FORWARD in state:
+                state["forward"] = state.pop(_OWN_FORWARD)
+        return
+    if not _is_patched(type(module)):
+        module.__class__ = _with_patch(module)
+        if "forward" in state:
+            state[_OWN_FORWARD] = state.pop("forward")
+    state[_BEHAVIOUR] = behaviour
+
+
+@contextmanager
+def attached(behaviours: Iterable[tuple[nn.Module, Behaviour | None]]) -> Iterator[None]:
+    """Attach each behaviour for the length of the block, then put the earlier ones back."""
+    earlier = []
+    try:
+        for module, behaviour in behaviours:
+            earlier.append((module, behaviour_of(module)))
+            attach(module, behaviour)
+        yield
+    finally:
+        for module, behaviour in reversed(earlier):
+            attach(module, behaviour)
+
+
+def _is_patched(cls: type) -> bool:
+    return hasattr(cls, "_ckptwrap_base")
+
+
+def _with_patch(module: nn.Module) -> type:
+    cls = type(module)
+    # These tools generate a class too, and later expect to find theirs on top.
+    if parametrize.is_parametrized(module) or _compat.is_fsdp2(module):
+        return _on_base(cls, _subclass(cls.__bases__[-1]))
+    return _subclass(cls)
+
+
+def _without_patch(cls: type) -> type:
+    return cls.__dict__.get("_ckptwrap_base") or _on_base(cls, _without_patch(cls.__bases__[-1]))
+
+
+def _on_base(cls: type, base: type) -> type:
+    members = {name: member for name, member in cls.__dict__.items() if name != "forward"}
+    return type(cls.__name__, (*cls.__bases__[:-1], base), members)
+
+
+def _call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module.__dict__[_OWN_FORWARD](*args, **kwargs)
+
+
+def _subclass(base: Any) -> type:
+    if (known := _subclasses.get(base)) is not None:
+        return known
+
+    def inherited(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return base.forward(module, *args, **kwargs)
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        original = _call_own_forward if _OWN_FORWARD in self.__dict__ else inherited
+        behaviour = self.__dict__.get(_BEHAVIOUR)
+        if behaviour is None:
+            return original(self, *args, **kwargs)
+        return behaviour.call(self, original, args, kwargs)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        build, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
+        if build is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return (_unpickle, (base, *arguments[1:]), *rest)
+        return (build, arguments, *rest)
+
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    cls = type(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
+    # Set afterwards, so that a base's `__init_subclass__` does not decorate it.
+    cls.forward = functools.update_wrapper(forward, base.forward, updated=())
+    if getattr(base, "cls_to_become", None) is not None:  # a lazy module changes class on its first call
+        cls.cls_to_become = _subclass(base.cls_to_become)
+    _subclasses[base] = cls
+    return cls
+
+
+def _unpickle(base: type, *arguments: Any) -> Any:
+    cls: Any = _subclass(base)
+    return cls.__new__(cls, *arguments)
