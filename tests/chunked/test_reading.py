@@ -1,0 +1,203 @@
+"""Code that does something else with the logits, or with their gradient, sees what it would without chunking."""
+
+import copy
+import pickle
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ckptwrap.chunked import watch
+from ckptwrap.errors import CheckpointError
+from tests.chunked.oracle import CLASSES, Tiny, assert_chunked, assert_near, batch, chunked, compare
+
+
+def ce(logits, labels):
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.flatten())
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda _, logits: logits * 3)
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def masked(z, y):
+    earlier_view, earlier_copy = z[:], z * 1
+    z[..., 0] = -5.0
+    return ce(earlier_view, y) + ce(earlier_copy, y)
+
+
+def partly_scaled(z, y):
+    z[:, :10].mul_(2)
+    return ce(z, y)
+
+
+def hooked(hook):
+    def loss(z, y):
+        z = z.tanh()
+        result = ce(z[:, :3], y[:, 7:10])
+        z.register_hook(hook)
+        return result
+
+    return loss
+
+
+def hooked_square(z, y):
+    z = z[:, :3]
+    z.register_hook(lambda gradient: gradient.transpose(0, 1))
+    return ce(z, y[:, 7:10])
+
+
+FORCING = {
+    "log_softmax": lambda z, y: F.nll_loss(z.log_softmax(-1).flatten(0, 1), y.flatten()),
+    "z-loss": lambda z, y: ce(z, y) + z.logsumexp(-1).square().mean(),
+    "two losses": lambda z, y: ce(z, y) + ce(z / 2, y),
+    "soft targets": lambda z, y: F.cross_entropy(z[0], torch.rand(z[0].shape).softmax(-1)),
+    "classes on another axis": lambda z, y: F.cross_entropy(z, y[:, -CLASSES:]),
+    "slice of classes": lambda z, y: ce(z[..., 1:], y.clamp(max=CLASSES - 2)),
+    "rows cut in two": lambda z, y: ce(z.view(-1)[1 : 1 + 9 * CLASSES].view(9, CLASSES), y[1, :9]),
+    "repeated tokens": lambda z, y: ce(z[:1].expand(3, -1, -1), y),
+    "boolean index": lambda z, y: ce(z[y > 5], y[y > 5]),
+    "scale per class": lambda z, y: ce(z * torch.rand(CLASSES), y),
+    "learnt scale": lambda z, y: ce(z * torch.tensor(2.0, requires_grad=True), y),
+    "rounding division": lambda z, y: ce(z + z.div(0.5, rounding_mode="floor"), y),
+    "assignment": masked,
+    "in place on a part": partly_scaled,
+    "custom backward": lambda z, y: ce(StraightThrough.apply(z), y),
+    "scaling hook": hooked(lambda gradient: gradient * 2),
+    "in-place hook": hooked(lambda gradient: gradient.clamp_(min=0)),
+    "hook that moves rows": hooked_square,
+}
+
+
+@pytest.mark.parametrize("name", FORCING)
+def test_other_uses_get_real_values_and_gradients(name, device):
+    tokens, labels = batch(device)
+    with device:
+        assert compare(Tiny(), lambda model: FORCING[name](model(tokens), labels)).materialised
+
+
+def in_inference_mode(z):
+    with torch.inference_mode():
+        return z[:, 1:].reshape(-1, CLASSES).double().softmax(-1)
+
+
+READERS = {
+    "argmax": lambda z: z.argmax(-1),
+    "tolist": lambda z: torch.tensor(z.tolist()),
+    "numpy": lambda z: torch.from_numpy(z.detach().numpy()),
+    "item": lambda z: torch.tensor(z[1, 2, 3].item()),
+    "data": lambda z: z.data + 0,
+    "pickle": lambda z: pickle.loads(pickle.dumps(z.detach())),
+    "deepcopy": lambda z: copy.deepcopy(z.detach()),
+    "cat": lambda z: torch.cat(z.split(2)[::-1]),
+    "integers": lambda z: (z * 9).long(),
+    "bits": lambda z: z.detach().view(torch.int32),
+    "transpose_": lambda z: z.clone().transpose_(0, 2).unsqueeze_(0) + 0,
+    "detach_": lambda z: z.clone().detach_() + 0,
+    "inference mode": in_inference_mode,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_reading_after_backward_gives_the_plain_bits(name):
+    plain, (tokens, labels) = Tiny(), batch()
+    logits = chunked(plain)(tokens) / 2
+    ce(logits, labels).backward()
+    assert torch.equal(READERS[name](logits), READERS[name](plain(tokens) / 2))
+
+
+def test_printing_shows_values():
+    plain, hidden = nn.Linear(2, 3), torch.ones(2)
+    assert str(chunked(plain)(hidden).detach()) == str(plain(hidden).detach())
+
+
+def test_gradient_with_respect_to_the_logits():
+    plain, (tokens, labels) = Tiny(), batch()
+    results = []
+    for model in (plain, chunked(plain)):
+        logits = model(tokens)
+        logits.retain_grad()
+        (2 * ce(logits[:, :-1].tanh(), labels[:, 1:])).backward()
+        results.append(logits.grad)
+    assert_near(results[1], results[0])
+
+
+def test_in_place_change_is_seen_by_views_and_not_by_copies():
+    tokens, labels = batch()
+
+    def step(model):
+        logits = model(tokens)
+        view = logits[:, 1:]
+        logits /= 4
+        return ce(view, labels[:, 1:])
+
+    assert_chunked(compare(Tiny(), step))
+    logits = chunked(Tiny())(tokens)
+    earlier = logits.clone()
+    assert torch.equal(logits.mul_(2), earlier * 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_head_inside_torchs_checkpoint(reentrant):
+    hidden, labels = torch.randn(300, 8, requires_grad=True), torch.randint(9, (300,))
+
+    def step(head):
+        return checkpoint(lambda x: ce(head(x).tanh(), labels), hidden, use_reentrant=reentrant)
+
+    report = compare(nn.Linear(8, 9), step)
+    assert report.chunked and not report.materialised
+
+
+def test_subclass_keeps_its_own_forward():
+    class Normed(nn.Linear):
+        def forward(self, hidden):
+            return F.linear(hidden, F.normalize(self.weight), bias=self.bias) * 4
+
+    hidden, labels = torch.randn(300, 8), torch.randint(9, (300,))
+    assert_chunked(compare(Normed(8, 9), lambda head: ce(head(hidden), labels)))
+
+
+CHANGES = {
+    "step": lambda model: torch.optim.SGD(model.parameters()).step(),
+    "fused step": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
+    "data": lambda model: model.head.weight.data[5, 3].add_(1e-3),
+    "negated data": lambda model: model.head.weight.data.neg_(),
+    "bias": lambda model: model.head.bias.data[-1].zero_(),
+    "freed": lambda model: model.head.weight.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_reading_after_the_head_changed_is_refused(name, device):
+    model, (tokens, labels) = chunked(Tiny().to(device)), batch(device)
+    unread, read = model(tokens), model(tokens)
+    expected = read + 0
+    ce(unread, labels).backward()
+    CHANGES[name](model)
+    assert torch.equal(read, expected)
+    for use in (torch.sum, lambda logits: ce(logits, labels)):
+        with pytest.raises(CheckpointError, match="Read them earlier"):
+            use(unread)
+
+
+def test_resizing_is_refused():
+    with pytest.raises(CheckpointError, match="resize_"):
+        chunked(Tiny())(batch()[0]).detach().resize_(3)
+
+
+def test_watch_names_the_operation_and_covers_only_its_block_and_thread():
+    model, (tokens, labels) = chunked(Tiny()), batch()
+    with watch() as outer:
+        ce(logits := model(tokens), labels)
+        with watch() as inner:
+            model(tokens).argmax()
+        thread = threading.Thread(target=lambda: ce(model(tokens), labels))
+        thread.start()
+        thread.join()
+    logits.sum()
+    assert (outer.chunked, outer.materialised) == (1, ["argmax"])
+    assert (inner.chunked, inner.materialised) == (0, ["argmax"])
