@@ -1,10 +1,316 @@
 """Every private or version-dependent call into torch, fairscale and the interpreter."""
 
+import copyreg
+import ctypes
+import functools
+import random
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+_C: Any = torch._C
+
+# Tensors
 
 
-def is_fsdp2(module: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+def version(tensor: Tensor) -> int:
+    """The count of in-place changes. Inference tensors have none, and cannot change outside inference mode."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def base(tensor: Tensor) -> Tensor:
+    viewed = tensor._base
+    return tensor if viewed is None else viewed
+
+
+no_dispatch_modes = _C._DisableTorchDispatch
+no_function_modes = _C.DisableTorchFunction
+no_autocast = _C._DisableAutocast
+
+# Autograd
+
+backward_id = _C._current_graph_task_id  # -1 outside backward
+backward_retains_graph = _C._autograd._get_current_graph_task_keep_graph
+current_node = _C._current_autograd_node
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks_active() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def without_post_accumulate_hooks(leaf: Tensor) -> Iterator[None]:
+    """An optimizer that runs in backward lives in these hooks."""
+    hooks = leaf._post_accumulate_grad_hooks or {}
+    earlier = dict(hooks)
+    hooks.clear()
+    try:
+        yield
+    finally:
+        hooks.update(earlier)
+
+
+def in_transform() -> bool:
+    """Whether `torch.func`, forward-mode AD or a tracer is running, none of which can follow a replay."""
+    return (
+        _C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or not _C._autograd._saved_tensors_hooks_is_enabled()
+        or _C._is_tracing()
+    )
+
+
+# Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
+never_compiled = torch._disable_dynamo
+
+# Modules
+
+PARAMETER_TABLE = "_parameters"
+MODULE_TABLES = (PARAMETER_TABLE, "_buffers", "_modules")
+HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name and "state_dict" not in name)
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+def runs_apart(module: nn.Module) -> bool:
+    """Whether calling it does more than its operators show: it gathers its weights, or is compiled."""
+    return module._compiled_call_impl is not None or _class_runs_apart(type(module))
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_runs_apart(cls: type) -> bool:
+    compiled = _derives_from(cls, "torch._dynamo.eval_frame", "OptimizedModule")
+    return compiled or is_sharding(cls) or issubclass(cls, torch.jit.ScriptModule)
+
+
+def has_subclass_weights(module: nn.Module) -> bool:
+    """Whether a parameter, such as a DTensor, is made of other tensors."""
+    return any(hasattr(weight, "__tensor_flatten__") for weight in module._parameters.values())
+
+
+def slot_names(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
+_CALL_CODE = nn.Module._call_impl.__code__
+
+
+def calling_module(limit: Any) -> nn.Module | None:
+    """The innermost module being called, looking no further out than the frame `limit`.
+
+    Reading the stack costs a tenth of what hooks on every submodule would, and changes no module.
+    """
+    frame: Any = sys._getframe(2)
+    while frame is not limit and frame is not None:
+        if frame.f_code is _CALL_CODE:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+current_frame = sys._getframe
+
+# Operators
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which compiled code stays compiled, so that it gives the same bits as without the mode."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # it doubles the cost per operator; regions already run under `never_compiled`
+
+
+def schema(operator: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+# Ambient settings
+
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _flag(getter: str, setter: str) -> Setting:
+    return getattr(_C, getter), getattr(_C, setter)
+
+
+def _cublas_reduction(kind: str) -> Setting:
+    read, write = (getattr(_C, f"_{verb}_cublas_allow_{kind}_reduced_precision_reduction") for verb in ("get", "set"))
+    return read, lambda value: write(*value) if isinstance(value, tuple) else write(value)
+
+
+def _precision(backend: str, operation: str) -> Setting:
+    return (
+        functools.partial(_C._get_fp32_precision_getter, backend, operation),
+        functools.partial(_C._set_fp32_precision_setter, backend, operation),
+    )
+
+
+def kernel_settings() -> list[Setting]:
+    """Reader and writer of each switch that decides which bits an operator returns."""
+    settings = [
+        (
+            _C._get_deterministic_algorithms,
+            lambda on: _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only()),
+        ),
+        _flag("_get_mkldnn_enabled", "_set_mkldnn_enabled"),
+        _precision("mkldnn", "matmul"),
+        _precision("mkldnn", "conv"),
+    ]
+    if torch.backends.cuda.is_built():
+        settings += [
+            _flag(f"_get_{name}", f"_set_{name}")
+            for name in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cublas_allow_fp16_accumulation")
+        ]
+        settings += [_cublas_reduction("fp16"), _cublas_reduction("bf16")]
+        settings += [_precision("cuda", operation) for operation in ("matmul", "conv", "rnn")]
+    return settings
+
+
+def _global_hooks(table: dict) -> Setting:
+    def write(items: tuple) -> None:
+        table.clear()
+        table.update(items)
+
+    return lambda: tuple(table.items()), write
+
+
+def _write_function_modes(modes: list) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def routing_settings() -> list[Setting]:
+    """Reader and writer of each switch that decides which operators a forward calls."""
+    kernels = ("flash", "math", "mem_efficient", "cudnn", "overrideable")
+    return [
+        *(_flag(f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in kernels),
+        _flag("_get_sdp_priority_order", "_set_sdp_priority_order"),
+        _flag("_get_math_sdp_allow_fp16_bf16_reduction", "_set_math_sdp_allow_fp16_bf16_reduction"),
+        (torch.overrides._get_current_function_mode_stack, _write_function_modes),  # holds the default device
+        _global_hooks(nn.modules.module._global_forward_pre_hooks),
+        _global_hooks(nn.modules.module._global_forward_hooks),
+    ]
+
+
+# Global random generators. Asking either for its state costs more than all the rest of a small region, so the
+# memory that holds the state is compared first.
+
+
+def _object_memory(instance: object, cls: type) -> bytes:
+    return ctypes.string_at(id(instance) + object.__basicsize__, cls.__basicsize__ - object.__basicsize__)
+
+
+def python_random_fingerprint() -> object:
+    generator = random._inst  # type: ignore[attr-defined]
+    return _object_memory(generator, random.Random.__mro__[1]), generator.gauss_next
+
+
+_MERSENNE_STATE_BYTES = 624 * 4 + 4
+
+
+def numpy_random_fingerprint() -> object:
+    generator = np.random.mtrand._rand
+    bits = generator._bit_generator
+    if type(bits) is not np.random.MT19937:
+        return object()  # equal to nothing
+    return _object_memory(generator, type(generator)), ctypes.string_at(
+        bits.ctypes.state_address, _MERSENNE_STATE_BYTES
+    )
+
+
+# Data parallelism. A package that is not imported yet cannot have made a module.
+
+
+def _derives_from(cls: type, package: str, name: str) -> bool:
+    parent = getattr(sys.modules.get(package), name, None)
+    return parent is not None and issubclass(cls, parent)
+
+
+def is_fsdp2(cls: type) -> bool:
+    return _derives_from(cls, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_fairscale_fsdp(cls: type) -> bool:
+    return _derives_from(cls, "fairscale.nn.data_parallel", "FullyShardedDataParallel")
+
+
+def is_fsdp_wrapper(cls: type) -> bool:
+    return _derives_from(cls, "torch.distributed.fsdp", "FullyShardedDataParallel") or is_fairscale_fsdp(cls)
+
+
+def is_sharding(cls: type) -> bool:
+    return is_fsdp2(cls) or is_fsdp_wrapper(cls)
+
+
+def inside_fsdp_wrapper(module: nn.Module) -> nn.Module:
+    """The user's module in an FSDP wrapper, or `module` itself."""
+    while is_fsdp_wrapper(type(module)):
+        module = module.module  # type: ignore[assignment]
+    return module
+
+
+@contextmanager
+def fsdp_gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    """With `use_orig_params`, FSDP1 accumulates into a flat parameter that `parameters()` does not list."""
+    flats = [
+        flat
+        for module in model.modules()
+        if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None
+    ]
+    earlier = [flat.grad for flat in flats]
+    for flat in flats:
+        flat.grad = None
+    try:
+        yield
+    finally:
+        for flat, grad in zip(flats, earlier):
+            flat.grad = grad
+
+
+@contextmanager
+def fairscale_replay(fsdp: Any) -> Iterator[None]:
+    """fairscale's `FSDP.forward` resets its state machine, so a replay only gathers the weights and goes inside."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        from fairscale.nn.data_parallel.fully_sharded_data_parallel import cast_floats_to_right_precision as cast
+
+        if fsdp._is_root and fsdp.mixed_precision:
+            args, kwargs = cast(True, True, *args, **kwargs)
+        if fsdp.force_input_to_fp32 and not fsdp.mixed_precision:
+            args, kwargs = cast(False, False, *args, **kwargs)
+        fsdp._rebuild_full_params()
+        return fsdp._fsdp_wrapped_module(*args, **kwargs)
+
+    earlier = vars(fsdp).get("forward")
+    vars(fsdp)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(fsdp)["forward"]
+        if earlier is not None:
+            vars(fsdp)["forward"] = earlier

@@ -74,7 +74,7 @@ def _is_patched(cls: type) -> bool:
 def _with_patch(module: nn.Module) -> type:
     cls = type(module)
     # These tools generate a class too, and later expect to find theirs on top.
-    if parametrize.is_parametrized(module) or _compat.is_fsdp2(module):
+    if parametrize.is_parametrized(module) or _compat.is_fsdp2(cls):
         return _on_base(cls, _subclass(cls.__bases__[-1]))
     return _subclass(cls)
 

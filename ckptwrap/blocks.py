@@ -1,0 +1,137 @@
+"""Finds the blocks of a model: the repeated units that are worth checkpointing one by one."""
+
+import collections
+import difflib
+import fnmatch
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from ckptwrap import _compat
+
+# A class, a glob over qualified names, a module, a predicate over modules, or a collection of these.
+Selector = type | str | nn.Module | Callable[[nn.Module], bool] | Iterable[Any]
+
+_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+def require_module(value: object, what: str) -> None:
+    if not isinstance(value, nn.Module):
+        raise TypeError(f"{what} must be a torch.nn.Module, not {type(value).__name__}.")
+
+
+def is_callable(module: nn.Module) -> bool:
+    """Lists of modules are not."""
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def find_blocks(model: nn.Module, selector: Selector | None = None) -> dict[str, nn.Module]:
+    """Blocks by qualified name, in the model's order, none inside another. Raises ValueError if there are none."""
+    require_module(model, "model")
+    chosen = {id(module) for module in (_repeated(model) if selector is None else _selected(model, selector))}
+    names = {id(module): name for name, module in model.named_modules()}
+    blocks: dict[str, nn.Module] = {}
+    pending = [model]
+    while pending:
+        module = pending.pop()
+        if id(module) in chosen and is_callable(module):
+            block = _compat.inside_fsdp_wrapper(module)
+            blocks[names[id(block)]] = block
+        else:
+            pending += reversed(list(module.children()))
+    if not blocks:
+        cause = "has no repeated blocks" if selector is None else f"has no callable module that matches {selector!r}"
+        raise ValueError(f"{type(model).__name__} {cause}. Name the blocks with `blocks=`: a class, glob or predicate.")
+    return blocks
+
+
+def suggest(name: str, names: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(names))
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def _selected(model: nn.Module, selector: Any) -> list[nn.Module]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    if isinstance(selector, type):
+        return [module for module in named.values() if isinstance(module, selector)]
+    if isinstance(selector, str):
+        found = [
+            module
+            for name, module in named.items()
+            if name and (fnmatch.fnmatchcase(name, selector) or type(module).__name__ == selector)
+        ]
+        if not found:
+            raise ValueError(f"no module of {type(model).__name__} matches {selector!r}.{suggest(selector, named)}")
+        return [part for module in found for part in ([module] if is_callable(module) else module.children())]
+    if isinstance(selector, nn.Module) and is_callable(selector):
+        if not any(module is selector for module in named.values()):
+            raise ValueError(f"a {type(selector).__name__} in `blocks` is not part of {type(model).__name__}.")
+        return [selector]
+    if isinstance(selector, Iterable):
+        parts = selector.children() if isinstance(selector, nn.Module) else selector
+        return [module for part in parts for module in _selected(model, part)]
+    if callable(selector):
+        return [module for module in named.values() if module is not model and selector(module)]
+    raise TypeError(f"blocks must be a class, a glob, a module, a predicate or a list of those, not {selector!r}.")
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    return [_compat.inside_fsdp_wrapper(child) for child in module.children()]
+
+
+def _is_composite(module: nn.Module) -> bool:
+    """Whether it has activations of its own to drop. Adapters and parametrisations only dress up one layer."""
+    if not is_callable(module) or hasattr(module, "base_layer"):
+        return False
+    if any(name != "parametrizations" for name, _ in module.named_children()):
+        return True
+    return not type(module).__module__.startswith("torch.") and len(list(module.parameters())) > 2
+
+
+def _kind(module: nn.Module) -> str:
+    return type(module).__name__.removeprefix("FSDP")
+
+
+def _run_in(module: nn.Module) -> list[nn.Module]:
+    """The members of a list, if they are composite and all of one class."""
+    run = [part for part in _parts(module) if _is_composite(part)] if isinstance(module, _LISTS) else []
+    return run if len(set(map(_kind, run))) == 1 else []
+
+
+def _holds_stack(module: nn.Module) -> bool:
+    return any(len(_run_in(part)) > 1 for name, part in module.named_modules() if "expert" not in name)
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether it only strings blocks together. A block with a list inside has norms or activations beside it."""
+    if isinstance(module, nn.Sequential):
+        return any(_kind(member) != "Sequential" for member in _run_in(module)) and all(map(_may_join, _parts(module)))
+    lists = [part for name, part in module.named_children() if "expert" not in name and _run_in(part)]
+    return bool(lists) and all(map(_may_join, _parts(module)))
+
+
+def _may_join(part: nn.Module) -> bool:
+    resamples = any(word in _kind(part) for word in ("Conv", "Pool", "sample", "Identity", "Dropout"))
+    return resamples or isinstance(part, _LISTS) or _is_composite(part)
+
+
+def _repeated(model: nn.Module) -> list[nn.Module]:
+    """Members of lists, and siblings of one class. One that is only a stack of such blocks gives way to them."""
+    count = collections.Counter(map(_kind, model.modules()))
+
+    def search(module: nn.Module) -> list[nn.Module]:
+        parts = _parts(module)
+        siblings = collections.Counter(_kind(part) for part in parts if _is_composite(part))
+        in_list = isinstance(module, _LISTS)
+        found = []
+        for part in parts:
+            if not _is_composite(part) or not (in_list or siblings[_kind(part)] > 1):
+                found += search(part)
+            elif _is_stage(part) or ((count[_kind(part)] == 1 or not in_list) and _holds_stack(part)):
+                found += search(part) or [part]
+            else:
+                found.append(part)
+        return found
+
+    return search(_compat.inside_fsdp_wrapper(model))

@@ -1,0 +1,52 @@
+"""The per-thread switches: whether checkpointing is on, and whether a forward or a replay is running."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+
+class _State(threading.local):
+    disabled = False
+    checkpointing = False
+    recomputing = False
+    recording = False  # inside a call that keeps single results, which covers the wrapped modules within it
+
+
+state = _State()
+
+
+def is_disabled() -> bool:
+    return state.disabled
+
+
+def is_checkpointing() -> bool:
+    """Whether this thread is inside a checkpointed forward or its replay."""
+    return state.checkpointing
+
+
+def is_recomputing() -> bool:
+    """Whether this thread is inside a replay."""
+    return state.recomputing
+
+
+@contextmanager
+def _switched(disabled: bool) -> Iterator[None]:
+    earlier, state.disabled = state.disabled, disabled
+    try:
+        yield
+    finally:
+        state.disabled = earlier
+
+
+def disable_checkpointing() -> AbstractContextManager[None]:
+    """Run wrapped modules as if they were not wrapped. Also usable as a decorator.
+
+    Inside the block, activations are stored as usual and nothing is replayed. The choice is made during
+    forward, so backward may run after the block ends. Other threads are unaffected.
+    """
+    return _switched(True)
+
+
+def enable_checkpointing() -> AbstractContextManager[None]:
+    """Undo an enclosing `disable_checkpointing()`. Also usable as a decorator."""
+    return _switched(False)

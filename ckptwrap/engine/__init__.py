@@ -1,0 +1,1 @@
+"""One checkpointed call: drop what autograd saves in forward, and bring it back in backward with the same bits."""

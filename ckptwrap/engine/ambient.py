@@ -1,0 +1,74 @@
+"""Settings that a forward reads from its thread or process, noted so that a replay can run under the same ones."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from ckptwrap import _compat, contexts
+from ckptwrap._compat import Setting
+
+
+class Settings:
+    """A fixed list of settings, read and written together."""
+
+    def __init__(self, settings: Sequence[Setting]) -> None:
+        self._readers = [read for read, _ in settings]
+        self._writers = [write for _, write in settings]
+
+    def read(self) -> list:
+        return [read() for read in self._readers]
+
+    def write(self, wanted: list) -> list:
+        """Put `wanted` in force and return what was. Some are process-wide, so equal ones are left alone."""
+        current = self.read()
+        if current != wanted:
+            for write, old, new in zip(self._writers, current, wanted):
+                if old != new:
+                    write(new)
+        return current
+
+
+def _autocast(device_type: str) -> list[Setting]:
+    pairs = (
+        (torch.is_autocast_enabled, torch.set_autocast_enabled),
+        (torch.get_autocast_dtype, torch.set_autocast_dtype),
+    )
+    return [(functools.partial(read, device_type), functools.partial(write, device_type)) for read, write in pairs]
+
+
+def _switch(name: str) -> Setting:
+    return functools.partial(getattr, contexts.state, name), functools.partial(setattr, contexts.state, name)
+
+
+def _select_gpu(index: int | None) -> None:
+    if index is not None:
+        torch.cuda.set_device(index)
+
+
+def _of_kernels() -> list[Setting]:
+    return [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_num_threads, torch.set_num_threads),  # it changes the order of sums
+        *_compat.kernel_settings(),
+    ]
+
+
+def _of_forward() -> list[Setting]:
+    settings = [
+        *_of_kernels(),
+        *_compat.routing_settings(),
+        *_autocast("cpu"),
+        (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+        *map(_switch, ("disabled", "checkpointing", "recomputing", "recording")),
+    ]
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        settings += _autocast(accelerator.type)
+    if torch.backends.cuda.is_built():
+        settings.append((lambda: torch.cuda.current_device() if torch.cuda.is_initialized() else None, _select_gpu))
+    return settings
+
+
+OF_KERNELS = Settings(_of_kernels())
+OF_FORWARD = Settings(_of_forward())

@@ -1,0 +1,48 @@
+"""The owner of a call's inputs between forward and replay."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import offload
+
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # without it, frozen inputs would get no node
+
+
+class _Boundary(torch.autograd.Function):
+    """Saves the inputs the way any operator does, so that an enclosing region or hook can take them over.
+
+    The node stands beside the model's graph, not in it. In it, it would change the order in which gradients are
+    summed, and with that their bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, inputs: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return anchor.detach()
+
+
+class Saved:
+    """Inputs that stay where they are."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        # Autograd refuses to save inference tensors.
+        self._direct = [tensor if tensor.is_inference() else None for tensor in inputs]
+        self._output = _Boundary.apply(_ANCHOR, [tensor for tensor in inputs if not tensor.is_inference()])
+
+    def get(self) -> list[Tensor]:
+        saved = iter(self._output.grad_fn.saved_tensors)
+        return [next(saved) if tensor is None else tensor for tensor in self._direct]
+
+
+class Offloaded:
+    """Inputs on their way to a tier and back."""
+
+    def __init__(self, inputs: Sequence[Tensor], tier: str) -> None:
+        self._tickets = offload.put(inputs, tier)
+
+    def get(self) -> list[Tensor]:
+        return [ticket.get() for ticket in self._tickets]

@@ -1,0 +1,87 @@
+"""Chained calls: a call whose input is the previous call's output drops it, and replays that call to get it back.
+
+A run of k such calls holds one input, not k. It is a segment in the sense of Chen et al. (arXiv 1604.06174), made
+without touching the loop that calls the modules.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ckptwrap import _compat
+from ckptwrap.engine import memory
+from ckptwrap.engine.slots import Input, Shared
+from ckptwrap.engine.world import World
+
+
+class Replayable(Protocol):
+    link: "Link | None"
+
+    def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any: ...
+
+
+class Link(NamedTuple):
+    previous: Replayable
+    position: int  # among the previous call's outputs
+    slot: Input
+    length: int  # of the run, this call included
+
+
+class _Offer(NamedTuple):
+    region: Replayable
+    position: int
+    version: int
+    weights: list[weakref.ref]
+
+
+_offers = WeakIdKeyDictionary()
+
+
+def _outputs(result: Any) -> list:
+    return list(result) if type(result) in (tuple, list) else [result]
+
+
+def offer(region: Replayable, result: Any, world: World) -> None:
+    """Let the next call drop any of these outputs."""
+    if world.is_sharded:
+        return
+    shared = (slot.tensor for slot in world.slots.all if isinstance(slot, Shared))
+    weights = [weakref.ref(tensor.untyped_storage()) for tensor in shared if memory.is_dense(tensor) and tensor.numel()]
+    for position, output in enumerate(_outputs(result)):
+        # A leaf outlives the step, and its offer would keep the region alive.
+        if type(output) is Tensor and output.grad_fn is not None:
+            _offers[output] = _Offer(region, position, _compat.version(output), weights)
+
+
+def find_link(inputs: dict[Input, Tensor], arguments: Iterable[Any], longest: int) -> Link | None:
+    """Take out of `inputs` the one that the previous call can recompute."""
+    for argument in arguments:
+        if not isinstance(argument, Tensor) or (found := _offers.pop(argument, None)) is None:
+            continue
+        length = 2 if found.region.link is None else found.region.link.length + 1
+        # FSDP has freed the previous call's weights, and will not gather them for this call's backward.
+        resident = all((storage := reference()) is not None and storage.nbytes() for reference in found.weights)
+        if length > longest or found.version != _compat.version(argument) or not resident:
+            continue
+        for slot in inputs:
+            if slot.identity == id(argument):
+                del inputs[slot]
+                slot.recompute()
+                return Link(found.region, found.position, slot, length)
+    return None
+
+
+def replay(region: Replayable) -> None:
+    """Replay `region`, after the calls that its input depends on."""
+    links = []
+    link = region.link
+    while link is not None:
+        links.append(link)
+        link = link.previous.link
+    linked = None
+    for link in reversed(links):
+        linked = _outputs(link.previous.replay(linked, to_the_end=True))[link.position]
+    region.replay(linked, to_the_end=False)

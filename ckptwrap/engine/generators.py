@@ -1,0 +1,122 @@
+"""The states of random generators, noted before a forward and put back for its replay."""
+
+import random
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ckptwrap import _compat
+
+EXPLICIT_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+
+
+class Source(NamedTuple):
+    """A generator. `read` returns the same object for as long as it can tell that the state is the same."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+
+
+def _shared_while_equal(fingerprint: Callable[[], object], read: Callable[[Any], Any]) -> Callable[[], Any]:
+    last: tuple[object, Any] = (None, None)
+
+    def cached() -> Any:
+        nonlocal last
+        now, known = fingerprint(), last
+        if now != known[0]:
+            known = last = now, read(now)
+        return known[1]
+
+    return cached
+
+
+def _torch_source(name: str, read: Callable[[], torch.Tensor], write: Callable[[torch.Tensor], Any]) -> Source:
+    def as_bytes() -> bytes:
+        with _compat.no_dispatch_modes(), _compat.no_function_modes():
+            return read().numpy().tobytes()
+
+    def from_bytes(state: bytes) -> None:
+        with _compat.no_dispatch_modes(), _compat.no_function_modes():
+            write(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    return Source(name, _shared_while_equal(as_bytes, lambda state: state), from_bytes)
+
+
+_CPU = _torch_source("torch", torch.default_generator.get_state, torch.default_generator.set_state)
+_INTERPRETER = (
+    Source(
+        "random", _shared_while_equal(_compat.python_random_fingerprint, lambda _: random.getstate()), random.setstate
+    ),
+    Source(
+        "numpy.random",
+        _shared_while_equal(_compat.numpy_random_fingerprint, lambda _: np.random.get_state(legacy=False)),
+        np.random.set_state,
+    ),
+)
+
+
+def default_source(device: torch.device) -> Source:
+    if device.type in ("cpu", "meta"):
+        return _CPU
+    backend = torch.get_device_module(device)
+    return _torch_source(
+        f"torch ({device})", lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device)
+    )
+
+
+def explicit_source(name: str, generator: Any) -> Source | None:
+    if isinstance(generator, torch.Generator):
+        return _torch_source(name, generator.get_state, generator.set_state)
+    if isinstance(generator, random.SystemRandom):
+        return None  # it has no state
+    if isinstance(generator, random.Random):
+        return Source(name, generator.getstate, generator.setstate)
+    if isinstance(generator, np.random.RandomState):
+        return Source(name, lambda: generator.get_state(legacy=False), generator.set_state)
+    bits = getattr(generator, "bit_generator", generator)
+    return Source(name, lambda: bits.state, lambda state: setattr(bits, "state", state))
+
+
+def global_sources(devices: Iterable[torch.device], *, of_torch: bool = True) -> list[Source]:
+    """The generators that a forward on these devices can reach without holding one."""
+    if not of_torch:
+        return list(_INTERPRETER)
+    accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
+    if torch.cuda.is_initialized():
+        accelerators.add(torch.device("cuda", torch.cuda.current_device()))
+    return [_CPU, *_INTERPRETER, *map(default_source, sorted(accelerators, key=str))]
+
+
+def read_states(sources: Iterable[Source]) -> list:
+    return [source.read() for source in sources]
+
+
+def write_states(sources: Iterable[Source], states: list) -> list:
+    """Put `states` in force and return the ones that were."""
+    earlier = []
+    for source, state in zip(sources, states):
+        earlier.append(current := source.read())
+        if current is not state:
+            source.write(state)
+    return earlier
+
+
+_users: dict[threading.Thread, torch.device | None] = {}
+
+
+def contended(device: torch.device | None) -> bool:
+    """Whether another thread may be drawing from this device's default generator, so that no state describes it."""
+    thread = threading.current_thread()
+    newcomer = thread not in _users
+    _users[thread] = device
+    if newcomer and thread is not threading.main_thread():
+        return True  # its siblings may be about to start
+    if len(_users) == 1:
+        return False
+    for other in [other for other in list(_users) if not other.is_alive()]:
+        _users.pop(other, None)
+    return any(other is not thread and used == device for other, used in list(_users.items()))

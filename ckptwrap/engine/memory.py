@@ -1,0 +1,99 @@
+"""A tensor's bytes, apart from autograd: views, copies, checksums and versions."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+
+SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whether one is needed
+
+Layout = tuple[torch.dtype, int, torch.Size, tuple[int, ...]]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a storage and a layout say everything about this tensor."""
+    return (
+        (type(tensor) is Tensor or type(tensor) is nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def dense_tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in _compat.tree_leaves(tree) if isinstance(leaf, Tensor) and is_dense(leaf)]
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """A parameter or a view of one, which is what a module holds under a flattening wrapper."""
+    return isinstance(_compat.base(tensor), nn.Parameter)
+
+
+def size_of(tensor: Tensor) -> int:
+    """The bytes that a copy of it would take."""
+    return tensor.untyped_storage().nbytes() if is_dense(tensor) else tensor.numel() * tensor.element_size()
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[return-value]
+
+
+def view_of(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
+    dtype, offset, shape, strides = layout
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    with _compat.no_dispatch_modes():
+        return bytes_of(storage).clone().untyped_storage()
+
+
+def _span(tensor: Tensor) -> int:
+    """Elements from the first that the tensor covers to the last."""
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def exact_clone(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, on which kernels take the same path."""
+    if not is_dense(tensor):
+        return tensor.clone()
+    return tensor.as_strided((_span(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def checksum(tensor: Tensor) -> int | None:
+    """Reveals writes that leave the version alone: through `.data`, or by a kernel from outside torch."""
+    if not is_dense(tensor):
+        return None
+    start = tensor.storage_offset() * tensor.element_size()
+    return checksum_of(tensor.untyped_storage(), int(start), int(start) + _span(tensor) * tensor.element_size())
+
+
+def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None = None) -> int:
+    with _compat.no_dispatch_modes(), _compat.no_function_modes():
+        data = bytes_of(storage)[start:stop]
+        head = -start % 4
+        tail = head + (len(data) - head) // 4 * 4
+        if tail <= head:
+            return hash(tuple(data.tolist()))
+        total = int(data[head:tail].view(torch.int32).sum(dtype=torch.int32))
+        return total if tail - head == len(data) else hash((total, *data[:head].tolist(), *data[tail:].tolist()))
+
+
+def version_probe(tensor: Tensor) -> Callable[[], bool]:
+    """A function that says whether `tensor` has changed in place since now, without keeping its memory."""
+    version = _compat.version(tensor)
+    if not is_dense(tensor) or tensor.is_inference():
+        reference = weakref.ref(tensor)
+        return lambda: (alive := reference()) is not None and _compat.version(alive) != version
+    with _compat.no_dispatch_modes():
+        probe = tensor.detach()  # shares the version counter, and keeps it when its data is replaced
+        probe.data = probe.new_empty(0)
+    return lambda: _compat.version(probe) != version

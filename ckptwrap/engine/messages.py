@@ -1,0 +1,71 @@
+"""The engine's errors. Each stands alone, since a traceback from backward shows none of the user's code."""
+
+from ckptwrap.errors import ReplayError
+
+_OUTSIDE_STATE = (
+    "Something that it reads changed in between, such as a global or a closure's variable. "
+    "Pass that as an argument, or leave this module unwrapped."
+)
+
+
+class ChangedInPlace(ReplayError):
+    """Something that a replay needs was overwritten."""
+
+
+def _describe(signature: tuple | None) -> str:
+    if signature is None:
+        return "saves nothing more"
+    dtype, shape, device = signature
+    return f"{str(dtype).removeprefix('torch.')}{list(shape) if shape is not None else '[nested]'} on {device}"
+
+
+def replay_differs(name: str, index: int, expected: list[tuple], found: tuple | None) -> ReplayError:
+    if not expected or found is None:
+        cause = "count of saved tensors"
+    else:
+        cause = next(what for what, a, b in zip(("dtype", "shape", "device"), expected[0], found) if a != b)
+    return ReplayError(
+        f"the replay of checkpointed {name} differs from its forward at saved tensor {index}, in {cause}.\n"
+        f"  forward: {_describe(expected[0] if expected else None)}\n"
+        f"  replay:  {_describe(found)}\n{_OUTSIDE_STATE}"
+    )
+
+
+def replay_failed(name: str, error: Exception) -> ReplayError:
+    return ReplayError(
+        f"the replay of checkpointed {name} raised {type(error).__name__}: {error}\n"
+        f"Its forward did not. {_OUTSIDE_STATE}"
+    )
+
+
+def changed_before_backward(name: str, what: str) -> ReplayError:
+    return ChangedInPlace(
+        f"checkpointed {name} cannot be replayed: {what} was changed in place "
+        "between forward and backward. Replace the in-place operation (`x = x + y` for `x += y`), pass a clone, "
+        "or run backward before the change."
+    )
+
+
+def saved_tensor_changed(name: str) -> ReplayError:
+    return ReplayError(
+        f"a tensor that checkpointed {name} saved for backward has been modified by an inplace "
+        "operation. The unwrapped model fails too: use the out-of-place form."
+    )
+
+
+def storage_freed(name: str) -> ReplayError:
+    return ReplayError(
+        f"checkpointed {name} cannot be replayed: the storage of a weight or input has been freed. If a sharding "
+        "wrapper did that, put it around the checkpointed module, or wrap the module without `keep`."
+    )
+
+
+def hidden_write(name: str, operator: str) -> ReplayError:
+    return HiddenWrite(
+        f"checkpointed {name} changes the result of '{operator}' in place with code that torch cannot see, such as "
+        "a compiled or Triton kernel or NumPy, so single results cannot be kept. Wrap it without `keep`."
+    )
+
+
+class HiddenWrite(ReplayError):
+    """A forward's operators do not tell the whole story."""

@@ -1,0 +1,228 @@
+"""Records a forward's operators as steps and values. Whatever it cannot be sure to compute again, it holds."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
+from ckptwrap.engine.habits import Habits
+from ckptwrap.engine.keep import Key, Policy
+from ckptwrap.engine.values import Argument, Step, Value, returned_tensors
+
+
+class Cell:
+    """A storage that forward has touched, and its current value."""
+
+    __slots__ = ("checksum", "external", "holder", "is_blank", "maker", "saves", "storage", "value", "was_written")
+
+    def __init__(self, storage: torch.UntypedStorage, value: Value, maker: str, external: bool = False) -> None:
+        self.storage, self.value, self.maker, self.external = weakref.ref(storage), value, maker, external
+        self.holder: Tensor | None = None  # a tensor on the storage, while the value is held there
+        self.is_blank = self.was_written = False
+        self.checksum: int | None = None
+        self.saves: list = []
+
+    def hold(self, tensor: Tensor) -> None:
+        self.value.storage, self.value.step = tensor.untyped_storage(), None
+        self.holder, self.is_blank = tensor, False
+
+
+class Recorder(_compat.DispatchMode):
+    def __init__(self, name: str, paths: dict[int, str], policy: Policy, habits: Habits) -> None:
+        super().__init__()
+        self.name = name
+        self.cells: dict[int, Cell] = {}
+        self.frame: Any = None  # of the call that is being recorded
+        self.overwritten: list[tuple[Any, Tensor]] = []  # saved tensors whose storage was written afterwards
+        self._paths, self._policy, self._habits = paths, policy, habits
+        self._turns: dict[tuple[str, str], int] = {}
+        self._steps = self._values = 0
+        self._auditing = not habits.audited
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts = operators.facts_of(func)
+        if facts.is_view:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
+        place = self._paths.get(id(_compat.calling_module(self.frame)), ""), facts.name
+        turn = self._turns[place] = self._turns.get(place, -1) + 1
+        key = (*place, turn)
+        if key not in self._habits.audited:
+            self._auditing = True
+            self._habits.audited.add(key)
+
+        step = Step(self._steps, func)
+        self._steps += 1
+        written = facts.written(args, kwargs) if facts.writes else []
+        repeatable = not facts.allocates and self._read(step, facts, args, kwargs, written) and facts.is_repeatable
+        if repeatable and facts.is_random and facts.draws(args, kwargs):
+            repeatable = self._note_generator(step, facts, args, kwargs)
+        if written:
+            written = [tensor for tensor in written if memory.is_dense(tensor)]
+            repeatable = self._before_write(step, facts, written, repeatable)
+        if repeatable:
+            step.settings = ambient.OF_KERNELS.read()
+
+        result = self.execute(func, args, kwargs)
+
+        returned = returned_tensors(result)
+        made = []
+        for position, tensor in enumerate(returned):
+            if isinstance(tensor, Tensor) and memory.is_dense(tensor) and self._known(tensor) is None:
+                storage = tensor.untyped_storage()
+                cell = self.cells[id(storage)] = Cell(storage, self._new_value(storage), facts.name)
+                made.append((position, cell, tensor))
+        for position, tensor in enumerate(written, len(returned)):
+            cell = self._known(tensor)  # type: ignore[assignment]
+            if cell is not None and all(cell is not other for _, other, _ in made):
+                self._advance(cell, tensor, facts.name)
+                made.append((position, cell, tensor))
+        for number, (position, cell, tensor) in enumerate(made):
+            if facts.allocates:
+                cell.is_blank = True
+                continue
+            keeps = not repeatable or cell.external or self._policy.keeps(key, facts.kind, number)
+            if keeps and facts.is_mask and not cell.external and _fills_storage(tensor):
+                flat = tensor.as_strided((tensor.numel(),), (1,))
+                cell.value.packed, cell.value.mask_dtype = masks.pack(flat), tensor.dtype
+            elif keeps:
+                cell.hold(tensor)
+            else:
+                cell.value.step = step
+                step.results.append((position, weakref.ref(cell.value)))
+            if self._auditing:
+                cell.checksum = memory.checksum_of(tensor.untyped_storage())
+        self.recorded(key, step, repeatable, [cell for _, cell, _ in made], (args, kwargs, result))
+        return result
+
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def recorded(self, key: Key, step: Step, repeatable: bool, made: list[Cell], call: tuple) -> None:
+        """For a profiler to override, like `execute`."""
+
+    def cell_for(self, tensor: Tensor) -> Cell:
+        """The cell of a tensor whose contents are about to be relied on."""
+        cell = self._known(tensor)
+        if cell is None:
+            storage = tensor.untyped_storage()
+            cell = self.cells[id(storage)] = Cell(storage, self._new_value(storage), "an input", external=True)
+            cell.hold(tensor)
+        elif cell.is_blank:  # filled by a kernel from outside torch, if at all
+            cell.hold(tensor)
+        elif cell.checksum is not None:
+            self.audit(cell, tensor)
+            return cell
+        if self._auditing and not memory.is_weight(tensor):
+            cell.checksum = memory.checksum_of(tensor.untyped_storage())
+        return cell
+
+    def audit(self, cell: Cell, tensor: Tensor) -> None:
+        """Look for a write that no operator made."""
+        checksum = memory.checksum_of(tensor.untyped_storage())
+        if checksum == cell.checksum:
+            return
+        self._habits.hides_writes = True
+        if cell.holder is not None and cell.value.uses > len(cell.saves):
+            raise messages.hidden_write(self.name, cell.maker)
+        self._advance(cell, tensor, cell.maker)
+        cell.hold(tensor)
+        cell.checksum = checksum
+
+    def _known(self, tensor: Tensor) -> Cell | None:
+        storage = tensor.untyped_storage()
+        cell = self.cells.get(id(storage))
+        return cell if cell is not None and cell.storage() is storage else None
+
+    def _new_value(self, storage: torch.UntypedStorage) -> Value:
+        self._values += 1
+        return Value(self._values - 1, storage.nbytes())
+
+    def _read(self, step: Step, facts: operators.Facts, args: Any, kwargs: dict[str, Any], written: list) -> bool:
+        """Describe the arguments. False if one of them cannot be."""
+        understood = True
+        unread = None
+        if (facts.ignores_first or facts.overwrites_first) and memory.is_dense(first := args[0]):
+            others = (arg for arg in args[1:] if isinstance(arg, Tensor) and memory.is_dense(arg))
+            aliased = any(other.untyped_storage() is first.untyped_storage() for other in others)
+            if facts.ignores_first or (_fills_storage(first) and self._known(first) is not None and not aliased):
+                unread = first
+
+        def describe(item: Any) -> Any:
+            nonlocal understood
+            if isinstance(item, Tensor):
+                if not memory.is_dense(item):
+                    understood = False
+                    return None
+                if item is unread:
+                    argument = Argument(None, memory.layout_of(item), (item.untyped_storage().nbytes(), item.device))
+                else:
+                    value = self.cell_for(item).value
+                    value.uses += 1
+                    step.reads.append(value)
+                    argument = Argument(value, memory.layout_of(item))
+                if written and any(item is tensor for tensor in written):
+                    described[id(item)] = argument
+                return argument
+            return [describe(part) for part in item] if isinstance(item, (list, tuple)) else item
+
+        described: dict[int, Argument] = {}
+        step.args = [describe(item) for item in args]
+        if kwargs:
+            step.kwargs = {name: describe(item) for name, item in kwargs.items()}
+        step.writes = [described[id(tensor)] for tensor in written if id(tensor) in described]
+        del describe  # it refers to itself, and would keep the tensors until the next collection
+        return understood
+
+    def _note_generator(self, step: Step, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> bool:
+        if facts.argument("generator", args, kwargs) is not None:
+            return False  # its owner may share it with other threads
+        device = kwargs.get("device") or next((arg.device for arg in args if isinstance(arg, Tensor)), "cpu")
+        if generators.contended(device := torch.device(device)):
+            return False
+        source = generators.default_source(device)
+        step.draw = source, source.read()
+        return True
+
+    def _before_write(self, step: Step, facts: operators.Facts, written: list[Tensor], repeatable: bool) -> bool:
+        """Copy held values that would be lost. False if it is cheaper to hold the result than to do so."""
+        cells = [cell for cell in map(self._known, written) if cell is not None]
+        if facts.is_in_place and any(cell.holder is not None for cell in cells):
+            repeatable = False
+        for cell in cells:
+            value = cell.value
+            needed = value.uses - len(cell.saves) - (0 if repeatable else step.reads.count(value))
+            if cell.holder is not None and needed > 0:
+                assert value.storage is not None
+                value.storage, cell.holder = memory.copy_of(value.storage), None
+        return repeatable
+
+    def _advance(self, cell: Cell, tensor: Tensor, maker: str) -> None:
+        """Start a new value. What autograd saved is the storage, so it follows."""
+        old, new = cell.value, self._new_value(tensor.untyped_storage())
+        cell.value, cell.maker, cell.holder, cell.checksum = new, maker, None, None
+        cell.is_blank, cell.was_written = False, True
+        for saved in cell.saves:
+            saved.value = new
+            if (base := saved.base()) is not None:
+                self.overwritten.append((saved, base))
+        old.uses -= len(cell.saves)
+        new.uses += len(cell.saves)
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    size = tensor.numel() * tensor.element_size()
+    return size > 0 and size == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
+
+
+def survey_paths(module: nn.Module) -> dict[int, str] | None:
+    """Each submodule's path by its id. None if the module does work whose operators cannot be recorded."""
+    paths = {}
+    for path, part in module.named_modules():
+        if (part is not module and _compat.runs_apart(part)) or _compat.has_subclass_weights(part):
+            return None
+        paths[id(part)] = path
+    return paths

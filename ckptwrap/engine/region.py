@@ -1,0 +1,259 @@
+"""A checkpointed call that is brought back by running its Python forward again.
+
+Forward runs once with grad enabled, under hooks that put a handle in place of each saved tensor, so the autograd
+graph is the ordinary one. The first handle that backward opens starts the replay, which fills them all.
+
+Handles let go of their tensors when forward ends, not before. The replay needs that much memory anyway, and a
+forward that turns out to have destroyed its own input can then simply keep them.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from ckptwrap import _compat, contexts
+from ckptwrap.engine import boundary, chain, generators, memory, messages
+from ckptwrap.engine.blueprint import Build
+from ckptwrap.engine.draws import Draws
+from ckptwrap.engine.slots import Input
+from ckptwrap.engine.world import World
+from ckptwrap.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Options:
+    tier: str | None = None
+    chain: int = 0  # the longest run of calls that this one may end; see `chain`
+    copy_inputs: bool = False  # for a caller that changes them in place afterwards
+    early_stop: bool = True
+    around_forward: Any = None  # context managers
+    around_replay: Any = None
+
+
+class _Stop(Exception):
+    """The replay has everything that backward needs."""
+
+
+class _Handle:
+    __slots__ = ("__weakref__", "index", "opened_in", "region", "stale", "tensor", "version")
+
+    def __init__(self, region: "Region", index: int, tensor: Tensor) -> None:
+        self.region, self.index = region, index
+        # Detached: an output held by its own node is a cycle that the collector cannot see.
+        self.tensor: Tensor | None = tensor.detach()
+        self.version = _compat.version(tensor)
+        self.stale = False
+        self.opened_in: int | None = None
+
+
+def _open(handle: _Handle) -> Tensor:
+    return handle.region.open(handle)
+
+
+def _signature(tensor: Tensor) -> tuple:
+    return tensor.dtype, None if tensor.is_nested else tensor.shape, tensor.device
+
+
+class Region:
+    def __init__(self, name: str, options: Options, on_release: Callable[[], None] | None = None) -> None:
+        self._name, self._options = name, options
+        self._on_release = on_release  # called at the first replay, or as soon as none will come
+        self._handles: list[weakref.ref[_Handle]] = []
+        self._signatures: list[tuple] = []
+        self._checksums: dict[int, int | None] = {}
+        self._world: World | None = None
+        self._dropped = False
+        self._inputs: list[Input] = []
+        self._holder: boundary.Saved | boundary.Offloaded | None = None
+        self._draws: Draws | None = None
+        self._stopped_early = False
+        self.link: chain.Link | None = None
+
+    def run(self, function: Callable, args: tuple, kwargs: dict[str, Any], module: nn.Module | None = None) -> Any:
+        try:
+            world = World(function, args, kwargs, module, self._options.copy_inputs)
+            if world.slots.has_lazy:  # this call draws the weights, which a replay must not do again
+                return function(*args, **kwargs)
+            return self._forward(world, function, args, kwargs)
+        finally:
+            if not self._dropped:
+                self._world = self._holder = self._draws = self.link = None
+            if not (self._dropped and self._handles):
+                self._release()
+
+    def _forward(self, world: World, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        options, state = self._options, contexts.state
+        nested = state.checkpointing  # then the enclosing region takes the inputs over
+        chained, tier = (0, None) if nested else (options.chain, options.tier)
+        self._world = world
+        inputs = world.take_inputs()
+        if chained:
+            self.link = chain.find_link(inputs, (*args, *kwargs.values()), chained)
+        self._inputs = list(inputs)
+        if tier is None:
+            self._holder = boundary.Saved(list(inputs.values()))
+        if not state.recomputing and generators.contended(next(iter(world.slots.devices), None)):
+            self._draws = Draws(self._name)
+
+        state.checkpointing = True
+        try:
+            world.note_surroundings(torch_generators=self._draws is None)
+            with saved_tensors_hooks(self._save, _open), self._draws or _NOTHING, options.around_forward or _NOTHING:
+                result = function(*args, **kwargs)
+        finally:
+            state.checkpointing = nested
+
+        if world.settle():
+            self._drop(world)
+            if tier is not None and self._handles:
+                self._holder = boundary.Offloaded(list(inputs.values()), tier)
+            if chained and self._holder is not None:
+                chain.offer(self, result, world)
+        return result
+
+    def _save(self, tensor: Tensor) -> _Handle:
+        assert self._world is not None
+        index = len(self._handles)
+        handle = _Handle(self, index, tensor)
+        self._handles.append(weakref.ref(handle))
+        self._signatures.append(_signature(tensor))
+        audited, key = self._world.habits.audited, (index, tensor.dtype, type(tensor.grad_fn))
+        if key not in audited:
+            audited.add(key)
+            if not memory.is_weight(tensor):
+                self._checksums[index] = memory.checksum(tensor)
+        return handle
+
+    def _drop(self, world: World) -> None:
+        for reference in self._handles:
+            if (handle := reference()) is not None and (tensor := handle.tensor) is not None:
+                handle.stale = _compat.version(tensor) != handle.version
+                if handle.index in self._checksums and self._checksums[handle.index] != memory.checksum(tensor):
+                    world.habits.fills_after_saving |= not handle.stale
+                handle.tensor = None
+        self._dropped = True
+
+    def _release(self) -> None:
+        callback, self._on_release = self._on_release, None
+        if callback is not None:
+            callback()
+
+    def open(self, handle: _Handle) -> Tensor:
+        if self._dropped and (self._left_unfilled(handle) or handle.tensor is None):
+            handle.opened_in = None
+            chain.replay(self)
+        tensor = handle.tensor
+        assert tensor is not None
+        if handle.stale or _compat.version(tensor) != handle.version:
+            raise messages.saved_tensor_changed(self._name)
+        if self._dropped:
+            if (backward := _compat.backward_id()) == -1:
+                self._forget()
+            elif _compat.backward_retains_graph():  # else the handle dies with its node
+                handle.tensor, handle.opened_in = None, backward
+        return tensor
+
+    def _left_unfilled(self, handle: _Handle) -> bool:
+        """RReLU saves its noise before drawing it. The audit of a first call finds that, unless it is on a new path."""
+        assert self._world is not None
+        if handle.index < len(self._handles) - 2 or self._world.habits.fills_after_saving:
+            return False
+        node = _compat.current_node()
+        if node is None or not node.name().startswith("Rrelu"):
+            return False
+        self._world.habits.fills_after_saving = True
+        return self._stopped_early
+
+    @_compat.never_compiled
+    def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
+        """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
+        world = self._world
+        assert world is not None and self._holder is not None
+        if (slot := world.slots.first_changed()) is not None:
+            raise messages.changed_before_backward(self._name, f"its {slot.role} '{slot.name}'")
+        inputs = dict(zip(self._inputs, self._holder.get()))
+        if self.link is not None and linked is not None:
+            inputs[self.link.slot] = linked
+        self._stopped_early = self._options.early_stop and not (to_the_end or world.habits.fills_after_saving)
+        try:
+            with Build(inputs, is_replay=True) as build:
+                result = self._run_again(world.enter(build), build)
+        except BaseException:
+            self._forget()
+            raise
+        if _compat.backward_id() != -1:  # what this backward does not use must not outlast it
+            _compat.after_backward(functools.partial(_forget, weakref.ref(self)))
+        self._release()
+        return result
+
+    def _run_again(self, call: Callable[[], Any], build: Build) -> Any:
+        count, expected, backward = 0, len(self._handles), _compat.backward_id()
+        failure: CheckpointError | None = None
+
+        def fill(tensor: Tensor) -> Tensor:
+            nonlocal count, failure
+            if failure is not None or (count == expected and self._stopped_early):
+                raise _Stop  # again, since forward has swallowed it
+            found = _signature(tensor)
+            if count == expected or found != self._signatures[count]:
+                failure = messages.replay_differs(self._name, count, self._signatures[count : count + 1], found)
+                raise _Stop
+            tensor = tensor.detach()
+            if (handle := self._handles[count]()) is not None and handle.opened_in != backward:
+                handle.tensor = _as_forward_saved_it(tensor, build)
+                handle.version = _compat.version(handle.tensor)
+            count += 1
+            if count == expected and self._stopped_early:
+                raise _Stop
+            return tensor
+
+        contexts.state.recomputing = True  # leaving `build` puts it back
+        draws = _NOTHING if self._draws is None else self._draws.rewind()
+        result = None
+        try:
+            with saved_tensors_hooks(fill, _itself), draws, self._options.around_replay or _NOTHING:
+                result = call()
+        except Exception as error:  # TorchScript turns _Stop into another type
+            if failure is None and not (count == expected and self._stopped_early):
+                if isinstance(error, (CheckpointError, torch.OutOfMemoryError)):
+                    raise
+                raise messages.replay_failed(self._name, error) from error
+        if failure is None and count < expected:
+            failure = messages.replay_differs(self._name, count, self._signatures[count : count + 1], None)
+        if failure is not None:
+            raise failure
+        return result
+
+    def _forget(self) -> None:
+        for reference in self._handles:
+            if (handle := reference()) is not None:
+                handle.tensor = None
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _forget(reference: "weakref.ref[Region]") -> None:
+    if (region := reference()) is not None:
+        region._forget()
+
+
+def _as_forward_saved_it(tensor: Tensor, build: Build) -> Tensor:
+    """Forward saved the buffer, not a copy, so plain autograd would see later writes through `.data`."""
+    if build.originals and memory.is_dense(tensor):
+        storage = tensor.untyped_storage()
+        original = build.originals.get(id(storage))
+        if original is not None and original.untyped_storage().nbytes() == storage.nbytes():
+            return memory.view_of(original.untyped_storage(), memory.layout_of(tensor))
+    return tensor

@@ -1,0 +1,214 @@
+"""The tensors that a call can see on entry, and how each kind comes back for the replay.
+
+| Kind   | What                                   | In the replay                              |
+|--------|----------------------------------------|--------------------------------------------|
+| Input  | arguments, and anything with a history | as handed back by the boundary             |
+| Shared | weights, large buffers that never move | the tensor itself, if it has not changed   |
+| Copied | small buffers, and ones forward writes | a fresh copy of its value on entry         |
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.engine import memory
+from ckptwrap.engine.blueprint import Build, Node
+from ckptwrap.engine.habits import Habits
+
+# A buffer written through `.data` on some steps only shows in a checksum alone. That is affordable on every call
+# up to this size, on a device that need not be waited for.
+_ALWAYS_AUDITED_BYTES = 16 * 2**20
+
+
+class Slot(Node):
+    __slots__ = ("attributes", "is_parameter", "key", "name", "requires_grad")
+
+    def __init__(self, tensor: Tensor, name: str, key: Hashable) -> None:
+        self.name, self.key = name, key
+        self.requires_grad = tensor.requires_grad
+        self.is_parameter = isinstance(tensor, nn.Parameter)
+        self.attributes = tensor.__dict__.copy() if type(tensor) is Tensor or type(tensor) is nn.Parameter else None
+
+    @property
+    def role(self) -> str:
+        return "input" if isinstance(self, Input) else "parameter" if self.is_parameter else "buffer"
+
+    def changed(self) -> bool:
+        """Whether the value on entry is lost."""
+        return False
+
+    def _dress(self, detached: Tensor) -> Tensor:
+        if self.is_parameter:
+            detached = nn.Parameter(detached, self.requires_grad)
+        elif self.requires_grad:
+            detached.requires_grad_()
+        if self.attributes:
+            detached.__dict__.update(self.attributes)
+        return detached
+
+
+class Input(Slot):
+    __slots__ = ("identity", "overwritten", "probe", "recomputed")
+
+    def __init__(self, tensor: Tensor, name: str, overwritten: bool) -> None:
+        super().__init__(tensor, name, name)
+        self.identity, self.recomputed = id(tensor), False
+        self.overwritten = overwritten  # then the boundary holds a copy
+        self.probe: Callable[[], bool] | None = None if overwritten else memory.version_probe(tensor)
+
+    def changed(self) -> bool:
+        return self.probe is not None and self.probe()
+
+    def recompute(self) -> None:
+        """It will come fresh from another call's replay, so what happens to the original does not matter."""
+        self.recomputed, self.probe = True, None
+
+    def make(self, build: Build) -> Tensor:
+        if self.recomputed:
+            return build.inputs[self]
+        tensor = self._dress(build.inputs[self].detach())
+        return memory.exact_clone(tensor) if self.overwritten else tensor
+
+
+class Shared(Slot):
+    __slots__ = ("checksum", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, name: str, key: Hashable, *, is_weight: bool, audit: bool) -> None:
+        super().__init__(tensor, name, key)
+        # Forward may give a buffer a history that leads back here, and no collector sees through a graph.
+        self.tensor = tensor if is_weight else tensor.detach()
+        self.version = _compat.version(tensor)
+        self.checksum = memory.checksum(tensor) if audit else None
+
+    def changed(self) -> bool:
+        if _compat.version(self.tensor) != self.version:
+            return True
+        return self.checksum is not None and self.checksum != memory.checksum(self.tensor)
+
+    def make(self, build: Build) -> Tensor:
+        if self.is_parameter and self.tensor.requires_grad == self.requires_grad:
+            return self.tensor
+        return self._dress(self.tensor.detach())
+
+
+class Copied(Slot):
+    __slots__ = ("copy", "layout", "original", "version")
+
+    def __init__(self, tensor: Tensor, name: str, key: Hashable, copies: dict[int, Any]) -> None:
+        super().__init__(tensor, name, key)
+        self.original = tensor.detach()
+        self.version = _compat.version(tensor)
+        self.layout = memory.layout_of(tensor) if memory.is_dense(tensor) else None
+        self.copy: Any
+        if self.layout is None:
+            self.copy = self.original.clone()
+        else:  # by storage, so that buffers which overlap still do in the replay
+            storage = tensor.untyped_storage()
+            if id(storage) not in copies:
+                copies[id(storage)] = memory.copy_of(storage)
+            self.copy = copies[id(storage)]
+
+    def make(self, build: Build) -> Tensor:
+        if self.layout is None:
+            return self._dress(self.copy.clone())
+        if id(self.copy) not in build.storages:
+            build.storages[id(self.copy)] = memory.copy_of(self.copy)
+        storage = build.storages[id(self.copy)]
+        if _compat.version(self.original) == self.version:
+            build.originals[id(storage)] = self.original
+        return self._dress(memory.view_of(storage, self.layout))
+
+
+class OnTrial(Slot):
+    """A large buffer in a first call: copied in case forward writes it, and shared from then on if it does not."""
+
+    __slots__ = ("copied", "shared")
+
+    def __init__(self, shared: Shared, copied: Copied) -> None:
+        self.name, self.key, self.is_parameter = shared.name, shared.key, False
+        self.shared: Any = shared
+        self.copied: Any = copied
+
+    def changed(self) -> bool:
+        return self.shared is not None and self.shared.changed()
+
+    def make(self, build: Build) -> Tensor:
+        return (self.shared or self.copied).make(build)
+
+
+class Slots:
+    """Sorts the tensors of one call into slots."""
+
+    def __init__(self, habits: Habits, mode: Hashable, copy_inputs: bool = False) -> None:
+        self._habits, self._mode, self._copy_inputs = habits, mode, copy_inputs
+        self._first_call = mode not in habits.audited
+        self._copies: dict[int, Any] = {}
+        self._audited_weights: list[Shared] = []
+        self.all: list[Slot] = []
+        self.inputs: dict[Input, Tensor] = {}  # until the boundary takes them
+        self.devices: dict[torch.device, None] = {}
+        self.has_lazy = False
+
+    def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
+        if nn.parameter.is_lazy(tensor):
+            self.has_lazy = True
+            return tensor
+        self.devices[tensor.device] = None
+        slot: Slot
+        if isinstance(tensor, nn.Parameter) or (not is_argument and memory.is_weight(tensor)):
+            slot = self._weight(tensor, name)
+        elif is_argument or tensor.grad_fn is not None:
+            slot = Input(tensor, name, self._copy_inputs or name in self._habits.writes)
+            self.inputs[slot] = memory.exact_clone(tensor.detach()) if slot.overwritten else tensor.detach()
+        else:
+            slot = self._buffer(tensor, name)
+        self.all.append(slot)
+        return slot
+
+    def watch(self, weight: Tensor, name: str) -> None:
+        """Check for changes a weight that FSDP, not the replay, puts in place."""
+        self.devices[weight.device] = None
+        self.all.append(Shared(weight, name, name, is_weight=True, audit=False))
+
+    def _weight(self, tensor: Tensor, name: str) -> Slot:
+        key = name, tensor.shape
+        if key in self._habits.writes:
+            return Copied(tensor, name, key, self._copies)
+        slot = Shared(tensor, name, key, is_weight=True, audit=self._first_call)
+        if self._first_call:
+            self._audited_weights.append(slot)
+        return slot
+
+    def _buffer(self, tensor: Tensor, name: str) -> Slot:
+        key, size = (name, tensor.dim()), memory.size_of(tensor)
+        if size <= memory.SMALL_BYTES or key in self._habits.writes:
+            return Copied(tensor, name, key, self._copies)
+        audit = self._first_call or (tensor.is_cpu and size <= _ALWAYS_AUDITED_BYTES)
+        shared = Shared(tensor, name, key, is_weight=False, audit=audit)
+        return OnTrial(shared, Copied(tensor, name, key, self._copies)) if self._first_call else shared
+
+    def settle(self) -> bool:
+        """After forward: learn what it wrote. False if it overwrote something that was not copied."""
+        self._copies.clear()
+        intact = True
+        for slot in self.all:
+            changed = slot.changed()
+            if changed:
+                self._habits.writes.add(slot.key)
+            if isinstance(slot, OnTrial):
+                slot.shared, slot.copied = (None, slot.copied) if changed else (slot.shared, None)
+                slot = slot.copied
+            elif changed:
+                intact = False
+            if isinstance(slot, Copied):
+                slot.version = _compat.version(slot.original)
+        for weight in self._audited_weights:
+            weight.checksum = None  # FSDP frees and refills their storage before backward
+        self._habits.audited.add(self._mode)
+        return intact
+
+    def first_changed(self) -> Slot | None:
+        return next((slot for slot in self.all if slot.changed()), None)

@@ -1,0 +1,175 @@
+"""A checkpointed call that keeps chosen results and recomputes the rest operator by operator.
+
+Running the Python forward again and skipping kept operators would pay for a dispatch mode twice, and would still run
+every operator that only feeds a kept one. Here the mode is on in forward alone. Backward computes each saved tensor
+when it is first asked for, from the nearest kept results, and no Python of the module's runs again.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from ckptwrap import _compat, contexts, offload
+from ckptwrap.engine import memory, messages
+from ckptwrap.engine.recorder import Cell, Recorder
+from ckptwrap.engine.region import Options
+from ckptwrap.engine.values import Recomputation, Value
+
+
+class Saved:
+    """What autograd holds in place of a tensor: a value and a layout, or else the tensor."""
+
+    __slots__ = ("__weakref__", "base", "layout", "stale", "tape", "tensor", "value", "version")
+
+    def __init__(self, tape: "Tape", tensor: Tensor) -> None:
+        self.tape, self.version, self.stale = tape, _compat.version(tensor), False
+        self.base = weakref.ref(_compat.base(tensor))
+        self.tensor: Tensor | None = None
+        self.value: Value | None = None
+        self.layout: Any = None
+
+
+def _open(saved: Saved) -> Tensor:
+    return saved.tape.open(saved)
+
+
+class _Lender(threading.local):
+    """Under a retained graph, only the call that backward is in now keeps what it has recomputed."""
+
+    tape: "weakref.ref[Tape] | None" = None
+
+
+_lender = _Lender()
+
+
+class Tape:
+    def __init__(self, recorder: Recorder, options: Options, on_release: Callable[[], None] | None = None) -> None:
+        self._recorder: Any = recorder
+        self._name, self._options, self._on_release = recorder.name, options, on_release
+        self._arguments: set[int] = set()
+        self._borrowed: list[Value] = []
+        self._saves = 0
+
+    def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        recorder, state = self._recorder, contexts.state
+        self._arguments = {id(tensor.untyped_storage()) for tensor in memory.dense_tensors((args, kwargs))}
+        recorder.frame = _compat.current_frame()
+        state.checkpointing = state.recording = True
+        finished = False
+        try:
+            with saved_tensors_hooks(self.save, _open), recorder:
+                result = function(*args, **kwargs)
+            self._finish()
+            finished = True
+            return result
+        finally:
+            state.checkpointing = state.recording = False
+            recorder.cells.clear()
+            recorder.overwritten.clear()
+            recorder.frame = self._recorder = None
+            if not (finished and self._saves):
+                self._release()
+
+    def save(self, tensor: Tensor) -> Saved:
+        self._saves += 1
+        saved = Saved(self, tensor)
+        if memory.is_dense(tensor) and not memory.is_weight(tensor):
+            cell = self._recorder.cell_for(tensor)
+            if not cell.external or id(tensor.untyped_storage()) in self._arguments:
+                saved.value, saved.layout = cell.value, memory.layout_of(tensor)
+                cell.value.uses += 1
+                cell.saves.append(saved)
+                return saved
+        with _compat.no_dispatch_modes():
+            saved.tensor = tensor.detach()
+        return saved
+
+    def _finish(self) -> None:
+        recorder = self._recorder
+        for cell in recorder.cells.values():
+            if cell.checksum is not None and (storage := cell.storage()) is not None:
+                recorder.audit(cell, cell.holder if cell.holder is not None else memory.bytes_of(storage))
+        for saved, base in recorder.overwritten:
+            saved.stale = _compat.version(base) != saved.version
+        held = [
+            self._detach(cell)
+            for cell in recorder.cells.values()
+            if cell.holder is not None or cell.value.packed is not None
+        ]
+        recorder.cells.clear()
+        cell = saved = None  # from here on, only what backward can need is alive
+        movable = []
+        for reference, tensor, is_state, is_weight in held:
+            if (value := reference()) is None:
+                continue
+            if is_state and value.storage is not None:
+                value.storage = memory.copy_of(value.storage)
+            elif tensor is not None:
+                value.changed = memory.version_probe(tensor)
+            if not is_weight:
+                movable.append(value)
+        if self._options.tier is not None:
+            _offload(movable[::-1], self._options.tier)
+
+    def _detach(self, cell: Cell) -> tuple[weakref.ref[Value], Tensor | None, bool, bool]:
+        """A held value, a tensor on its storage, whether it may change before backward, and whether it is resident."""
+        tensor = cell.holder
+        if tensor is None or not cell.external:
+            return weakref.ref(cell.value), tensor, False, False
+        if id(tensor.untyped_storage()) in self._arguments and not memory.is_weight(tensor):
+            return weakref.ref(cell.value), tensor, self._options.copy_inputs, False
+        is_small = cell.value.nbytes <= memory.SMALL_BYTES and not tensor.requires_grad and not memory.is_weight(tensor)
+        return weakref.ref(cell.value), tensor, is_small or cell.was_written, True
+
+    def open(self, saved: Saved) -> Tensor:
+        if saved.stale or (saved.tensor is not None and _compat.version(saved.tensor) != saved.version):
+            raise messages.saved_tensor_changed(self._name)
+        self._release()
+        if saved.value is None:
+            assert saved.tensor is not None
+            return saved.tensor
+        recording = self._recorder is not None  # forward is running a backward of its own
+        briefly = recording or _compat.backward_id() == -1
+        retained = briefly or _compat.backward_retains_graph()
+        if retained and not briefly:
+            self._start_lending()
+        with _compat.no_dispatch_modes() if recording else nullcontext():
+            storage = Recomputation(self._name, self._borrowed if retained else None).bring_back(saved.value)
+            if briefly:
+                self._give_back()
+            return memory.view_of(storage, saved.layout)
+
+    def _start_lending(self) -> None:
+        earlier = _lender.tape and _lender.tape()
+        if earlier is not self or not self._borrowed:
+            if earlier is not None:
+                earlier._give_back()
+            _lender.tape = weakref.ref(self)
+            _compat.after_backward(functools.partial(_give_back, _lender.tape))
+
+    def _give_back(self) -> None:
+        while self._borrowed:
+            self._borrowed.pop().storage = None
+
+    def _release(self) -> None:
+        if self._on_release is not None:
+            callback, self._on_release = self._on_release, None
+            callback()
+
+
+def _give_back(reference: "weakref.ref[Tape]") -> None:
+    if (tape := reference()) is not None:
+        tape._give_back()
+
+
+def _offload(values: list[Value], tier: str) -> None:
+    tensors = [value.packed if value.storage is None else memory.bytes_of(value.storage) for value in values]
+    moving = [(value, tensor) for value, tensor in zip(values, tensors) if offload.would_move(tensor, tier)]  # type: ignore[arg-type]
+    for (value, _), ticket in zip(moving, offload.put([tensor for _, tensor in moving], tier)):  # type: ignore[misc]
+        value.ticket, value.storage, value.packed = ticket, None, None

@@ -1,0 +1,182 @@
+"""The contents of storages, and the recorded operators that can compute them again.
+
+Views are not recorded: an argument is a storage's contents plus a layout. A write in place makes a new value.
+Ownership does the bookkeeping. Saved tensors own values, values own the step that makes them, and steps own what
+they read, so whatever backward can no longer need is freed at once.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.engine import ambient, generators, masks, memory, messages
+
+
+class Value:
+    __slots__ = (
+        "__weakref__",
+        "changed",
+        "index",
+        "mask_dtype",
+        "nbytes",
+        "packed",
+        "step",
+        "storage",
+        "ticket",
+        "uses",
+    )
+
+    def __init__(self, index: int, nbytes: int) -> None:
+        self.index, self.nbytes = index, nbytes
+        self.uses = 0
+        # It comes back from the first of these that it has.
+        self.storage: torch.UntypedStorage | None = None
+        self.ticket: Any = None
+        self.packed: Tensor | None = None
+        self.step: Step | None = None
+        self.mask_dtype: torch.dtype | None = None  # of what `packed`, or the ticket, unpacks to
+        self.changed: Callable[[], bool] | None = None  # for a storage that others can write
+
+    def restore(self) -> None:
+        """Bring it back from its tier or its bits."""
+        tensor = self.packed if self.ticket is None else self.ticket.get()
+        assert tensor is not None
+        if self.mask_dtype is not None:
+            tensor = masks.unpack(tensor, self.mask_dtype)
+        self.storage = tensor.untyped_storage()
+
+
+class Argument:
+    """A tensor that a step reads. Without a value, any contents will do."""
+
+    __slots__ = ("blank", "layout", "value")
+
+    def __init__(self, value: Value | None, layout: memory.Layout, blank: tuple[int, torch.device] | None = None):
+        self.value, self.layout, self.blank = value, layout, blank
+
+
+class Step:
+    """One operator call. `results` are its new values, by position among what it returns and then what it writes."""
+
+    __slots__ = ("args", "draw", "func", "index", "kwargs", "reads", "results", "settings", "writes")
+
+    def __init__(self, index: int, func: Any) -> None:
+        self.index, self.func = index, func
+        self.args: list = []
+        self.kwargs: dict[str, Any] = {}
+        self.reads: list[Value] = []
+        self.writes: list[Argument] = []
+        self.results: list[tuple[int, weakref.ref[Value]]] = []
+        self.settings: list = []
+        self.draw: tuple[generators.Source, Any] | None = None
+
+
+def returned_tensors(result: Any) -> list:
+    return [result] if isinstance(result, Tensor) else list(result) if isinstance(result, (tuple, list)) else []
+
+
+class Recomputation:
+    """Brings one value back, running only the steps between it and what is at hand.
+
+    If the graph is retained, steps stay, and `borrowed` collects the values to let go of afterwards.
+    """
+
+    def __init__(self, name: str, borrowed: list[Value] | None) -> None:
+        self._name, self._borrowed = name, borrowed
+
+    def bring_back(self, value: Value) -> torch.UntypedStorage:
+        if value.storage is None and value.step is not None:
+            pending = _steps_for(value)
+            settings = ambient.OF_KERNELS.read()
+            in_force = settings
+            try:
+                with _compat.no_autocast(), _compat.no_function_modes():
+                    while pending:
+                        if pending[-1].settings != in_force:
+                            ambient.OF_KERNELS.write(in_force := pending[-1].settings)
+                        self._run(pending.pop())
+            finally:
+                if in_force is not settings:
+                    ambient.OF_KERNELS.write(settings)
+        return self._storage(value)
+
+    def _storage(self, value: Value) -> torch.UntypedStorage:
+        if value.changed is not None and value.changed():
+            raise messages.changed_before_backward(self._name, "an input, parameter, buffer or kept result")
+        if value.storage is None:
+            value.restore()
+            self._finish(value)
+        assert value.storage is not None
+        if value.storage.nbytes() < value.nbytes:
+            raise messages.storage_freed(self._name)
+        return value.storage
+
+    def _finish(self, value: Value) -> None:
+        if self._borrowed is None:
+            value.step = value.packed = value.ticket = None
+        else:
+            self._borrowed.append(value)
+
+    def _run(self, step: Step) -> None:
+        private: dict[object, torch.UntypedStorage] = {}
+        for written in step.writes:
+            if (old := written.value) is None:
+                private[written] = _blank(written)
+            elif old not in private:
+                storage = self._storage(old)
+                if old.uses == 1 and old.changed is None and self._borrowed is None:
+                    private[old] = storage  # nothing else can need it
+                else:
+                    private[old] = memory.copy_of(storage)
+
+        def build(item: Any) -> Any:
+            if type(item) is Argument:
+                storage = private.get(item.value or item)
+                if storage is None:
+                    storage = _blank(item) if item.value is None else self._storage(item.value)
+                return memory.view_of(storage, item.layout)
+            return [build(part) for part in item] if type(item) is list else item
+
+        args, kwargs = build(step.args), {name: build(item) for name, item in step.kwargs.items()}
+        if step.draw is None:
+            result = step.func(*args, **kwargs)
+        else:
+            source, state = step.draw
+            earlier = generators.write_states([source], [state])
+            try:
+                result = step.func(*args, **kwargs)
+            finally:
+                generators.write_states([source], earlier)
+
+        returned = returned_tensors(result)
+        for position, reference in step.results:
+            if (value := reference()) is None or value.step is not step or value.storage is not None:
+                continue
+            if position < len(returned):
+                value.storage = returned[position].untyped_storage()
+            else:
+                written = step.writes[position - len(returned)]
+                value.storage = private[written.value or written]
+            self._finish(value)
+
+
+def _blank(argument: Argument) -> torch.UntypedStorage:
+    assert argument.blank is not None
+    nbytes, device = argument.blank
+    return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _steps_for(value: Value) -> list[Step]:
+    """Last to first."""
+    steps: dict[int, Step] = {}
+    wanted = [value]
+    while wanted:
+        value = wanted.pop()
+        if value.storage is None and (step := value.step) is not None and step.index not in steps:
+            steps[step.index] = step
+            wanted += step.reads
+    return [steps[index] for index in sorted(steps, reverse=True)]

@@ -1,0 +1,115 @@
+"""The one rule: a replay sees the world as it was on entry, and what it does to that world is thrown away."""
+
+import contextvars
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap.engine import ambient, generators
+from ckptwrap.engine.blueprint import Build
+from ckptwrap.engine.habits import habits_of
+from ckptwrap.engine.slots import Input, Slots
+from ckptwrap.engine.survey import Survey
+
+
+def unbind(function: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable, tuple, dict[str, Any]]:
+    """Turn what a partial or a bound method carries into plain arguments."""
+    while True:
+        if type(function) is functools.partial:
+            function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
+        elif type(function) is types.MethodType:
+            function, args = function.__func__, (function.__self__, *args)
+        else:
+            return function, args, kwargs
+
+
+def enclosed(function: Callable) -> Iterator[Any]:
+    """The modules and generators that a function closes over, as in `lambda x: self.block(x)`."""
+    for cell in function.__closure__ or () if type(function) is types.FunctionType else ():
+        try:
+            value = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+        if isinstance(value, (nn.Module, *generators.EXPLICIT_TYPES)):
+            yield value
+
+
+class World:
+    """A call, with its arguments, modules, generators and ambient settings as they are now.
+
+    `module` is given when `function` is that module's `forward`, and is then also its first argument.
+    """
+
+    def __init__(
+        self, function: Callable, args: tuple, kwargs: dict[str, Any], module: nn.Module | None, copy_inputs: bool
+    ) -> None:
+        captured = [] if module is not None else list(enclosed(function))
+        owner = module
+        if owner is None:
+            owner = next((value for value in (function, *args, *captured) if isinstance(value, nn.Module)), None)
+        code = getattr(function, "__code__", None)
+        self.habits = habits_of(owner if owner is not None else code or function)
+        mode = code if module is None else None, owner is not None and owner.training
+        self.slots = Slots(self.habits, mode, copy_inputs)
+
+        survey = Survey(self.slots, module)
+        self._enclosed = [survey.describe(value, "a closure") for value in captured]
+        self._function = survey.describe(function, "the function")
+        first = 0 if module is None else -1
+        self._args = [survey.describe_argument(value, f"argument {i}") for i, value in enumerate(args, first)]
+        self._kwargs = {name: survey.describe_argument(value, name) for name, value in kwargs.items()}
+        # Libraries collect outputs in plain containers that they keep in context variables.
+        self._variables = {
+            variable: survey.describe_argument(value, variable.name) if type(value) in (dict, list) else value
+            for variable, value in contextvars.copy_context().items()
+        }
+        self._modules, self._sources = survey.modules, survey.generators
+        self._states: list = []
+        self._settings: list = []
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(module.sharded for module in self._modules)
+
+    def note_surroundings(self, *, torch_generators: bool = True) -> None:
+        """Call last before forward."""
+        self._sources += generators.global_sources(self.slots.devices, of_torch=torch_generators)
+        self._states = generators.read_states(self._sources)
+        self._settings = ambient.OF_FORWARD.read()
+
+    def settle(self) -> bool:
+        """Call after forward. False if it has destroyed something that a replay would need."""
+        for module in self._modules:
+            module.find_counts()
+        return self.slots.settle()
+
+    def enter(self, build: Build) -> Callable[[], Any]:
+        """Bring the world back until `build` is left, and return the call."""
+        if torch.is_inference_mode_enabled():
+            build.enter_context(torch.inference_mode(False))
+        build.enter_context(torch.enable_grad())
+        build.callback(ambient.OF_FORWARD.write, ambient.OF_FORWARD.write(self._settings))
+        torch.autocast_increment_nesting()
+        build.callback(_leave_autocast)
+        for value in self._enclosed:
+            build(value)
+        function, args = build(self._function), [build(value) for value in self._args]
+        kwargs = build.fill({}, self._kwargs)
+        context = contextvars.Context()
+        for variable, value in self._variables.items():
+            context.run(variable.set, build(value))
+        build.callback(generators.write_states, self._sources, generators.write_states(self._sources, self._states))
+        return functools.partial(context.run, function, *args, **kwargs)
+
+    def take_inputs(self) -> dict[Input, Tensor]:
+        inputs, self.slots.inputs = self.slots.inputs, {}
+        return inputs
+
+
+def _leave_autocast() -> None:
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()

@@ -1,0 +1,130 @@
+"""`verify`: the same step with and without checkpointing, compared bit for bit."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, patching
+from ckptwrap.blocks import require_module
+from ckptwrap.contexts import disable_checkpointing, enable_checkpointing
+from ckptwrap.errors import CheckpointError
+from ckptwrap.sandbox import Sandbox, Step, leaves_of, loss_of
+
+# With a chunked loss the order of sums changes. Allowed difference as a share of the norm, by precision.
+_TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_FULL_PRECISION_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. Truthy if nothing differs."""
+
+    difference: str | None  # the first one, such as "gradient of 'layers.0.weight' differs by up to 0.25"
+    compared: int
+    exact: bool = True
+
+    def __bool__(self) -> bool:
+        return self.difference is None
+
+    def __str__(self) -> str:
+        if self.difference is not None:
+            return f"with checkpointing, {self.difference}"
+        verdict = "are identical" if self.exact else "agree to rounding"
+        return f"all {self.compared} outputs, gradients, buffers and generators {verdict}"
+
+
+def verify(model: nn.Module, step: Step) -> Verification:
+    """Run `step` and backward without and with checkpointing, and report the first thing that differs.
+
+    `step()` runs forward and returns the loss. It must use the same batch each time, and the unwrapped step must
+    fit in memory. The model is left as it was. Under DDP or FSDP, call it on every rank; each compares its shard.
+    If a plan chunks the loss, results need only agree to rounding: 1e-5 of their norm in fp32.
+    """
+    require_module(model, "model")
+    sandbox = Sandbox(model, step)
+    exact = all(getattr(patching.behaviour_of(module), "exact", True) for module in model.modules())
+    with disable_checkpointing():
+        expected, precisions = _observe(model, sandbox)
+    try:
+        with enable_checkpointing():
+            found, _ = _observe(model, sandbox)
+    except CheckpointError as error:
+        return Verification(f"the step fails: {error}", 0, exact)
+    tolerance = 0.0 if exact else max(_TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE) for dtype in precisions)
+    # A gradient that cancels to nearly nothing, such as a key's bias, is all rounding.
+    norms = [_norm(value) for what, value in expected.items() if what.startswith("gradient") and not exact]
+    slack = tolerance * 1e-3 * max(norms, default=0.0)
+    for what in {**expected, **found}:
+        if (how := _difference(found.get(what), expected.get(what), tolerance, slack)) is not None:
+            return Verification(f"{what} {how}", len(expected), exact)
+    return Verification(None, len(expected), exact)
+
+
+def _observe(model: nn.Module, sandbox: Sandbox) -> tuple[dict[str, Any], set[torch.dtype]]:
+    seen: dict[str, Any] = {}
+    precisions = {torch.float32, *(parameter.dtype for parameter in model.parameters())}
+
+    def note_precision(module: nn.Module, args: tuple) -> None:
+        precisions.update(torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if not getattr(patching.behaviour_of(module), "exact", True):
+                stack.callback(module.register_forward_pre_hook(note_precision).remove)
+        stack.enter_context(sandbox.gradients_set_aside(allocated=False))
+        stack.enter_context(sandbox.trial())
+        own = {id(parameter) for parameter in model.parameters()}
+        loss = loss_of(sandbox.forward())
+        seen["output (the loss)"] = _copy(loss)
+        others = [node.variable for node in leaves_of(loss) if id(node.variable) not in own]
+        others = [leaf for leaf in others if not (isinstance(leaf, nn.Parameter) and _is_sharded(model))]
+        for leaf in others:
+            stack.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        loss.backward()
+        # Last layer first, which is the order in which backward goes wrong.
+        seen.update({f"gradient of '{name}'": _copy(p.grad) for name, p in reversed(list(model.named_parameters()))})
+        seen.update({f"gradient of input {index}": _copy(leaf.grad) for index, leaf in enumerate(others)})
+        seen.update({f"buffer '{name}'": _copy(buffer) for name, buffer in model.named_buffers()})
+        seen.update({f"generator {i}, '{s.name}',": s.read() for i, s in enumerate(sandbox.sources)})
+    return seen, precisions
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return any(_compat.is_sharding(type(module)) for module in model.modules())
+
+
+def _copy(tensor: Any) -> Tensor | None:
+    if tensor is None:
+        return None
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local.detach().to("cpu", copy=True).to_dense()
+
+
+def _norm(value: Tensor | None) -> float:
+    return 0.0 if value is None else float(torch.linalg.vector_norm(value.to(torch.complex128)))
+
+
+def _leaves(state: Any) -> Iterator[Any]:
+    for leaf in _compat.tree_leaves(state):
+        yield leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _difference(found: Any, expected: Any, tolerance: float, slack: float) -> str | None:
+    if (found is None) != (expected is None):
+        return "is missing" if found is None else "exists, but does not without it"
+    if not isinstance(expected, Tensor):
+        return None if list(_leaves(found)) == list(_leaves(expected)) else "ends in another state"
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}"
+    if torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (found, expected))):
+        return None
+    gap = found.to(torch.complex128) - expected.to(torch.complex128)
+    if tolerance and _norm(gap) <= tolerance * _norm(expected) + slack:
+        return None
+    return f"differs by up to {float(gap.abs().max()):.3g}"

@@ -1,0 +1,220 @@
+"""`checkpoint_wrapper`, its inverse, and the same for a plain function."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from ckptwrap import _compat, contexts, patching
+from ckptwrap.blocks import Selector, find_blocks, is_callable, require_module
+from ckptwrap.engine import keep as keeping
+from ckptwrap.engine.habits import habits_of
+from ckptwrap.engine.modules import FORWARD_COUNTER
+from ckptwrap.engine.recorder import Recorder, survey_paths
+from ckptwrap.engine.region import Options, Region
+from ckptwrap.engine.tape import Tape
+from ckptwrap.engine.world import unbind
+from ckptwrap.offload import resolve_tier
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    """How one module is checkpointed. Pickled models hold it: keep its name, and give new fields a default."""
+
+    keep: frozenset[str] | None = None  # None replays the Python forward; a set, even an empty one, single operators
+    tier: str | None = None
+    counts_forwards: bool = False
+    chain: int = 0
+    copy_inputs: bool = False
+    training_only: bool = False
+    path: str = ""  # in its model, for messages
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled() or (self.training_only and not module.training):
+            return forward(module, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return _hand_to_compiler(lambda *inner: forward(module, *inner, **kwargs), args, self.path)
+        return self.run(module, forward, args, kwargs)
+
+    @_compat.never_compiled
+    def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if stands_aside():
+            return forward(module, *args, **kwargs)
+        name, on_release = self.name_for(module), None
+        if self.counts_forwards and not contexts.state.recomputing:
+            _count_forward(module, +1)
+            on_release = functools.partial(_count_forward, module, -1)
+        options = Options(self.tier, self.chain, self.copy_inputs)
+        if self.keep is not None and (paths := recordable_paths(module)) is not None:
+            recorder = Recorder(name, paths, keeping.policy_for(self.keep), habits_of(module))
+            return Tape(recorder, options, on_release).run(forward, (module, *args), kwargs)
+        return Region(name, options, on_release).run(forward, (module, *args), kwargs, module)
+
+    def name_for(self, module: nn.Module) -> str:
+        return f"'{self.path}' ({type(module).__name__})" if self.path else type(module).__name__
+
+
+def stands_aside() -> bool:
+    state = contexts.state
+    return state.disabled or state.recording or torch.is_inference_mode_enabled() or _compat.in_transform()
+
+
+def recordable_paths(module: nn.Module) -> dict[int, str] | None:
+    """None where single results cannot be kept, so that the whole forward is replayed."""
+    if contexts.state.checkpointing or habits_of(module).hides_writes:
+        return None
+    return survey_paths(module)
+
+
+def _count_forward(module: nn.Module, change: int) -> None:
+    for part in module.modules():
+        vars(part)[FORWARD_COUNTER] = vars(part).get(FORWARD_COUNTER, 0) + change
+
+
+def _hand_to_compiler(function: Callable[..., Any], args: tuple, name: str) -> Any:
+    """The compiler cannot trace saved-tensor hooks, but it knows torch's checkpoint."""
+    if contexts.state.disabled or torch.compiler.is_exporting():
+        return function(*args)
+
+    def body(*inner: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*inner)
+        return _after_graph_break(function, inner, name)
+
+    return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
+
+
+@_compat.never_compiled
+def _after_graph_break(function: Callable[..., Any], args: tuple, name: str) -> Any:
+    # torch's checkpoint is running eagerly, where it would repeat side effects. Give it nothing to replay.
+    with saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
+        return _checkpoint_eagerly(function, args, {}, Options(), name)
+
+
+def checkpoint_wrapper(
+    module: ModuleT,
+    offload_to_cpu: object = False,
+    maintain_forward_counter: bool = False,
+    *,
+    keep: str | Iterable[str] | None = None,
+    offload: str | os.PathLike | None = None,
+) -> ModuleT:
+    """Make `module` drop its activations after forward and recompute them in backward. Returns the same module.
+
+    Outputs, gradients, buffers and random states are those of the unwrapped module, bit for bit. State that the
+    module reads from globals or closures must not change before backward; `verify` checks that. Wrapping again
+    replaces the options.
+
+    Args:
+        offload_to_cpu: If true, what is held for backward waits in host memory.
+        maintain_forward_counter: Keep `_checkpoint_fwd_counter`, the number of forwards that await their replay,
+            on the module and its submodules.
+        keep: Results to keep, not recompute: "attention", "matmul", "convolution", "random", a submodule's name, or
+            one operator's, such as "mlp.up_proj:mm#0". A collection keeps several.
+        offload: "cpu", "disk", or a directory's path.
+
+    Example:
+        >>> block = checkpoint_wrapper(nn.Sequential(nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 4)))
+        >>> block(torch.ones(4)).sum().backward()
+    """
+    require_module(module, "checkpoint_wrapper's argument (for a function, use `checkpoint`)")
+    block = _compat.inside_fsdp_wrapper(module)
+    if not is_callable(block):
+        raise TypeError(f"{type(block).__name__} has no forward to checkpoint. Use `apply_checkpointing` on it.")
+    wrap(block, _checked(block, offload_to_cpu, maintain_forward_counter, keep, offload, ""))
+    return module
+
+
+def _checked(block: nn.Module, to_cpu: object, counts: bool, keep: Any, offload: Any, path: str) -> Checkpointing:
+    tier = resolve_tier(offload)
+    if to_cpu and tier not in (None, "cpu"):
+        raise ValueError(f"offload_to_cpu=True and offload={offload!r} name two tiers. Give one.")
+    kept = None if keep is None else keeping.normalise(keep, block)
+    return Checkpointing(kept, "cpu" if to_cpu else tier, bool(counts), path=path)
+
+
+def wrap(module: nn.Module, how: patching.Behaviour | None) -> None:
+    """Attach `how`, and add or remove the forward counters to match."""
+    counted = getattr(patching.behaviour_of(module), "counts_forwards", False)
+    patching.attach(module, how)
+    if getattr(how, "counts_forwards", False):
+        _count_forward(module, 0)
+    elif counted:
+        for part in module.modules():
+            vars(part).pop(FORWARD_COUNTER, None)
+
+
+def apply_checkpointing(
+    model: ModuleT,
+    blocks: Selector | None = None,
+    *,
+    offload_to_cpu: bool = False,
+    maintain_forward_counter: bool = False,
+    keep: str | Iterable[str] | None = None,
+    offload: str | os.PathLike | None = None,
+) -> ModuleT:
+    """Wrap the model's repeated blocks with `checkpoint_wrapper`, and return the model.
+
+    `blocks` names them instead: a class, a glob over qualified names, a predicate over modules, modules, or a list
+    of those. Where matches nest, the outer one is wrapped. Raises ValueError if nothing matches.
+    """
+    keep = keep if keep is None or isinstance(keep, str) else list(keep)
+    found = find_blocks(model, blocks)
+    checked = [_checked(b, offload_to_cpu, maintain_forward_counter, keep, offload, path) for path, b in found.items()]
+    for block, how in zip(found.values(), checked):
+        wrap(block, how)
+    return model
+
+
+def remove_checkpointing(model: ModuleT) -> ModuleT:
+    """Undo everything that ckptwrap has done to `model` and its submodules, and return it."""
+    require_module(model, "model")
+    for module in model.modules():
+        wrap(module, None)
+    return model
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    context_fn: Callable[[], tuple[AbstractContextManager, AbstractContextManager]] | None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Call `function(*args, **kwargs)` as one checkpointed region.
+
+    The keywords are those of `torch.utils.checkpoint.checkpoint`. `context_fn` and `early_stop` do what they do
+    there. The others change nothing: there is one engine, and it always restores generators and checks the replay.
+    """
+    if not callable(function):
+        raise TypeError(f"checkpoint needs a callable, not {type(function).__name__}.")
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        return _hand_to_compiler(lambda *inner: function(*inner, **kwargs), args, "")
+    around = context_fn() if context_fn is not None else (None, None)
+    options = Options(early_stop=early_stop, around_forward=around[0], around_replay=around[1])
+    return _checkpoint_eagerly(function, args, kwargs, options, "")
+
+
+@_compat.never_compiled
+def _checkpoint_eagerly(function: Callable, args: tuple, kwargs: dict[str, Any], options: Options, name: str) -> Any:
+    if stands_aside():
+        return function(*args, **kwargs)
+    function, args, kwargs = unbind(function, args, kwargs)
+    name = name or getattr(function, "__qualname__", type(function).__name__)
+    return Region(name, options).run(function, args, kwargs)
