@@ -35,6 +35,14 @@ def base(tensor: Tensor) -> Tensor:
     return tensor if viewed is None else viewed
 
 
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """The tensors that a wrapper subclass, such as a DTensor, is made of, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
+
+
 no_dispatch_modes = _C._DisableTorchDispatch
 no_function_modes = _C.DisableTorchFunction
 no_autocast = _C._DisableAutocast
@@ -89,7 +97,8 @@ MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 def runs_apart(module: nn.Module) -> bool:
     """Whether calling it does more than its operators show: it gathers its weights, or is compiled."""
-    return module._compiled_call_impl is not None or _class_runs_apart(type(module))
+    cls: type = type(module)
+    return module._compiled_call_impl is not None or _class_runs_apart(cls)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -226,7 +235,7 @@ def _object_memory(instance: object, cls: type) -> bytes:
 
 
 def python_random_fingerprint() -> object:
-    generator = random._inst  # type: ignore[attr-defined]
+    generator: Any = random._inst
     return _object_memory(generator, random.Random.__mro__[1]), generator.gauss_next
 
 

@@ -46,14 +46,21 @@ class Checkpointing:
         return self.run(module, forward, args, kwargs)
 
     @_compat.never_compiled
-    def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def run(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple,
+        kwargs: dict[str, Any],
+        report_bytes: Callable[[int], None] | None = None,
+    ) -> Any:
         if stands_aside():
             return forward(module, *args, **kwargs)
         name, on_release = self.name_for(module), None
         if self.counts_forwards and not contexts.state.recomputing:
             _count_forward(module, +1)
             on_release = functools.partial(_count_forward, module, -1)
-        options = Options(self.tier, self.chain, self.copy_inputs)
+        options = Options(self.tier, self.chain, self.copy_inputs, report_bytes=report_bytes)
         if self.keep is not None and (paths := recordable_paths(module)) is not None:
             recorder = Recorder(name, paths, keeping.policy_for(self.keep), habits_of(module))
             return Tape(recorder, options, on_release).run(forward, (module, *args), kwargs)

@@ -143,39 +143,39 @@ class Recorder(_compat.DispatchMode):
 
     def _read(self, step: Step, facts: operators.Facts, args: Any, kwargs: dict[str, Any], written: list) -> bool:
         """Describe the arguments. False if one of them cannot be."""
-        understood = True
-        unread = None
-        if (facts.ignores_first or facts.overwrites_first) and memory.is_dense(first := args[0]):
-            others = (arg for arg in args[1:] if isinstance(arg, Tensor) and memory.is_dense(arg))
-            aliased = any(other.untyped_storage() is first.untyped_storage() for other in others)
-            if facts.ignores_first or (_fills_storage(first) and self._known(first) is not None and not aliased):
-                unread = first
-
-        def describe(item: Any) -> Any:
-            nonlocal understood
-            if isinstance(item, Tensor):
-                if not memory.is_dense(item):
-                    understood = False
-                    return None
-                if item is unread:
-                    argument = Argument(None, memory.layout_of(item), (item.untyped_storage().nbytes(), item.device))
-                else:
-                    value = self.cell_for(item).value
-                    value.uses += 1
-                    step.reads.append(value)
-                    argument = Argument(value, memory.layout_of(item))
-                if written and any(item is tensor for tensor in written):
-                    described[id(item)] = argument
-                return argument
-            return [describe(part) for part in item] if isinstance(item, (list, tuple)) else item
-
-        described: dict[int, Argument] = {}
-        step.args = [describe(item) for item in args]
+        described: list[tuple[Tensor, Argument | None]] = []
+        if (facts.ignores_first or facts.overwrites_first) and self._first_is_unread(facts, args):
+            first = args[0]
+            blank = Argument(None, memory.layout_of(first), (first.untyped_storage().nbytes(), first.device))
+            described.append((first, blank))
+            step.args = [blank, *(self._describe(item, step, described) for item in args[1:])]
+        else:
+            step.args = [self._describe(item, step, described) for item in args]
         if kwargs:
-            step.kwargs = {name: describe(item) for name, item in kwargs.items()}
-        step.writes = [described[id(tensor)] for tensor in written if id(tensor) in described]
-        del describe  # it refers to itself, and would keep the tensors until the next collection
-        return understood
+            step.kwargs = {name: self._describe(item, step, described) for name, item in kwargs.items()}
+        arguments = {id(tensor): argument for tensor, argument in described if argument is not None}
+        if written:
+            step.writes = [arguments[id(tensor)] for tensor in written if id(tensor) in arguments]
+        return all(argument is not None for _, argument in described)
+
+    def _first_is_unread(self, facts: operators.Facts, args: Any) -> bool:
+        first = args[0]
+        if facts.ignores_first or not memory.is_dense(first):
+            return memory.is_dense(first)
+        aliased = any(other.untyped_storage() is first.untyped_storage() for other in memory.dense_tensors(args[1:]))
+        return _fills_storage(first) and self._known(first) is not None and not aliased
+
+    def _describe(self, item: Any, step: Step, described: list[tuple[Tensor, Argument | None]]) -> Any:
+        if not isinstance(item, Tensor):
+            return [self._describe(part, step, described) for part in item] if isinstance(item, (list, tuple)) else item
+        argument = None
+        if memory.is_dense(item):
+            value = self.cell_for(item).value
+            value.uses += 1
+            step.reads.append(value)
+            argument = Argument(value, memory.layout_of(item))
+        described.append((item, argument))
+        return argument
 
     def _note_generator(self, step: Step, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> bool:
         if facts.argument("generator", args, kwargs) is not None:

@@ -35,6 +35,7 @@ class Options:
     early_stop: bool = True
     around_forward: Any = None  # context managers
     around_replay: Any = None
+    report_bytes: Callable[[int], None] | None = None  # told how much memory the call has let go of
 
 
 class _Stop(Exception):
@@ -111,7 +112,10 @@ class Region:
             state.checkpointing = nested
 
         if world.settle():
+            before = self._held_storages() if options.report_bytes else []
             self._drop(world)
+            if options.report_bytes:
+                options.report_bytes(sum(size for storage, size in before if storage() is None))
             if tier is not None and self._handles:
                 self._holder = boundary.Offloaded(list(inputs.values()), tier)
             if chained and self._holder is not None:
@@ -124,12 +128,18 @@ class Region:
         handle = _Handle(self, index, tensor)
         self._handles.append(weakref.ref(handle))
         self._signatures.append(_signature(tensor))
-        audited, key = self._world.habits.audited, (index, tensor.dtype, type(tensor.grad_fn))
+        audited, key = self._world.habits.audited, (index, tensor.dtype, type(tensor.grad_fn).__name__)
         if key not in audited:
             audited.add(key)
             if not memory.is_weight(tensor):
                 self._checksums[index] = memory.checksum(tensor)
         return handle
+
+    def _held_storages(self) -> list[tuple[weakref.ref, int]]:
+        tensors = [handle.tensor for reference in self._handles if (handle := reference()) is not None]
+        parts = memory.dense_tensors([_compat.inner_tensors(tensor) for tensor in tensors if tensor is not None])
+        storages = {id(storage): storage for storage in (part.untyped_storage() for part in parts)}
+        return [(weakref.ref(storage), storage.nbytes()) for storage in storages.values()]
 
     def _drop(self, world: World) -> None:
         for reference in self._handles:

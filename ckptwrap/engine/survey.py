@@ -53,7 +53,7 @@ class Survey:
         return described
 
     def describe(self, value: Any, name: str) -> Any:
-        cls = type(value)
+        cls: type = type(value)
         if cls in _ATOMS:
             return value
         if (described := self._seen.get(id(value))) is None:

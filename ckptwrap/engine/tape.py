@@ -146,7 +146,7 @@ class Tape:
             return memory.view_of(storage, saved.layout)
 
     def _start_lending(self) -> None:
-        earlier = _lender.tape and _lender.tape()
+        earlier = None if _lender.tape is None else _lender.tape()
         if earlier is not self or not self._borrowed:
             if earlier is not None:
                 earlier._give_back()

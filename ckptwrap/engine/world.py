@@ -16,7 +16,7 @@ from ckptwrap.engine.slots import Input, Slots
 from ckptwrap.engine.survey import Survey
 
 
-def unbind(function: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable, tuple, dict[str, Any]]:
+def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable, tuple, dict[str, Any]]:
     """Turn what a partial or a bound method carries into plain arguments."""
     while True:
         if type(function) is functools.partial:
