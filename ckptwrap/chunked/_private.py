@@ -15,6 +15,11 @@ def storageless(cls: type, like: Tensor, device: torch.device) -> Any:
     return make(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device)
 
 
+def never_compiled(function: Any) -> Any:
+    """Like `torch.compiler.disable`, but imports the compiler only on the first call."""
+    return torch._disable_dynamo(function)
+
+
 def without_subclass_functions() -> AbstractContextManager:
     return torch._C.DisableTorchFunctionSubclass()
 

@@ -131,6 +131,7 @@ class Lazy(Tensor):
             return op(self, *args, **kwargs)
 
     @classmethod
+    @_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         with _private.without_subclass_functions():
             if getattr(func, "__name__", None) in _READERS and isinstance(args[0], Lazy):
@@ -139,7 +140,8 @@ class Lazy(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
+    @_private.never_compiled
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         if op is aten.mul.Tensor and not isinstance(args[0], Lazy):
             args = args[::-1]

@@ -19,6 +19,7 @@ class Logits(Lazy):
         return (*self.memory.recipe.steps, step)
 
     @classmethod
+    @_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         if func is F.cross_entropy and isinstance(args[0], Logits):
             with _private.without_subclass_functions():

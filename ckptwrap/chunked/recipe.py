@@ -87,7 +87,7 @@ def viewed(memory: Tensor, like: Tensor) -> Tensor:
 def _row_numbers(view: Tensor, axis: int) -> Tensor | None:
     """Memory is a dense [outer, classes, inner] block, in which row (i, j) has the number `i * inner + j`."""
     classes, inner = view.shape[axis], view.stride(axis)
-    starts = torch.full((), view.storage_offset(), dtype=torch.long, device="cpu")
+    starts = torch.full((), int(view.storage_offset()), dtype=torch.long, device="cpu")
     for dim, (size, stride) in enumerate(zip(view.shape, view.stride())):
         if dim != axis:
             starts = starts[..., None] + torch.arange(size, device="cpu") * stride

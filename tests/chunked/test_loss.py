@@ -207,6 +207,11 @@ def test_head_is_plain_under_compile():
     assert_chunked(report, losses=0)
 
 
+def test_eager_head_with_a_compiled_loss():
+    tokens, labels = batch()
+    assert_chunked(compare(Tiny(), lambda model: torch.compile(loss_of, backend="eager")(model(tokens), labels)))
+
+
 def test_copies_stay_chunked():
     model, (tokens, _) = chunked(Tiny()), batch()
     assert is_lazy(pickle.loads(pickle.dumps(model))(tokens))
