@@ -1,0 +1,172 @@
+"""The disk tier: one unlinked file per directory, written and read by one background thread.
+
+The thread only borrows tensors. Whoever started a transfer frees its tensor, so peaks do not depend on timing.
+"""
+
+import ctypes
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import OffloadError
+from .links import Link
+from .space import Space, chunks
+
+CHUNK_BYTES = 16 * 1024 * 1024  # Also the size of a device's one pinned staging buffer.
+
+_REMEDY = "Check that it exists and has free space, or pass another directory as offload=<path>."
+
+
+class _File:
+    """Open for as long as an extent refers to it."""
+
+    def __init__(self, directory: str) -> None:
+        try:
+            handle = tempfile.TemporaryFile(dir=directory, prefix="ckptwrap-", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise OffloadError(f"cannot create an offload file in {directory!r}: {error}. {_REMEDY}") from error
+        self.directory, self.fd, self.pid, self.space = directory, handle.fileno(), os.getpid(), Space()
+        self.close = weakref.finalize(self, handle.close)
+
+    def check_process(self) -> None:
+        if self.pid != os.getpid():
+            raise OffloadError(
+                f"this tensor was offloaded to {self.directory!r} before a fork, and only the parent process can "
+                "read it. Run forward and backward in the same process."
+            )
+
+    def write(self, host: Tensor, at: int) -> None:
+        rest = _memory_of(host)
+        while rest:
+            count = os.pwrite(self.fd, rest, at + len(host) - len(rest))
+            if count == 0:
+                raise OSError("the disk accepted no data")
+            rest = rest[count:]
+        if sys.platform == "linux":
+            os.fdatasync(self.fd)  # Only clean pages leave the cache. It also reports errors that a write deferred.
+        self._uncache(host, at)
+
+    def read(self, host: Tensor, at: int) -> None:
+        rest = _memory_of(host)
+        while rest:
+            count = os.preadv(self.fd, [rest], at + len(host) - len(rest))
+            if count == 0:
+                raise OSError(f"the file ended {len(rest)} bytes early")
+            rest = rest[count:]
+        self._uncache(host, at)
+
+    def _uncache(self, host: Tensor, at: int) -> None:
+        if sys.platform == "linux":
+            os.posix_fadvise(self.fd, at, len(host), os.POSIX_FADV_DONTNEED)
+
+
+def _memory_of(host: Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * len(host)).from_address(host.data_ptr())).cast("B")
+
+
+class DiskCopy:
+    """An extent of `nbytes` in a tier's file, written once and read any number of times."""
+
+    def __init__(self, link: Link, nbytes: int, tier: str) -> None:
+        if link.has_streams and link not in _staging:
+            _staging[link] = link.pin(CHUNK_BYTES)
+        directory = tempfile.gettempdir() if tier == "disk" else tier
+        self._link, self.file = link, _files.get(directory) or _File(directory)
+        _files[directory] = self.file
+        self._runs = self.file.space.take(nbytes)
+        weakref.finalize(self, self.file.space.give_back, self._runs)
+
+    def write(self, data: Tensor) -> "DiskTransfer":
+        return DiskTransfer(self, data, self._link.record(self._link.current()), writing=True)
+
+    def read(self, data: Tensor) -> "DiskTransfer":
+        return DiskTransfer(self, data, self._link.record(self._link.current()), writing=False)
+
+    def move(self, data: Tensor, ready: Any, writing: bool) -> None:
+        """The worker's part. `ready` follows the producer of a source, or the last tenant of a buffer."""
+        link = self._link
+        link.wait(link.outbound if writing else link.inbound, ready)
+        for at, part in chunks(self._runs, CHUNK_BYTES):
+            chunk = data[part]
+            if not link.has_streams:
+                (self.file.write if writing else self.file.read)(chunk, at)
+                continue
+            host = _staging[link][: len(chunk)]
+            if writing:
+                link.copy(link.outbound, host, chunk)
+                link.host_wait(link.record(link.outbound))
+                self.file.write(host, at)
+            else:
+                self.file.read(host, at)
+                link.copy(link.inbound, chunk, host)
+                link.host_wait(link.record(link.inbound))
+
+
+class DiskTransfer:
+    """A write or a read that was given to the worker."""
+
+    can_fail = True
+    _future: Future[str | None] | None = None
+
+    def __init__(self, copy: DiskCopy, data: Tensor, ready: Any, writing: bool) -> None:
+        copy.file.check_process()
+        self._file, self._verb = copy.file, "write to" if writing else "read from"
+        self._job = [copy, data, ready, writing]  # Emptied here, so the worker never has the last reference.
+        self._future = _worker.submit(_run, self._job)
+
+    def finish(self) -> None:
+        self._file.check_process()
+        assert self._future is not None
+        problem = self._future.result()
+        self._job.clear()
+        if problem is not None:
+            raise OffloadError(
+                f"cannot {self._verb} the offload file in {self._file.directory!r}: {problem}. {_REMEDY}"
+            )
+
+    def __del__(self) -> None:
+        if self._future is None or sys.is_finalizing() or self._file.pid != os.getpid():
+            return
+        if not self._future.cancel():
+            if hasattr(_this_thread, "is_worker"):
+                return  # The cycle collector ran on the worker, which cannot wait for itself. The job frees it.
+            self._future.result()  # Only the job in progress is waited for, and it needs no lock.
+        self._job.clear()
+
+
+def _run(job: list[Any]) -> str | None:
+    """Failures are returned as text, because a traceback would keep the tensor alive."""
+    _this_thread.is_worker = True
+    try:
+        DiskCopy.move(*job)
+    except Exception as error:
+        return str(error) or repr(error)
+    return None
+
+
+def _new_worker() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "ckptwrap-offload")  # Its thread starts with the first job.
+
+
+def _after_fork() -> None:
+    """A child has no worker, and must neither write to its parent's files nor keep their space in use."""
+    global _worker
+    _worker = _new_worker()
+    for file in list(_files.values()):
+        file.close()
+    _files.clear()
+
+
+_worker = _new_worker()
+_this_thread = threading.local()
+_files: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
+_staging: weakref.WeakKeyDictionary[Link, Tensor] = weakref.WeakKeyDictionary()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

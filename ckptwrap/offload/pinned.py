@@ -1,0 +1,127 @@
+"""The "cpu" tier: copies on side streams, to and from a pool of pinned host memory."""
+
+import contextlib
+import os
+import sys
+import weakref
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import OffloadError
+from .links import Link
+from .space import Runs, Space, chunks
+
+SLAB_BYTES = 64 * 1024 * 1024  # A power of two, because torch rounds pinned requests up to one.
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def cap_bytes() -> int:
+    """This rank's share of three quarters of the memory that the host or the container has."""
+    limits = [sys.maxsize]
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits) * 3 // 4 // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+class _Pool:
+    """One device's slabs. They are kept for good, since pinning is slow and stalls the device."""
+
+    def __init__(self) -> None:
+        self.slabs: list[Tensor] = []
+        self.space = Space()
+        self.last_reads: deque[Any] = deque()
+
+    def take(self, link: Link, nbytes: int) -> Runs:
+        runs = self.space.take(nbytes)
+        try:
+            while len(self.slabs) * SLAB_BYTES < runs[-1][1]:
+                self.slabs.append(_pin_slab(link))
+        except BaseException:
+            self.space.give_back(runs)
+            raise
+        while self.last_reads:  # A reload may still be reading the bytes that were given back.
+            link.wait(link.outbound, self.last_reads.popleft())
+        return runs
+
+
+_pools: weakref.WeakKeyDictionary[Link, _Pool] = weakref.WeakKeyDictionary()
+
+
+def _pin_slab(link: Link) -> Tensor:
+    pinned_bytes = SLAB_BYTES * sum(len(pool.slabs) for pool in _pools.values())
+    problem = f"cannot pin more than {pinned_bytes / 2**20:.0f} MiB of host memory for offload"
+    remedy = "Offload fewer modules, or use offload='disk'."
+    if pinned_bytes + SLAB_BYTES > cap_bytes():
+        raise OffloadError(f"{problem}: that is this process's share of the host or container. {remedy}")
+    try:
+        return link.pin(SLAB_BYTES)
+    except RuntimeError as error:
+        raise OffloadError(f"{problem}: {error}. {remedy}") from error
+
+
+class StreamTransfer:
+    """Copies on a side stream. It holds the device tensor until the stream that owns it has waited for them.
+
+    `record_stream` would free it whenever the device got that far, and the peak would vary.
+    """
+
+    can_fail = False
+    _tensor: Tensor | None = None
+
+    def __init__(self, link: Link, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> None:
+        self._link, self._owner, self._pid = link, link.current(), os.getpid()
+        link.wait(side, link.record(self._owner))  # For the producer of a source, or the last tenant of a buffer.
+        for target, source in copies:
+            link.copy(side, target, source)
+        self.done, self._tensor = link.record(side), tensor
+
+    def finish(self) -> None:
+        if self._tensor is not None:
+            self._link.wait(self._owner, self.done)
+            self._tensor = None
+
+    def __del__(self) -> None:
+        # An abandoned copy still runs. A forked child must not touch its parent's device.
+        if self._tensor is not None and not sys.is_finalizing() and self._pid == os.getpid():
+            self.finish()
+
+
+class PinnedCopy:
+    """Room for `nbytes` in the pool, written once and read any number of times."""
+
+    _runs: Runs | None = None
+    _written: Any = None
+    _read: Any = None
+
+    def __init__(self, link: Link, nbytes: int) -> None:
+        self._link, self._pool = link, _pools.setdefault(link, _Pool())
+        self._runs = self._pool.take(link, nbytes)
+        self._chunks = [
+            (self._pool.slabs[at // SLAB_BYTES].narrow(0, at % SLAB_BYTES, part.stop - part.start), part)
+            for at, part in chunks(self._runs, SLAB_BYTES)
+        ]
+
+    def write(self, data: Tensor) -> StreamTransfer:
+        copies = [(host, data[part]) for host, part in self._chunks]
+        transfer = StreamTransfer(self._link, self._link.outbound, data, copies)
+        self._written = transfer.done
+        return transfer
+
+    def read(self, data: Tensor) -> StreamTransfer:
+        self._link.wait(self._link.inbound, self._written)
+        copies = [(data[part], host) for host, part in self._chunks]
+        transfer = StreamTransfer(self._link, self._link.inbound, data, copies)
+        self._read = transfer.done
+        return transfer
+
+    def __del__(self) -> None:
+        if self._read is not None:
+            self._pool.last_reads.append(self._read)
+        if self._runs is not None:
+            self._pool.space.give_back(self._runs)
