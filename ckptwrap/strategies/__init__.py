@@ -1,0 +1,1 @@
+"""Front ends that choose what to checkpoint. The engine does the rest."""
