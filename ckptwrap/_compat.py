@@ -6,7 +6,7 @@ import functools
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -279,26 +279,145 @@ def is_sharding(cls: type) -> bool:
 def inside_fsdp_wrapper(module: nn.Module) -> nn.Module:
     """The user's module in an FSDP wrapper, or `module` itself."""
     while is_fsdp_wrapper(type(module)):
-        module = module.module  # type: ignore[assignment]
+        # fairscale's has a flattening wrapper in between.
+        module = module.module.module if is_fairscale_fsdp(type(module)) else module.module  # type: ignore[assignment, union-attr]
     return module
+
+
+def is_moved_by_fsdp(attributes: dict | None) -> bool:
+    """Whether a parameter with these attributes is one whose `.data` fairscale points at its shard after forward."""
+    return attributes is not None and "_fp32_shard" in attributes
+
+
+def _put_gradient_back(leaf: Tensor, grad: Tensor | None) -> None:
+    if grad is None or (grad.shape, grad.dtype, grad.device) == (leaf.shape, leaf.dtype, leaf.device):
+        leaf.grad = grad
+        return
+    # Under `no_sync` FSDP leaves a whole gradient on a shard, which assignment would refuse.
+    data, grad.data = grad.data, leaf.new_zeros(()).expand(leaf.shape)
+    try:
+        leaf.grad = grad
+    finally:
+        grad.data = data
+
+
+def set_gradient_aside(leaf: Tensor, stack: ExitStack) -> None:
+    stack.callback(_put_gradient_back, leaf, leaf.grad)
+    leaf.grad = None
+
+
+def _replace(stack: ExitStack, owner: Any, **values: Any) -> None:
+    for name, value in values.items():
+        stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+
+def _set_reduced_shard_aside(flat: Any, stack: ExitStack) -> None:
+    if hasattr(flat, "_saved_grad_shard"):
+        stack.callback(setattr, flat, "_saved_grad_shard", vars(flat).pop("_saved_grad_shard"))
+    stack.callback(vars(flat).pop, "_saved_grad_shard", None)
+    if (offloaded := vars(flat).get("_cpu_grad")) is not None:  # every backward writes to this one buffer
+        stack.callback(offloaded.copy_, offloaded.clone())
 
 
 @contextmanager
 def fsdp_gradients_set_aside(model: nn.Module) -> Iterator[None]:
-    """With `use_orig_params`, FSDP1 accumulates into a flat parameter that `parameters()` does not list."""
-    flats = [
-        flat
-        for module in model.modules()
-        if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None
-    ]
-    earlier = [flat.grad for flat in flats]
-    for flat in flats:
-        flat.grad = None
-    try:
+    """FSDP accumulates in places that `parameters()` does not list. Empty them, and have backward reduce."""
+    module: Any
+    with ExitStack() as stack:
+        for module in model.modules():
+            cls: type = type(module)
+            if is_fsdp2(cls):
+                state = module._get_fsdp_state()
+                groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+                for group in groups:
+                    _replace(stack, group, reduce_grads=True, all_reduce_grads=True, _partial_reduce_output=None)
+                    for weight in group.fsdp_params:
+                        _replace(stack, weight, unsharded_accumulated_grad=None)
+                        set_gradient_aside(weight.sharded_param, stack)
+                        if hasattr(weight, "_unsharded_param"):
+                            set_gradient_aside(weight._unsharded_param, stack)
+            elif is_fairscale_fsdp(cls):
+                _replace(stack, module, _require_backward_grad_sync=True)
+                for weight in module.params:
+                    _set_reduced_shard_aside(weight, stack)
+            elif is_fsdp_wrapper(cls):
+                _replace(stack, module, _sync_gradients=True)
+                if module._handle is not None:
+                    flat = module._handle.flat_param
+                    set_gradient_aside(flat, stack)
+                    _set_reduced_shard_aside(flat, stack)
+                    if flat._is_grad_none_mask is not None:
+                        _replace(stack, flat, _is_grad_none_mask=list(flat._is_grad_none_mask))
         yield
-    finally:
-        for flat, grad in zip(flats, earlier):
-            flat.grad = grad
+
+
+def _parallel_roots(module: nn.Module) -> list[Any]:
+    if is_sharding(type(module)) or isinstance(module, nn.parallel.DistributedDataParallel):
+        return [module]
+    return [root for child in module.children() for root in _parallel_roots(child)]
+
+
+def start_fsdp(model: nn.Module) -> None:
+    """FSDP wrappers cast the buffers in their first forward and never again, so that must not be rolled back."""
+    for root in _parallel_roots(model):
+        if is_fairscale_fsdp(type(root)):
+            root._lazy_init()
+        elif is_fsdp_wrapper(type(root)):
+            root.check_is_root()
+
+
+@contextmanager
+def parallel_trial(model: nn.Module) -> Iterator[None]:
+    """A step that DDP does not remember, and from whose failure DDP and FSDP recover."""
+    roots = _parallel_roots(model)
+    with ExitStack() as stack:
+        for root in roots:
+            if isinstance(root, nn.parallel.DistributedDataParallel):
+                # A reduction would overwrite the buckets. A static graph cannot start without one.
+                _replace(stack, root, require_backward_grad_sync=root.static_graph)
+                _replace(stack, root, require_forward_param_sync=root.require_forward_param_sync)
+        try:
+            yield
+        except Exception:
+            for root in roots:
+                _abandon_step(root)
+            raise
+
+
+def _abandon_step(root: Any) -> None:
+    cls: type = type(root)
+    if is_fsdp2(cls):
+        if hasattr(root, "reset_iter_state") and root._get_fsdp_state()._is_root:
+            root.reset_iter_state()
+    elif is_fairscale_fsdp(cls):
+        if root._is_root:
+            _abandon_fairscale_step(root)
+    elif is_fsdp_wrapper(cls):
+        if root._is_root and root._post_backward_callback_queued:
+            sys.modules["torch.distributed.fsdp._runtime_utils"]._post_backward_final_callback(root, root)
+    elif root.static_graph:
+        root.reducer._reset_state()
+
+
+def _abandon_fairscale_step(root: Any) -> None:
+    if root._reducer is not None:
+        root._reducer.flush()
+        root._reducer.teardown()
+    root._post_backward_callback_queued = False
+    root._output_pre_backward_hook_registered.clear()
+    for unit in root.modules():
+        if is_fairscale_fsdp(type(unit)) and unit._is_root is not None:
+            unit._free_full_params()
+            unit._use_fp32_param_shard()
+            unit._pre_backward_hook_has_run, unit.training_state = False, type(unit.training_state).IDLE
+
+
+def bucket_views(model: nn.Module) -> list[Tensor]:
+    """The gradients that a trial overwrites even when they are set aside, since they live in DDP's buckets."""
+    replicas = (root for root in _parallel_roots(model) if isinstance(root, nn.parallel.DistributedDataParallel))
+    reducing = (root for root in replicas if root.static_graph and root.gradient_as_bucket_view)
+    return [weight.grad for root in reducing for weight in root.parameters() if weight.grad is not None]
 
 
 @contextmanager

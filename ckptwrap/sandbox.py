@@ -68,6 +68,7 @@ class Sandbox:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """What happens to the model inside this block is undone. Wrap and unwrap modules outside it."""
+        _compat.start_fsdp(self._model)
         slots = _StateSlots()
         survey = Survey(slots)
         blueprints = [survey.describe(value, "the step") for value in (self._model, *enclosed(self._step))]
@@ -82,6 +83,7 @@ class Sandbox:
             for blueprint in blueprints:
                 build(blueprint)
             build.enter_context(torch.enable_grad())
+            build.enter_context(_compat.parallel_trial(self._model))
             yield
         self._has_run = True
 
@@ -102,9 +104,11 @@ class Sandbox:
     def gradients_set_aside(self, *, allocated: bool) -> Iterator[None]:
         """Give backward other gradients to write to: none, or zeros."""
         with ExitStack() as stack:
+            for grad in _compat.bucket_views(self._model):
+                stack.callback(grad.copy_, grad.clone())
             stack.enter_context(_compat.fsdp_gradients_set_aside(self._model))
             for parameter in self._model.parameters():
-                stack.callback(setattr, parameter, "grad", parameter.grad)
+                _compat.set_gradient_aside(parameter, stack)
                 stack.enter_context(_compat.without_post_accumulate_hooks(parameter))
                 parameter.grad = torch.zeros_like(parameter) if allocated and parameter.requires_grad else None
             yield

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckptwrap import _compat
 from ckptwrap.engine import ambient, generators
 from ckptwrap.engine.blueprint import Build
 from ckptwrap.engine.habits import habits_of
-from ckptwrap.engine.slots import Input, Slots
+from ckptwrap.engine.slots import Input, Shared, Slots
 from ckptwrap.engine.survey import Survey
 
 
@@ -73,7 +74,9 @@ class World:
 
     @property
     def is_sharded(self) -> bool:
-        return any(module.sharded for module in self._modules)
+        """Whether its weights are only in place once FSDP has seen backward reach this call."""
+        moved = (_compat.is_moved_by_fsdp(slot.attributes) for slot in self.slots.all if isinstance(slot, Shared))
+        return any(module.sharded for module in self._modules) or any(moved)
 
     def note_surroundings(self, *, torch_generators: bool = True) -> None:
         """Call last before forward."""
