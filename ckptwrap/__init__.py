@@ -2,22 +2,37 @@
 
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing, is_checkpointing, is_recomputing
 from ckptwrap.errors import BudgetError, CheckpointError, OffloadError, PlanError, ReplayError
+from ckptwrap.planning.fitting import fit
+from ckptwrap.planning.plan import Plan
+from ckptwrap.planning.profiling import Profile, profile
+from ckptwrap.strategies.graphs import MetaInfoProp, chen_greedy, chen_sqrtn
+from ckptwrap.strategies.layers import CheckpointStrategy, GradientCheckpointer, checkpoint_sequential
 from ckptwrap.verification import verify
 from ckptwrap.wrapper import apply_checkpointing, checkpoint, checkpoint_wrapper, remove_checkpointing
 
 __all__ = [
     "BudgetError",
     "CheckpointError",
+    "CheckpointStrategy",
+    "GradientCheckpointer",
+    "MetaInfoProp",
     "OffloadError",
+    "Plan",
     "PlanError",
+    "Profile",
     "ReplayError",
     "apply_checkpointing",
     "checkpoint",
+    "checkpoint_sequential",
     "checkpoint_wrapper",
+    "chen_greedy",
+    "chen_sqrtn",
     "disable_checkpointing",
     "enable_checkpointing",
+    "fit",
     "is_checkpointing",
     "is_recomputing",
+    "profile",
     "remove_checkpointing",
     "verify",
 ]

@@ -20,6 +20,12 @@ def name_of(key: Key) -> str:
     return "{}:{}#{}".format(*key)
 
 
+def key_of(name: str) -> Key:
+    path, _, rest = name.rpartition(":")
+    operator, _, turn = rest.partition("#")
+    return path, operator, int(turn)
+
+
 def normalise(keep: str | Iterable[str], module: nn.Module) -> frozenset[str]:
     """Check a `keep` argument against the module."""
     entries = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)

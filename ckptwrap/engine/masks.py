@@ -1,11 +1,11 @@
 """Tensors of zeros and ones, such as dropout masks, stored as one bit per element."""
 
-import functools
-
+import numpy as np
 import torch
 from torch import Tensor
 
 _GATHER_BITS = 0x0102040810204080  # times eight bytes of 0 or 1, it leaves those eight bits in the top byte
+_BITS_OF_BYTE = torch.from_numpy((np.arange(256)[:, None] >> np.arange(8) & 1).astype(np.float32))
 
 
 def pack(flat: Tensor) -> Tensor:
@@ -16,16 +16,6 @@ def pack(flat: Tensor) -> Tensor:
     return flags.view(torch.int64).mul_(_GATHER_BITS).view(torch.uint8)[7::8].clone()
 
 
-@functools.cache
-def _rows() -> list[list[int]]:
-    return [[byte >> bit & 1 for bit in range(8)] for byte in range(256)]
-
-
-@functools.cache
-def _table(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(_rows(), dtype=dtype, device=device)
-
-
 def unpack(bits: Tensor, dtype: torch.dtype) -> Tensor:
     """The values, padded to a multiple of eight."""
-    return _table(dtype, bits.device).index_select(0, bits.int()).view(-1)
+    return _BITS_OF_BYTE.to(bits.device, dtype).index_select(0, bits.int()).view(-1)

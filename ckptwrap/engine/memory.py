@@ -49,6 +49,10 @@ def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def whole_storage(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
 def copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     with _compat.no_dispatch_modes():
         return bytes_of(storage).clone().untyped_storage()

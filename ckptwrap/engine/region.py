@@ -194,7 +194,7 @@ class Region:
         self._stopped_early = self._options.early_stop and not (to_the_end or world.habits.fills_after_saving)
         try:
             with Build(inputs, is_replay=True) as build:
-                result = self._run_again(world.enter(build), build)
+                result = self._run_again(world.enter(build), build.originals)
         except BaseException:
             self._forget()
             raise
@@ -203,7 +203,8 @@ class Region:
         self._release()
         return result
 
-    def _run_again(self, call: Callable[[], Any], build: Build) -> Any:
+    def _run_again(self, call: Callable[[], Any], originals: dict[int, Tensor]) -> Any:
+        """The replay's own graph will hold `fill`, so `fill` must not lead to a tensor that may join that graph."""
         count, expected, backward = 0, len(self._handles), _compat.backward_id()
         failure: CheckpointError | None = None
 
@@ -217,14 +218,14 @@ class Region:
                 raise _Stop
             tensor = tensor.detach()
             if (handle := self._handles[count]()) is not None and handle.opened_in != backward:
-                handle.tensor = _as_forward_saved_it(tensor, build)
+                handle.tensor = _as_forward_saved_it(tensor, originals)
                 handle.version = _compat.version(handle.tensor)
             count += 1
             if count == expected and self._stopped_early:
                 raise _Stop
             return tensor
 
-        contexts.state.recomputing = True  # leaving `build` puts it back
+        contexts.state.recomputing = True  # leaving the world puts it back
         draws = _NOTHING if self._draws is None else self._draws.rewind()
         result = None
         try:
@@ -259,11 +260,11 @@ def _forget(reference: "weakref.ref[Region]") -> None:
         region._forget()
 
 
-def _as_forward_saved_it(tensor: Tensor, build: Build) -> Tensor:
+def _as_forward_saved_it(tensor: Tensor, originals: dict[int, Tensor]) -> Tensor:
     """Forward saved the buffer, not a copy, so plain autograd would see later writes through `.data`."""
-    if build.originals and memory.is_dense(tensor):
+    if originals and memory.is_dense(tensor):
         storage = tensor.untyped_storage()
-        original = build.originals.get(id(storage))
+        original = originals.get(id(storage))
         if original is not None and original.untyped_storage().nbytes() == storage.nbytes():
             return memory.view_of(original.untyped_storage(), memory.layout_of(tensor))
     return tensor

@@ -49,6 +49,8 @@ _lender = _Lender()
 
 
 class Tape:
+    saved_type = Saved
+
     def __init__(self, recorder: Recorder, options: Options, on_release: Callable[[], None] | None = None) -> None:
         self._recorder: Any = recorder
         self._name, self._options, self._on_release = recorder.name, options, on_release
@@ -78,7 +80,7 @@ class Tape:
 
     def save(self, tensor: Tensor) -> Saved:
         self._saves += 1
-        saved = Saved(self, tensor)
+        saved = self.saved_type(self, tensor)
         if memory.is_dense(tensor) and not memory.is_weight(tensor):
             cell = self._recorder.cell_for(tensor)
             if not cell.external or id(tensor.untyped_storage()) in self._arguments:
@@ -98,34 +100,38 @@ class Tape:
         for saved, base in recorder.overwritten:
             saved.stale = _compat.version(base) != saved.version
         held = [
-            self._detach(cell)
+            self._held(cell)
             for cell in recorder.cells.values()
             if cell.holder is not None or cell.value.packed is not None
         ]
         recorder.cells.clear()
         cell = saved = None  # from here on, only what backward can need is alive
         movable = []
-        for reference, tensor, is_state, is_weight in held:
+        for reference, tensor, may_change, is_resident in held:
             if (value := reference()) is None:
                 continue
-            if is_state and value.storage is not None:
+            if tensor is None:
+                tensor = value.packed
+            elif may_change:
+                assert value.storage is not None
                 value.storage = memory.copy_of(value.storage)
-            elif tensor is not None:
+                tensor = memory.bytes_of(value.storage)
+            else:
                 value.changed = memory.version_probe(tensor)
-            if not is_weight:
-                movable.append(value)
+            if not is_resident:
+                movable.append((value, tensor))
         if self._options.tier is not None:
             _offload(movable[::-1], self._options.tier)
 
-    def _detach(self, cell: Cell) -> tuple[weakref.ref[Value], Tensor | None, bool, bool]:
-        """A held value, a tensor on its storage, whether it may change before backward, and whether it is resident."""
-        tensor = cell.holder
+    def _held(self, cell: Cell) -> tuple[weakref.ref[Value], Any, bool, bool]:
+        """The value, a tensor on its storage, whether that may change before backward, and whether it is resident."""
+        reference, tensor = weakref.ref(cell.value), cell.holder
         if tensor is None or not cell.external:
-            return weakref.ref(cell.value), tensor, False, False
+            return reference, tensor, False, False
         if id(tensor.untyped_storage()) in self._arguments and not memory.is_weight(tensor):
-            return weakref.ref(cell.value), tensor, self._options.copy_inputs, False
+            return reference, tensor, self._options.copy_inputs, False
         is_small = cell.value.nbytes <= memory.SMALL_BYTES and not tensor.requires_grad and not memory.is_weight(tensor)
-        return weakref.ref(cell.value), tensor, is_small or cell.was_written, True
+        return reference, tensor, is_small or cell.was_written, True
 
     def open(self, saved: Saved) -> Tensor:
         if saved.stale or (saved.tensor is not None and _compat.version(saved.tensor) != saved.version):
@@ -168,8 +174,9 @@ def _give_back(reference: "weakref.ref[Tape]") -> None:
         tape._give_back()
 
 
-def _offload(values: list[Value], tier: str) -> None:
-    tensors = [value.packed if value.storage is None else memory.bytes_of(value.storage) for value in values]
-    moving = [(value, tensor) for value, tensor in zip(values, tensors) if offload.would_move(tensor, tier)]  # type: ignore[arg-type]
-    for (value, _), ticket in zip(moving, offload.put([tensor for _, tensor in moving], tier)):  # type: ignore[misc]
+def _offload(held: list[tuple[Value, Tensor]], tier: str) -> None:
+    # A view, so that it has the tensor's version, by which the store tells whether it has these bytes already.
+    whole = [(value, memory.whole_storage(tensor.detach())) for value, tensor in held]
+    moving = [(value, tensor) for value, tensor in whole if offload.would_move(tensor, tier)]
+    for (value, _), ticket in zip(moving, offload.put([tensor for _, tensor in moving], tier)):
         value.ticket, value.storage, value.packed = ticket, None, None

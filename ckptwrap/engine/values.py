@@ -121,6 +121,14 @@ class Recomputation:
         else:
             self._borrowed.append(value)
 
+    def _build(self, item: Any, private: dict[object, torch.UntypedStorage]) -> Any:
+        if type(item) is not Argument:
+            return [self._build(part, private) for part in item] if type(item) is list else item
+        storage = private.get(item.value or item)
+        if storage is None:
+            storage = _blank(item) if item.value is None else self._storage(item.value)
+        return memory.view_of(storage, item.layout)
+
     def _run(self, step: Step) -> None:
         private: dict[object, torch.UntypedStorage] = {}
         for written in step.writes:
@@ -133,15 +141,8 @@ class Recomputation:
                 else:
                     private[old] = memory.copy_of(storage)
 
-        def build(item: Any) -> Any:
-            if type(item) is Argument:
-                storage = private.get(item.value or item)
-                if storage is None:
-                    storage = _blank(item) if item.value is None else self._storage(item.value)
-                return memory.view_of(storage, item.layout)
-            return [build(part) for part in item] if type(item) is list else item
-
-        args, kwargs = build(step.args), {name: build(item) for name, item in step.kwargs.items()}
+        args = self._build(step.args, private)
+        kwargs = {name: self._build(item, private) for name, item in step.kwargs.items()}
         if step.draw is None:
             result = step.func(*args, **kwargs)
         else:

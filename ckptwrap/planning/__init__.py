@@ -1,0 +1,1 @@
+"""Chooses, for a memory budget, what each block keeps and replays: trace, footprints, menu, solver, check."""

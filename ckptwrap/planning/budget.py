@@ -1,0 +1,128 @@
+"""What a budget means: the step's peak above parameters and gradients."""
+
+import collections
+import copy
+import math
+import numbers
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.planning.units import format_bytes, parse_bytes
+
+Budget = int | float | str
+
+_USABLE_SHARE = 0.9  # of free memory; allocators round and fragment
+_CGROUP_FILES = (
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.current", "/sys/fs/cgroup/memory.stat"),
+    tuple(f"/sys/fs/cgroup/memory/memory.{name}" for name in ("limit_in_bytes", "usage_in_bytes", "stat")),
+)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Bytes, or a share of the unwrapped peak, or with neither, whatever is free."""
+
+    nbytes: int | None = None
+    share: float | None = None
+
+    def in_bytes(self, model: nn.Module, device: torch.device, optimizer: Any) -> int | None:
+        """None for a share. Warns about a budget that the device cannot hold."""
+        if self.share is not None:
+            return None
+        room = free_bytes(device) - pending_bytes(model, optimizer)
+        if self.nbytes is None:
+            return max(int(room * _USABLE_SHARE), 0)
+        if self.nbytes > room:
+            warnings.warn(
+                f"a budget of {format_bytes(self.nbytes)} is more than the {format_bytes(max(room, 0))} that {device} "
+                "has left. A budget covers the step's peak above parameters, gradients and optimizer state, not the "
+                "total. budget='auto' takes what is free.",
+                stacklevel=3,
+            )
+        return self.nbytes
+
+
+def parse_budget(budget: Any) -> Limit:
+    value = budget
+    if isinstance(budget, str):
+        if budget.strip().lower() == "auto":
+            return Limit()
+        value = parse_bytes(budget)
+        if value is not None and value <= 1:
+            value = None
+    elif isinstance(budget, numbers.Real) and not isinstance(budget, numbers.Integral) and 0 < float(budget) <= 1:
+        return Limit(share=float(budget))
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    # 1.5 is more likely gigabytes or a share than bytes.
+    if not is_number or value < 1 or (value < 1024 and isinstance(budget, float)):
+        raise ValueError(
+            f"budget must be bytes (6_000_000_000 or 6e9), a size ('6GiB', '500 MB'), a float in (0, 1] as a share of "
+            f"the unwrapped peak, or 'auto'; got {budget!r}."
+        )
+    return Limit(nbytes=int(value))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return torch.get_device_module(device).mem_get_info(device)[0] + cached
+    return min([psutil.virtual_memory().available, *_container_room()])
+
+
+def _container_room() -> list[int]:
+    rooms = []
+    for files in _CGROUP_FILES:
+        try:
+            limit, usage, stat = (Path(name).read_text() for name in files)
+            counts = dict(line.split() for line in stat.splitlines())
+            reclaimable = int(counts.get("total_inactive_file", counts.get("inactive_file", 0)))
+            rooms.append(int(limit) - int(usage) + reclaimable)
+        except (OSError, ValueError):  # no such hierarchy, or a limit of "max"
+            continue
+    return rooms
+
+
+def _local_bytes(tensor: Tensor) -> int:
+    return sum(part.numel() * part.element_size() for part in _compat.inner_tensors(tensor))
+
+
+def resident_bytes(model: nn.Module) -> int:
+    """Parameters, their gradients, and buffers."""
+    weights = sum(_local_bytes(weight) * (1 + weight.requires_grad) for weight in model.parameters())
+    return weights + sum(map(_local_bytes, model.buffers()))
+
+
+def pending_bytes(model: nn.Module, optimizer: Any) -> int:
+    """Gradients and optimizer state that training has yet to allocate."""
+    total = sum(_local_bytes(p) for p in model.parameters() if p.requires_grad and p.grad is None)
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
+    for group in optimizer.param_groups if optimizer is not None else ():
+        waiting = [p for p in group["params"] if p.requires_grad and not optimizer.state.get(p)]
+        if waiting:
+            total += int(_state_per_byte(optimizer, group, waiting[0]) * sum(map(_local_bytes, waiting)))
+    return total
+
+
+def _state_per_byte(optimizer: torch.optim.Optimizer, group: dict[str, Any], like: Tensor) -> float:
+    """Found by one step of a copy of the optimizer on a stand-in weight."""
+    weight = nn.Parameter(torch.ones(128, 128, dtype=like.dtype, device=like.device))
+    weight.grad = torch.ones_like(weight)
+    try:
+        probe: Any = copy.copy(optimizer)
+        probe.state, probe.param_groups = collections.defaultdict(dict), [{**group, "params": [weight]}]
+        type(optimizer).step(probe)
+    except Exception:  # it needs a closure or more of its own state, so assume Adam's two moments
+        return 2.0
+    return sum(t.nbytes for t in _compat.tree_leaves(probe.state[weight]) if isinstance(t, Tensor)) / weight.nbytes
+
+
+def check_optimizer(optimizer: object) -> None:
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")

@@ -1,0 +1,241 @@
+"""`fit`: trace, solve, measure, and tighten until the measured peak is within the budget."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ckptwrap import offload as offloading
+from ckptwrap.blocks import Selector, require_module
+from ckptwrap.errors import BudgetError
+from ckptwrap.planning import costs
+from ckptwrap.planning.analysis import Analysis
+from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget, resident_bytes
+from ckptwrap.planning.heads import chunkable_heads, why_unchunked
+from ckptwrap.planning.identity import Identity
+from ckptwrap.planning.menu import Menu, menu_for
+from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
+from ckptwrap.planning.ranks import worst_case
+from ckptwrap.planning.table import UNWRAPPED, Solution, Table, Tier, table_for
+from ckptwrap.planning.trials import Trials
+from ckptwrap.planning.units import format_bytes
+from ckptwrap.sandbox import Step
+
+_CORRECTIONS = 3
+_UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheaper to allow for than to correct
+_WORTH_A_TRY = 1.02  # the unwrapped step is measured if it is predicted to be at most this far over the budget
+_LOGITS_COPIES = 3  # in fp32, at the peak of a plain cross-entropy
+_TRADE_OFF_POINTS = 12
+
+
+def fit(
+    model: nn.Module,
+    step: Step,
+    budget: Budget = "auto",
+    *,
+    blocks: Selector | None = None,
+    minimize: str = "time",
+    offload: str | os.PathLike | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    exact: bool = True,
+    progress: bool = True,
+) -> Plan:
+    """Wrap `model`, in place, for the fastest step whose peak is within `budget`, and return that plan.
+
+    Weights, gradients, buffers and generators are left as they were. Earlier wrapping is replaced, unless this
+    raises. Under DDP or FSDP, call it on every rank.
+
+    Args:
+        step: Runs forward on the largest batch that you expect, and returns the loss.
+        budget: The peak above parameters and gradients: bytes, a size such as "6GiB", a float in (0, 1] as a share
+            of the unwrapped peak, or "auto" for what the device has free.
+        blocks: The blocks to choose for, as in `apply_checkpointing`. By default they are found.
+        minimize: "time", as measured, or "flops", which gives the same plan on every run.
+        offload: "cpu", "disk" or a directory: a tier that inputs and kept results may move to.
+        optimizer: Its state, if not yet allocated, is set aside from what is free.
+        exact: False also allows computing the output head and its cross-entropy in chunks, which changes rounding.
+        progress: Show a progress bar.
+
+    Raises:
+        BudgetError: No plan fits. Its `floor_bytes` is the lowest peak that one reaches.
+    """
+    require_module(model, "model")
+    limit, objective, tier = parse_budget(budget), costs.objective_named(minimize), offloading.resolve_tier(offload)
+    check_optimizer(optimizer)
+    trials = Trials(model, step, blocks)
+    budget_bytes = limit.in_bytes(model, trials.device, optimizer)
+    with tqdm(
+        desc="ckptwrap: planning", total=2, unit="step", leave=False, disable=not (progress and trials.ranks.is_first)
+    ) as bar:
+
+        def advance() -> None:
+            bar.total = max(bar.total, bar.n + 1)
+            bar.update()
+
+        trials.on_step = advance
+        plan = _Fitting(trials, objective, tier).plan(budget_bytes, limit.share, exact)
+    plan.apply(model)
+    return plan
+
+
+def tier_model(tier: str | None, device: torch.device) -> Tier | None:
+    if tier is None or (tier == "cpu" and device.type == "cpu"):
+        return None
+    return Tier(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
+
+
+def block_plans(names: Any, solution: Solution, tier: str | None, copy_inputs: bool) -> tuple[BlockPlan, ...]:
+    """A block that the traced step skipped may run in the next, so it is wrapped whenever any other is."""
+    any_wrapped = any(way.wrapped for way in solution.ways.values())
+    plans = []
+    for name in names:
+        way = solution.ways.get(name, replace(UNWRAPPED, wrapped=any_wrapped))
+        keep = None if way.keep is None else tuple(sorted(way.keep))
+        held = solution.held_bytes.get(name, 0)
+        plans.append(BlockPlan(name, way.wrapped, keep, tier if way.offloaded else None, way.chain, copy_inputs, held))
+    return tuple(plans)
+
+
+@dataclass
+class _Traced:
+    analysis: Analysis
+    heads: tuple[str, ...]
+    unwrapped_peak_bytes: int
+
+
+class _Fitting:
+    """Every decision rests on figures gathered from all ranks, so that all run the same number of steps."""
+
+    def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None) -> None:
+        self._trials, self._objective, self._tier = trials, objective, tier
+        self._budgets: list[int] = []
+        self._notes: list[str] = []
+        self._plain: _Traced | None = None
+        self._logits_bytes = 0
+
+    def plan(self, budget_bytes: int | None, share: float | None, exact: bool) -> Plan:
+        traced = None if exact else self._trace_chunked()
+        if traced is None or share is not None:
+            self._plain = self._trace(())[0]
+        if share is not None:
+            assert self._plain is not None
+            budget_bytes = int(share * self._plain.unwrapped_peak_bytes)
+        assert budget_bytes is not None
+        self._budgets = self._trials.ranks.gather(budget_bytes)
+        traced = traced or self._plain
+        assert traced is not None
+        return self._unwrapped_if_it_fits(traced, share) or self._solve(traced, exact)
+
+    def _trace(self, heads: tuple[str, ...]) -> tuple[_Traced, list[str]]:
+        """Also every rank's reason, if any, why the loss was not chunked."""
+        trace, report = self._trials.trace(heads)
+        analysis = Analysis(trace)
+        reasons = self._trials.ranks.gather(why_unchunked(report) if heads else None)
+        return _Traced(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]
+
+    def _trace_chunked(self) -> _Traced | None:
+        trials = self._trials
+        heads, self._notes = chunkable_heads(trials.model, trials.blocks)
+        if not heads:
+            return None
+
+        def note_size(_module: nn.Module, _args: tuple, logits: torch.Tensor) -> None:
+            self._logits_bytes += 4 * logits.numel()
+
+        hooks = [trials.parts[name].register_forward_hook(note_size) for name in heads]
+        try:
+            traced, reasons = self._trace(heads)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self._notes += reasons[:1]
+        return None if reasons else traced
+
+    def _unwrapped_if_it_fits(self, traced: _Traced, share: float | None) -> Plan | None:
+        plain = self._plain or traced
+        expected = plain.unwrapped_peak_bytes + (0 if self._plain else _LOGITS_COPIES * self._logits_bytes)
+        if any(
+            peak > _WORTH_A_TRY * budget for peak, budget in zip(self._trials.ranks.gather(expected), self._budgets)
+        ):
+            return None
+        held = plain.analysis.unwrapped_held()
+        solution = Solution(dict.fromkeys(held, UNWRAPPED), expected, costs.Cost(), held)
+        peaks = self._measure(solution, ())
+        if share == 1:
+            self._budgets = peaks
+        self._plain = _Traced(plain.analysis, (), self._own(peaks))
+        return self._finish(self._plain, solution, peaks, None) if self._excess(peaks) <= 0 else None
+
+    def _table(self, traced: _Traced) -> Table:
+        ranks, trace = self._trials.ranks, traced.analysis.trace
+        objectives = list(dict.fromkeys([costs.FLOPS, self._objective]))  # the floor must not depend on timings
+        menu: Menu = ranks.each(lambda: menu_for(trace.calls, objectives) if ranks.is_first else {})[0]
+        tier = tier_model(self._tier, self._trials.device)
+        return worst_case(ranks.each(lambda: table_for(trace, menu, traced.analysis.baseline, tier)), self._budgets)
+
+    def _solve(self, traced: _Traced, exact: bool) -> Plan:
+        table = self._table(traced)
+        target = self._budgets[0] - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
+        for correction in range(_CORRECTIONS):
+            if (solution := table.solve(target, self._objective)) is None:
+                break
+            peaks = self._measure(solution, traced.heads)
+            if (excess := self._excess(peaks)) <= 0:
+                return self._finish(traced, solution, peaks, table)
+            target = solution.peak_bytes - excess * 2**correction
+        solution = table.lowest()
+        peaks = self._measure(solution, traced.heads)
+        if self._excess(peaks) > 0:
+            raise self._out_of_reach(traced, solution, peaks, exact)
+        return self._finish(traced, solution, peaks, table)
+
+    def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
+        trials = self._trials
+        behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
+        return trials.ranks.gather(max(0, *trials.measure(behaviours).peaks))
+
+    def _block_plans(self, solution: Solution) -> tuple[BlockPlan, ...]:
+        return block_plans(self._trials.blocks, solution, self._tier, self._trials.copy_inputs)
+
+    def _excess(self, peaks: list[int]) -> int:
+        return max(peak - budget for peak, budget in zip(peaks, self._budgets))
+
+    def _own(self, values: list[int]) -> int:
+        return values[self._trials.ranks.index]
+
+    def _finish(self, traced: _Traced, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
+        analysis, model = traced.analysis, self._trials.model
+        points = [] if table is None else table.trade_off(self._objective, _TRADE_OFF_POINTS)
+        return Plan(
+            Identity.of(model),
+            self._block_plans(solution),
+            traced.heads,
+            peak_bytes=max(peaks),
+            budget_bytes=max(self._budgets),
+            unwrapped_peak_bytes=None if self._plain is None else self._plain.unwrapped_peak_bytes,
+            resident_bytes=resident_bytes(model),
+            slowdown=analysis.slowdown(solution.cost),
+            replayed_flops=int(solution.cost.flops),
+            notes=tuple(self._notes),
+            memory_before=(self._plain or traced).analysis.curve({}),
+            memory_after=analysis.curve(solution.ways),
+            trade_off=tuple((max(point.peak_bytes, 0), analysis.slowdown(point.cost)) for point in points),
+        )
+
+    def _out_of_reach(self, traced: _Traced, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:
+        ranks = self._trials.ranks
+        worst = max(range(len(peaks)), key=lambda rank: peaks[rank] - self._budgets[rank])
+        owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.ways))[worst].items())
+        held = "; ".join(f"{format_bytes(nbytes)} is {owner}" for owner, nbytes in owners[:3])
+        message = (
+            f"no plan fits in {format_bytes(self._budgets[worst])}{f' on rank {worst}' if len(peaks) > 1 else ''}. "
+            f"The smallest needs {format_bytes(peaks[worst])} ({peaks[worst]} bytes), of which {held}."
+        )
+        notes = list(self._notes)
+        if exact and (chunked := self._trace_chunked()) is not None:
+            lower = max(self._measure(self._table(chunked).lowest(), chunked.heads))
+            notes += [f"With exact=False it needs {format_bytes(lower)}."] * (lower < max(peaks))
+        return BudgetError(" ".join([message, *notes, "Raise the budget, or use a smaller batch."]), max(peaks))

@@ -1,0 +1,33 @@
+"""Which output heads a plan may chunk, and what to tell the user about those that it may not."""
+
+from torch import nn
+
+from ckptwrap import chunked
+from ckptwrap.planning.identity import named_parts
+
+
+def chunkable_heads(model: nn.Module, blocks: dict[str, nn.Module]) -> tuple[tuple[str, ...], list[str]]:
+    """Their names, and notes on the others."""
+    names = {id(part): name for name, part in named_parts(model).items()}
+    in_blocks = {id(part) for block in blocks.values() for part in block.modules()}
+    found = chunked.find_heads(model)
+    heads, reasons = [], [] if found else ["the model has no linear output head."]
+    for path, head in found.items():
+        if id(head) in in_blocks:
+            reasons.append(f"'{path}' is inside a block. Leave it out with `blocks=`.")
+        elif (reason := chunked.why_not(model, path)) is not None:
+            reasons.append(reason)
+        else:
+            heads.append(names[id(head)])
+    return tuple(heads), [_declined(reason) for reason in reasons]
+
+
+def why_unchunked(report: chunked.Report) -> str | None:
+    """A note if a step with chunked heads needed the full logits all the same."""
+    if report.materialised:
+        return _declined(f"the step needs the full logits for {', '.join(dict.fromkeys(report.materialised))}.")
+    return None if report.chunked else _declined("the head's output does not go into a cross-entropy.")
+
+
+def _declined(reason: str) -> str:
+    return f"The loss is not chunked: {reason}"

@@ -1,0 +1,50 @@
+"""Names and a fingerprint of a model that are the same with and without DDP, FSDP or torch.compile around it."""
+
+import hashlib
+from dataclasses import dataclass
+
+from torch import nn
+
+from ckptwrap import _compat
+from ckptwrap.planning import _private
+
+
+def named_parts(model: nn.Module) -> dict[str, nn.Module]:
+    parts: dict[str, nn.Module] = {}
+    seen: set[int] = set()
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        module = _private.inside_wrappers(module)
+        if id(module) not in seen:
+            seen.add(id(module))
+            parts[name] = module
+            pending += reversed([(f"{name}.{key}" if name else key, child) for key, child in module.named_children()])
+    return parts
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    structure: str  # a digest of its modules' names and classes
+    shapes: str | None  # and of its parameters' shapes, unless a wrapper has flattened them
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Identity":
+        parts = named_parts(model)
+        classes = [(name, type(part).__name__.removeprefix("FSDP")) for name, part in parts.items()]
+        shapes = None
+        if not any(_compat.is_fsdp_wrapper(type(module)) for module in model.modules()):
+            shapes = _digest([[tuple(weight.shape) for weight in part.parameters(False)] for part in parts.values()])
+        return cls(classes[0][1], _digest(classes), shapes)
+
+    def difference(self, other: "Identity") -> str | None:
+        if self.structure != other.structure:
+            return "its modules differ in number, name or class"
+        if None not in (self.shapes, other.shapes) and self.shapes != other.shapes:
+            return "its parameters have other shapes"
+        return None
+
+
+def _digest(description: list) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:16]

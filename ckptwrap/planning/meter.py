@@ -1,0 +1,187 @@
+"""Tensor memory over time. Marks cut time into intervals, and each interval gets its peak and its final level."""
+
+import concurrent.futures
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.engine import memory, operators
+from ckptwrap.planning import _private
+
+
+class Meter:
+    """Counts bytes above the level at its creation, while `running()`. `finish()` closes the last interval."""
+
+    def __init__(self) -> None:
+        self.now = 0  # the interval that is open
+        self.peaks: list[int] = []  # right after an allocation, or else at the end
+        self.levels: list[int] = []
+        self._level = 0
+        self._peak: int | None = None
+
+    def running(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def mark(self) -> int:
+        """Close the open interval and return the number of the next."""
+        self._close()
+        self.now += 1
+        return self.now
+
+    def notice(self, tensors: Iterable[Any]) -> None:
+        """Count tensors that were made while the meter was not running."""
+
+    def finish(self) -> int:
+        self._close()
+        return max(0, *self.peaks)
+
+    def _change(self, nbytes: int) -> None:
+        self._level += nbytes
+        if nbytes > 0 and (self._peak is None or self._level > self._peak):
+            self._peak = self._level
+
+    def _close(self) -> None:
+        self.peaks.append(self._level if self._peak is None else self._peak)
+        self.levels.append(self._level)
+        self._peak = None
+
+
+class _AllocatorMeter(Meter):
+    """An accelerator's allocator keeps the figures itself."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._start, _, self._allocations = self._read()
+
+    def _read(self) -> tuple[int, int, int]:
+        stats = torch.accelerator.memory_stats(self._device)
+        torch.accelerator.reset_peak_memory_stats(self._device)
+        names = ("allocated_bytes.all.current", "allocated_bytes.all.peak", "allocation.all.allocated")
+        current, peak, allocations = (stats.get(name, 0) for name in names)
+        return current, peak, allocations
+
+    def _close(self) -> None:
+        current, peak, allocations = self._read()
+        self._level = current - self._start
+        self._peak = peak - self._start if allocations != self._allocations else None
+        self._allocations = allocations
+        super()._close()
+
+
+class _LogMeter(Meter):
+    """Every event of the CPU allocator, read afterwards."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        _private.start_allocation_log()
+        try:
+            yield
+        finally:
+            for event in _private.finish_allocation_log():
+                self._close() if event is None else self._change(event)
+
+    def mark(self) -> int:
+        _private.mark_allocation_log()
+        self.now += 1
+        return self.now
+
+
+class _StorageMeter(Meter):
+    """Follows the storages that operators return, for when the allocator's log is taken or cannot be left on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: dict[int, weakref.ref] = {}
+        self._scratch: dict[Hashable, int] = {}
+
+    def running(self) -> AbstractContextManager:
+        return _Counting(self)
+
+    def notice(self, tensors: Iterable[Any]) -> None:
+        for tensor in memory.dense_tensors(tensors):
+            if tensor.is_cpu and id(storage := tensor.untyped_storage()) not in self._live:
+                self._follow(storage)
+
+    def _follow(self, storage: torch.UntypedStorage) -> None:
+        key, nbytes, meter = id(storage), storage.nbytes(), weakref.ref(self)
+
+        def freed(_: weakref.ref) -> None:
+            if (alive := meter()) is not None and alive._live.pop(key, None) is not None:
+                alive._change(-nbytes)
+
+        self._live[key] = weakref.ref(storage, freed)
+        self._change(nbytes)
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        facts = operators.facts_of(func)
+        if facts.is_view:
+            return func(*args, **kwargs)
+        inputs = memory.dense_tensors((args, kwargs))
+        if _may_need_scratch(func, facts, args, kwargs, inputs):
+            key = func, tuple((tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs)
+            if key not in self._scratch:
+                self._scratch[key] = _prober.submit(_peak_of_operator, func, args, kwargs).result()
+            self._change(self._scratch[key])
+            self._change(-self._scratch[key])
+        result = func(*args, **kwargs)
+        own = {id(tensor.untyped_storage()) for tensor in inputs}
+        self.notice([tensor for tensor in memory.dense_tensors(result) if id(tensor.untyped_storage()) not in own])
+        return result
+
+
+class _Counting(_compat.DispatchMode):
+    def __init__(self, meter: _StorageMeter) -> None:
+        super().__init__()
+        self._meter = meter
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(cls, "__tensor_flatten__") for cls in types):
+            return NotImplemented  # it comes back as operators on plain tensors
+        return self._meter.run(func, args, kwargs or {})
+
+
+_prober = concurrent.futures.ThreadPoolExecutor(1, "ckptwrap-scratch")
+
+
+def _may_need_scratch(func: Any, facts: operators.Facts, args: Any, kwargs: dict, inputs: list[Tensor]) -> bool:
+    """Whether an operator may allocate more than its results, and can safely run a second time to find out."""
+    if not facts.is_builtin or facts.allocates or facts.written(args, kwargs) or facts.draws(args, kwargs):
+        return False
+    if sum(map(memory.size_of, inputs)) < 2**12 or not all(tensor.is_cpu for tensor in inputs):
+        return False
+    dtypes = {tensor.dtype for tensor in inputs}
+    if facts.kind == "matmul" and dtypes == {torch.float32}:
+        return not all(
+            tensor.dim() < 2 or (1 in tensor.stride()[-2:] and 0 not in tensor.stride()) for tensor in inputs
+        )
+    return torch.Tag.pointwise not in func.tags or len(dtypes) > 1
+
+
+def _peak_of_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """Runs on a thread of its own, whose allocation log is free."""
+    meter = _LogMeter()
+    with meter.running(), _private.below_autograd():
+        func(*args, **kwargs)
+    return meter.finish()
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the step's memory is: the accelerator that holds weights, or else the CPU."""
+    devices = {parameter.device for parameter in model.parameters()} - {torch.device("cpu")}
+    if len(devices) > 1 or any(device.type == "meta" for device in devices):
+        names = ", ".join(sorted(map(str, devices)))
+        raise ValueError(f"a budget covers one real device, but this model is on {names}. Plan each part on its own.")
+    return next(iter(devices), torch.device("cpu"))
+
+
+def meter_for(device: torch.device, *, in_pieces: bool = False) -> Meter:
+    """`in_pieces` gives one whose `running()` may be entered many times, also within backward."""
+    if device.type != "cpu":
+        return _AllocatorMeter(device)
+    return _StorageMeter() if in_pieces or _private.profiler_is_running() else _LogMeter()

@@ -1,0 +1,146 @@
+"""A plan: what each block keeps and replays, with the figures behind that choice."""
+
+import dataclasses
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ckptwrap.blocks import require_module
+from ckptwrap.chunked import ChunkedHead
+from ckptwrap.errors import PlanError
+from ckptwrap.offload import resolve_tier
+from ckptwrap.patching import Behaviour
+from ckptwrap.planning import plan_file, units
+from ckptwrap.planning.identity import Identity, named_parts
+from ckptwrap.planning.units import format_bytes
+from ckptwrap.wrapper import Checkpointing, wrap
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Unwrapped:
+    """Runs a block plainly where it would otherwise checkpoint itself. Pickled models hold it."""
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        return forward(module, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    name: str
+    wrapped: bool
+    keep: tuple[str, ...] | None = None  # None replays the whole forward
+    offload: str | None = None
+    chain: int = 0  # its place in a run of chained calls
+    copy_inputs: bool = False
+    held_bytes: int = 0
+
+    def behaviour(self, module: nn.Module) -> Behaviour | None:
+        if not self.wrapped:
+            # transformers' layers checkpoint themselves only when no subclass's forward stands in front.
+            return Unwrapped() if getattr(module, "gradient_checkpointing", False) else None
+        keep = None if self.keep is None else frozenset(self.keep)
+        return Checkpointing(keep, self.offload, chain=self.chain, copy_inputs=self.copy_inputs, path=self.name)
+
+    def describe(self) -> str:
+        if not self.wrapped:
+            return "unwrapped"
+        text = "replayed, chained" if self.chain else "replayed"
+        if self.keep:
+            counts = Counter(_short(name) for name in self.keep)
+            text += ", keeping " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in sorted(counts.items()))
+        return text + (f"; offloaded to {self.offload}" if self.offload else "")
+
+
+def _short(result: str) -> str:
+    operator = result.rpartition(":")[2].partition("#")[0].strip("_").removeprefix("native_")
+    return "attention" if "attention" in operator else {"bernoulli": "mask", "addmm": "mm"}.get(operator, operator)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `fit` chose. Sizes are above parameters and gradients, except `resident_bytes` and `total_bytes`."""
+
+    model: Identity
+    blocks: tuple[BlockPlan, ...]
+    chunked_heads: tuple[str, ...]
+    peak_bytes: int  # measured
+    budget_bytes: int
+    unwrapped_peak_bytes: int | None  # predicted; unknown if only a chunked step has run
+    resident_bytes: int  # parameters, gradients and buffers
+    slowdown: float = dataclasses.field(compare=False)  # predicted step time over the unwrapped step's
+    replayed_flops: int
+    notes: tuple[str, ...] = ()
+    # For plots: bytes over the step, unwrapped and under this plan, and (peak, slowdown) at other budgets.
+    memory_before: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    memory_after: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    trade_off: tuple[tuple[int, float], ...] = dataclasses.field(default=(), compare=False)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.peak_bytes + self.resident_bytes
+
+    def apply(self, model: ModuleT) -> ModuleT:
+        """Put this plan in force, in place of any earlier wrapping. Raises PlanError for another model."""
+        require_module(model, "model")
+        parts, found = named_parts(model), Identity.of(model)
+        missing = [name for name in (*(block.name for block in self.blocks), *self.chunked_heads) if name not in parts]
+        if cause := (f"it has no module {missing[0]!r}" if missing else self.model.difference(found)):
+            raise PlanError(f"this plan is for another model ({self.model.name}) than this {found.name}: {cause}.")
+        try:
+            for tier in {block.offload for block in self.blocks}:
+                resolve_tier(tier)
+        except ValueError as error:
+            raise PlanError(f"this plan offloads to a place that is not there: {error}") from None
+        behaviours = behaviours_of(self.blocks, self.chunked_heads, parts)
+        for module in model.modules():
+            wrap(module, behaviours.get(id(module)))
+        return model
+
+    def to_dict(self) -> dict[str, Any]:
+        return plan_file.to_document(self)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the plan as versioned JSON."""
+        plan_file.write(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "Plan":
+        """Read a saved plan, running no code. Raises PlanError if it is damaged, too new, or over 16 MiB."""
+        return plan_file.read(cls, path)
+
+    def _sections(self) -> list[units.Section]:
+        before = "" if self.unwrapped_peak_bytes is None else f" (unwrapped: {format_bytes(self.unwrapped_peak_bytes)})"
+        summary = (
+            f"Plan for {self.model.name}: peak {format_bytes(self.peak_bytes)}{before}, "
+            f"budget {format_bytes(self.budget_bytes)}\n"
+            f"Total with weights and gradients: {format_bytes(self.total_bytes)}\n"
+            f"Predicted slowdown: {self.slowdown - 1:.1%}, replaying {self.replayed_flops / 1e9:.3g} GFLOP"
+        )
+        rows = [("blocks", "count", "holds each", "runs")]
+        for how, group in itertools.groupby(self.blocks, BlockPlan.describe):
+            run = list(group)
+            names = run[0].name if len(run) == 1 else f"{run[0].name} .. {run[-1].name}"
+            rows.append((names or "(the model)", str(len(run)), format_bytes(max(b.held_bytes for b in run)), how))
+        rows += [(name, "1", "", "chunked with the loss") for name in self.chunked_heads]
+        return [summary, rows, *self.notes]
+
+    def __repr__(self) -> str:
+        return units.as_text(self._sections())
+
+    def _repr_html_(self) -> str:
+        return units.as_html(self._sections())
+
+
+def behaviours_of(
+    blocks: tuple[BlockPlan, ...], heads: tuple[str, ...], parts: dict[str, nn.Module]
+) -> dict[int, Behaviour | None]:
+    """By the id of each module that the plan names."""
+    behaviours = {id(parts[block.name]): block.behaviour(parts[block.name]) for block in blocks}
+    return behaviours | {id(parts[name]): ChunkedHead() for name in heads}

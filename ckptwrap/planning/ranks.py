@@ -1,0 +1,73 @@
+"""The ranks of a data-parallel job plan as one. Each decides from the same gathered figures, so none waits in vain."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from ckptwrap.errors import CheckpointError
+from ckptwrap.planning import _private
+from ckptwrap.planning.costs import Cost
+from ckptwrap.planning.table import Row, Table
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Without DDP or FSDP it is this process alone, even in a distributed job: pipeline stages plan separately."""
+
+    def __init__(self, model: nn.Module) -> None:
+        groups = [group for module in model.modules() if (group := _private.data_parallel_group(module)) is not None]
+        self.group = max(groups, key=dist.get_world_size, default=None)
+
+    @property
+    def index(self) -> int:
+        return 0 if self.group is None else dist.get_rank(self.group)
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.group is None:
+            return [value]
+        values: list[Any] = [None] * dist.get_world_size(self.group)
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one rank's work raises, all raise."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((None, f"{type(error).__name__}: {error}"))
+            raise
+        outcomes = self.gather((result, ""))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure:
+                raise CheckpointError(f"planning failed on rank {rank} with {failure}")
+        return [result for result, _ in outcomes]
+
+
+def worst_case(tables: list[Table], budgets: list[int]) -> Table:
+    """A table whose plans, at the first rank's budget, fit every rank's own."""
+    if len(tables) == 1:
+        return tables[0]
+    shifts = [budgets[0] - budget for budget in budgets]
+    order = list(dict.fromkeys(block for table in tables for block in table.rows))
+    same_order = all(list(table.rows) == order for table in tables)
+    merged = {}
+    for block in order:
+        known = [(table.rows[block], shift) for table, shift in zip(tables, shifts) if block in table.rows]
+        merged[block] = {
+            way: _worst([ways[way]._replace(peak_bytes=ways[way].peak_bytes + shift) for ways, shift in known])
+            for way in known[0][0]
+            if all(way in ways for ways, _ in known) and (same_order or not way.chain)
+        }
+    return Table(merged, max(table.outside_peak_bytes + shift for table, shift in zip(tables, shifts)))
+
+
+def _worst(rows: list[Row]) -> Row:
+    held, peak, costs, offloaded = zip(*rows)
+    return Row(max(held), max(peak), Cost(*map(max, zip(*costs))), max(offloaded))

@@ -1,0 +1,108 @@
+"""Runs the user's step for the planner: traced, or under a candidate plan to measure its peak."""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from torch import nn
+
+from ckptwrap import _compat, chunked, patching
+from ckptwrap.blocks import Selector, find_blocks, is_callable
+from ckptwrap.contexts import enable_checkpointing
+from ckptwrap.engine.habits import habits_of
+from ckptwrap.engine.messages import ChangedInPlace, HiddenWrite
+from ckptwrap.planning.identity import named_parts
+from ckptwrap.planning.meter import Meter, device_of, meter_for
+from ckptwrap.planning.ranks import Ranks
+from ckptwrap.planning.trace import Trace
+from ckptwrap.planning.tracing import Traced, Tracer
+from ckptwrap.sandbox import Sandbox, Step, gradients_discarded, is_distributed, leaves_of, loss_of
+from ckptwrap.wrapper import Checkpointing
+
+
+def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.Module]:
+    """Without repeated blocks, a list's layers can still be chained, and any other model is one block."""
+    parts = named_parts(model)
+    try:
+        found = list(find_blocks(model, selector).values())
+    except ValueError:
+        if selector is not None:
+            raise
+        lists = [part for part in parts.values() if isinstance(part, (nn.Sequential, nn.ModuleList))]
+        longest = max(lists, key=len, default=())
+        found = [_compat.inside_fsdp_wrapper(layer) for layer in longest if is_callable(layer)]
+        found = found if len(found) > 2 else [parts[""]]
+    chosen = set(map(id, found))
+    return {name: part for name, part in parts.items() if id(part) in chosen}
+
+
+class Trials:
+    def __init__(self, model: nn.Module, step: Step, selector: Selector | None) -> None:
+        self.model, self._sandbox = model, Sandbox(model, step)
+        self.parts, self.blocks = named_parts(model), blocks_to_plan(model, selector)
+        self.device, self.ranks = device_of(model), Ranks(model)
+        self.copy_inputs = False
+        self.on_step: Callable[[], object] = lambda: None
+        self._under_ddp = False
+
+    def trace(self, heads: tuple[str, ...] = ()) -> tuple[Trace, chunked.Report]:
+        """With every block checkpointed and these heads chunked."""
+        while True:
+            meter = meter_for(self.device)
+            tracer = Tracer(self.model, meter, self.device)
+            behaviours: dict[int, Any] = {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
+            for name, block in self.blocks.items():
+                behaviours[id(block)] = Traced(tracer, Checkpointing(copy_inputs=self.copy_inputs, path=name))
+            try:
+                with chunked.watch() as report:
+                    self._run(behaviours, meter, tracer.forward())
+            except ChangedInPlace:  # as in `x += block(x)`
+                if self.copy_inputs or is_distributed():
+                    raise
+                self.copy_inputs = True
+            except HiddenWrite:
+                if not self._replay_whole_from_now_on() or is_distributed():
+                    raise
+            else:
+                if tracer.ddp is not None:
+                    self.ranks.group, self._under_ddp = self.ranks.group or tracer.ddp.process_group, True
+                return tracer.finish(), report
+            finally:
+                tracer.is_open = False
+
+    def _replay_whole_from_now_on(self) -> bool:
+        """What one block has shown holds for its class. False if that is no news."""
+        classes = {type(block) for block in self.blocks.values() if habits_of(block).hides_writes}
+        for block in self.blocks.values():
+            habits_of(block).hides_writes |= type(block) in classes
+        return bool(classes)
+
+    def measure(self, behaviours: dict[int, Any]) -> Meter:
+        if self._under_ddp:  # it allocates its buckets anew in its second step
+            self._under_ddp = False
+            self.measure(behaviours)
+        meter = meter_for(self.device)
+        self._run(behaviours, meter, contextlib.nullcontext())
+        meter.finish()
+        return meter
+
+    def _run(self, behaviours: dict[int, Any], meter: Meter, around_forward: AbstractContextManager) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(patching.attached((part, behaviours.get(id(part))) for part in self.model.modules()))
+            stack.enter_context(enable_checkpointing())
+            own: set[int] = set()
+            if is_distributed():  # a reducer needs real gradients
+                stack.enter_context(self._sandbox.gradients_set_aside(allocated=True))
+                own = set(map(id, self.model.parameters()))
+            stack.enter_context(self._sandbox.trial())
+            stack.enter_context(meter.running())
+            with around_forward:
+                loss = loss_of(self._sandbox.forward())
+            leaves = leaves_of(loss)
+            if own:
+                leaves = [node for node in leaves if not isinstance(node.variable, nn.Parameter)]
+            with gradients_discarded(leaves):
+                loss.backward()
+            del loss, leaves
+        self.on_step()
