@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from torch import nn
+from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ckptwrap import _compat
 
-# Pickled models hold these two names and refer to `_unpickle`, so none of the three may be renamed.
+# Pickled models hold these two names and refer to `_unpickle` and `_rebuild`, so none of the four may be renamed.
 _BEHAVIOUR = "_ckptwrap"
 _OWN_FORWARD = "_ckptwrap_forward"
 
@@ -110,9 +110,13 @@ def _subclass(base: Any) -> type:
         build, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
             return (_unpickle, (base, *arguments[1:]), *rest)
-        return (build, arguments, *rest)
+        return (_rebuild, (build, arguments, behaviour_of(self)), *rest)
 
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    # A class that copies itself, as fx's GraphModule does, may leave the behaviour behind.
+    members.update({name: _reattaching(base, name) for name in ("__copy__", "__deepcopy__") if hasattr(base, name)})
+    if issubclass(base, fx.GraphModule):
+        members["recompile"] = _recompile
     cls = type(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
     # Set afterwards, so that a base's `__init_subclass__` does not decorate it.
     cls.forward = functools.update_wrapper(forward, base.forward, updated=())
@@ -120,6 +124,30 @@ def _subclass(base: Any) -> type:
         cls.cls_to_become = _subclass(base.cls_to_become)
     _subclasses[base] = cls
     return cls
+
+
+def _reattaching(base: type, name: str) -> Callable[..., Any]:
+    def copy(self: nn.Module, *memo: Any) -> Any:
+        return _rebuild(getattr(base, name), (self, *memo), behaviour_of(self))
+
+    return copy
+
+
+def _recompile(module: Any) -> Any:
+    """A GraphModule writes its new `forward` to its class, which must not be ours."""
+    patched = type(module)
+    module.__class__ = patched._ckptwrap_base
+    try:
+        return module.recompile()
+    finally:
+        module.__class__ = patched
+
+
+def _rebuild(build: Callable[..., Any], arguments: tuple, behaviour: Behaviour | None) -> Any:
+    module = build(*arguments)
+    if behaviour is not None and isinstance(module, nn.Module):
+        attach(module, behaviour)
+    return module
 
 
 def _unpickle(base: type, *arguments: Any) -> Any:

@@ -36,6 +36,9 @@ class _StateSlots(Slots):
             self.guarded[id(tensor.untyped_storage())] = tensor
         return tensor
 
+    def add_parameter(self, weight: Tensor, name: str) -> Any:
+        return self.add(weight, name, False)
+
 
 class _WriteGuard(_compat.DispatchMode):
     """Copies a guarded storage before the first operator that writes it."""

@@ -1,8 +1,8 @@
 """`verify`: the same step with and without checkpointing, compared bit for bit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -49,10 +49,10 @@ def verify(model: nn.Module, step: Step) -> Verification:
     sandbox = Sandbox(model, step)
     exact = all(getattr(patching.behaviour_of(module), "exact", True) for module in model.modules())
     with disable_checkpointing():
-        expected, precisions = _observe(model, sandbox)
+        expected, precisions = _observe(model, sandbox, exact)
     try:
         with enable_checkpointing():
-            found, _ = _observe(model, sandbox)
+            found, _ = _observe(model, sandbox, exact)
     except CheckpointError as error:
         return Verification(f"the step fails: {error}", 0, exact)
     tolerance = 0.0 if exact else max(_TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE) for dtype in precisions)
@@ -65,7 +65,7 @@ def verify(model: nn.Module, step: Step) -> Verification:
     return Verification(None, len(expected), exact)
 
 
-def _observe(model: nn.Module, sandbox: Sandbox) -> tuple[dict[str, Any], set[torch.dtype]]:
+def _observe(model: nn.Module, sandbox: Sandbox, exact: bool) -> tuple[dict[str, Any], set[torch.dtype]]:
     seen: dict[str, Any] = {}
     precisions = {torch.float32, *(parameter.dtype for parameter in model.parameters())}
 
@@ -79,7 +79,17 @@ def _observe(model: nn.Module, sandbox: Sandbox) -> tuple[dict[str, Any], set[to
         stack.enter_context(sandbox.gradients_set_aside(allocated=False))
         stack.enter_context(sandbox.trial())
         own = {id(parameter) for parameter in model.parameters()}
-        loss = loss_of(sandbox.forward())
+        outputs: list[dict[str, Tensor | None]] = []
+        with ExitStack() as hooks:
+            if exact and not isinstance(model, torch.jit.ScriptModule):  # reading lazy logits would compute them
+                hooks.enter_context(model.register_forward_hook(lambda _, __, out: outputs.append(_outputs(out, ""))))
+            result = sandbox.forward()
+        loss = loss_of(result)
+        for call, found in enumerate(outputs):
+            seen.update({f"output{path}{f' of call {call}' if call else ''}": t for path, t in found.items()})
+        if not isinstance(result, Tensor) and exact:
+            seen.update({f"output{path} of the step": t for path, t in _outputs(result, "").items()})
+        del result
         seen["output (the loss)"] = _copy(loss)
         others = [node.variable for node in leaves_of(loss) if id(node.variable) not in own]
         others = [leaf for leaf in others if not (isinstance(leaf, nn.Parameter) and _is_sharded(model))]
@@ -95,6 +105,20 @@ def _observe(model: nn.Module, sandbox: Sandbox) -> tuple[dict[str, Any], set[to
     return seen, precisions
 
 
+def _outputs(value: Any, path: str) -> dict[str, Tensor | None]:
+    """A copy of every tensor in a result, by the path that leads to it."""
+    if isinstance(value, Tensor):
+        return {} if value.is_meta or value.is_nested else {path: _copy(value)}
+    parts: list[tuple[str, Any]] = []
+    if isinstance(value, Mapping):
+        parts = [(f"[{key!r}]", part) for key, part in value.items()]
+    elif isinstance(value, (list, tuple)):
+        parts = [(f"[{index}]", part) for index, part in enumerate(value)]
+    elif is_dataclass(value):
+        parts = [(f".{field.name}", getattr(value, field.name, None)) for field in fields(value)]
+    return {where: tensor for step, part in parts for where, tensor in _outputs(part, path + step).items()}
+
+
 def _is_sharded(model: nn.Module) -> bool:
     return any(_compat.is_sharding(type(module)) for module in model.modules())
 
@@ -103,7 +127,7 @@ def _copy(tensor: Any) -> Tensor | None:
     if tensor is None:
         return None
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return local.detach().to("cpu", copy=True).to_dense()
+    return local.detach().to("cpu", copy=True).to_dense().resolve_conj().resolve_neg()
 
 
 def _norm(value: Tensor | None) -> float:

@@ -14,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts, patching
 from ckptwrap.blocks import Selector, find_blocks, is_callable, require_module
+from ckptwrap.engine import _private
 from ckptwrap.engine import keep as keeping
 from ckptwrap.engine.habits import habits_of
 from ckptwrap.engine.modules import FORWARD_COUNTER
@@ -43,6 +44,8 @@ class Checkpointing:
             return forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return _hand_to_compiler(lambda *inner: forward(module, *inner, **kwargs), args, self.path)
+        if _private.compiler_callback() is None:
+            return self._run(module, forward, args, kwargs, None)
         return self.run(module, forward, args, kwargs)
 
     @_compat.never_compiled
@@ -54,6 +57,9 @@ class Checkpointing:
         kwargs: dict[str, Any],
         report_bytes: Callable[[int], None] | None = None,
     ) -> Any:
+        return self._run(module, forward, args, kwargs, report_bytes)
+
+    def _run(self, module: nn.Module, forward: Callable, args: tuple, kwargs: dict, report_bytes: Any) -> Any:
         if stands_aside():
             return forward(module, *args, **kwargs)
         name, on_release = self.name_for(module), None

@@ -29,6 +29,7 @@ class ChunkedHead:
     """
 
     chunk_bytes: int = 16 * 2**20
+    exact = False  # it changes the order of sums, which `verify` allows for
 
     def __post_init__(self) -> None:
         if type(self.chunk_bytes) is not int or self.chunk_bytes <= 0:

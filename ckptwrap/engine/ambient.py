@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat
 from ckptwrap._compat import Setting
+from ckptwrap.engine import _private
 
 
 class Settings:
@@ -37,10 +38,6 @@ def _autocast(device_type: str) -> list[Setting]:
     return [(functools.partial(read, device_type), functools.partial(write, device_type)) for read, write in pairs]
 
 
-def _switch(name: str) -> Setting:
-    return functools.partial(getattr, contexts.state, name), functools.partial(setattr, contexts.state, name)
-
-
 def _select_gpu(index: int | None) -> None:
     if index is not None:
         torch.cuda.set_device(index)
@@ -60,8 +57,7 @@ def _of_forward() -> list[Setting]:
         *_compat.routing_settings(),
         *_autocast("cpu"),
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-        (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-        *map(_switch, ("disabled", "checkpointing", "recomputing", "recording")),
+        (_private.fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     ]
     if (accelerator := torch.accelerator.current_accelerator()) is not None:
         settings += _autocast(accelerator.type)

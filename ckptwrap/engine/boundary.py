@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import offload
+from ckptwrap.engine import _private
 
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # without it, frozen inputs would get no node
@@ -25,13 +26,16 @@ class _Boundary(torch.autograd.Function):
         return anchor.detach()
 
 
+_apply = _private.direct_apply(_Boundary)
+
+
 class Saved:
     """Inputs that stay where they are."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         # Autograd refuses to save inference tensors.
         self._direct = [tensor if tensor.is_inference() else None for tensor in inputs]
-        self._output = _Boundary.apply(_ANCHOR, [tensor for tensor in inputs if not tensor.is_inference()])
+        self._output = _apply(_ANCHOR, [tensor for tensor in inputs if not tensor.is_inference()])
 
     def get(self) -> list[Tensor]:
         saved = iter(self._output.grad_fn.saved_tensors)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ckptwrap import _compat
+from ckptwrap.engine import _private
 
 EXPLICIT_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 
@@ -36,8 +37,7 @@ def _shared_while_equal(fingerprint: Callable[[], object], read: Callable[[Any],
 
 def _torch_source(name: str, read: Callable[[], torch.Tensor], write: Callable[[torch.Tensor], Any]) -> Source:
     def as_bytes() -> bytes:
-        with _compat.no_dispatch_modes(), _compat.no_function_modes():
-            return read().numpy().tobytes()
+        return _private.host_bytes(read())
 
     def from_bytes(state: bytes) -> None:
         with _compat.no_dispatch_modes(), _compat.no_function_modes():
@@ -46,14 +46,15 @@ def _torch_source(name: str, read: Callable[[], torch.Tensor], write: Callable[[
     return Source(name, _shared_while_equal(as_bytes, lambda state: state), from_bytes)
 
 
+_HOST = torch.device("cpu")
 _CPU = _torch_source("torch", torch.default_generator.get_state, torch.default_generator.set_state)
 _INTERPRETER = (
     Source(
-        "random", _shared_while_equal(_compat.python_random_fingerprint, lambda _: random.getstate()), random.setstate
+        "random", _shared_while_equal(_private.python_random_fingerprint, lambda _: random.getstate()), random.setstate
     ),
     Source(
         "numpy.random",
-        _shared_while_equal(_compat.numpy_random_fingerprint, lambda _: np.random.get_state(legacy=False)),
+        _shared_while_equal(_private.numpy_random_fingerprint, lambda _: np.random.get_state(legacy=False)),
         np.random.set_state,
     ),
 )
@@ -85,9 +86,11 @@ def global_sources(devices: Iterable[torch.device], *, of_torch: bool = True) ->
     """The generators that a forward on these devices can reach without holding one."""
     if not of_torch:
         return list(_INTERPRETER)
-    accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
+    accelerators = {device for device in devices if device != _HOST and device.type not in ("cpu", "meta")}
     if torch.cuda.is_initialized():
         accelerators.add(torch.device("cuda", torch.cuda.current_device()))
+    if not accelerators:
+        return [_CPU, *_INTERPRETER]
     return [_CPU, *_INTERPRETER, *map(default_source, sorted(accelerators, key=str))]
 
 

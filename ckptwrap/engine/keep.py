@@ -51,6 +51,11 @@ class Policy:
             if ":" not in entry and entry not in KINDS:
                 self._patterns += [f"{entry}:*", f"{entry}.*"]
         self._decided: dict[tuple[Key, int], bool] = {}
+        self.wholly: dict[Key, bool] = {}  # what `keeps_all` has answered
+
+    def keeps_all(self, key: Key, kind: str) -> bool:
+        self.wholly[key] = decided = self.keeps(key, kind, -1)
+        return decided
 
     def keeps(self, key: Key, kind: str, position: int) -> bool:
         decided = self._decided.get((key, position))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
+from ckptwrap.engine import _private
 
 SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whether one is needed
 
@@ -26,9 +27,26 @@ def dense_tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in _compat.tree_leaves(tree) if isinstance(leaf, Tensor) and is_dense(leaf)]
 
 
+def dense_arguments(args: tuple, kwargs: dict) -> list[Tensor]:
+    """`dense_tensors` of a call, walking only the arguments that may be trees."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found += [value] if is_dense(value) else []
+        elif not (value is None or isinstance(value, (nn.Module, int, float, str))):
+            found += dense_tensors(value)
+    return found
+
+
 def is_weight(tensor: Tensor) -> bool:
     """A parameter or a view of one, which is what a module holds under a flattening wrapper."""
-    return isinstance(_compat.base(tensor), nn.Parameter)
+    base = _compat.base(tensor)
+    return type(base) is nn.Parameter or (type(base) is not Tensor and isinstance(base, nn.Parameter))
+
+
+def shares_storage(tensor: Tensor, others: list[Tensor]) -> bool:
+    storages = {id(part.untyped_storage()) for part in dense_tensors(_compat.inner_tensors(tensor))}
+    return any(id(part.untyped_storage()) in storages for part in dense_tensors([*map(_compat.inner_tensors, others)]))
 
 
 def size_of(tensor: Tensor) -> int:
@@ -47,6 +65,16 @@ def view_of(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def on_original(tensor: Tensor, originals: dict[int, Tensor]) -> Tensor:
+    """Forward saved the buffer, not a replay's copy, so plain autograd would see later writes through `.data`."""
+    if is_dense(tensor):
+        storage = tensor.untyped_storage()
+        original = originals.get(id(storage))
+        if original is not None and original.untyped_storage().nbytes() == storage.nbytes():
+            return view_of(original.untyped_storage(), layout_of(tensor))
+    return tensor
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
@@ -89,6 +117,15 @@ def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None 
             return hash(tuple(data.tolist()))
         total = int(data[head:tail].view(torch.int32).sum(dtype=torch.int32))
         return total if tail - head == len(data) else hash((total, *data[:head].tolist(), *data[tail:].tolist()))
+
+
+def is_cheap_to_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu and is_dense(tensor) and tensor.is_contiguous() and 0 < tensor.nbytes <= SMALL_BYTES
+
+
+def quick_checksum(tensor: Tensor) -> int | None:
+    """For a tensor that `is_cheap_to_read`."""
+    return hash(_private.host_bytes(tensor)) if tensor.untyped_storage().nbytes() else None
 
 
 def version_probe(tensor: Tensor) -> Callable[[], bool]:

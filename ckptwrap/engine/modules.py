@@ -1,5 +1,7 @@
 """The blueprint of a module, with its two exceptions: counts that stay, and weights that FSDP manages."""
 
+import weakref
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -27,46 +29,53 @@ def is_managed(value: object) -> bool:
 
 
 class ModuleState(Instance):
-    __slots__ = ("counts", "sharded", "tables", "unchanged")
+    """`attributes` has all of them, in order. Of those, `described` are nodes and `tables` are dicts of nodes."""
 
-    def __init__(self, module: nn.Module, sharded: bool) -> None:
-        super().__init__(module)
+    __slots__ = ("counts", "described", "hooks", "sharded", "tables")
+
+    def __init__(self, module: nn.Module, attributes: dict, sharded: bool) -> None:
+        self.cls, self.reference, self.attributes = type(module), weakref.ref(module), attributes
         self.sharded = sharded
-        self.tables: dict[str, dict] = {}
-        self.unchanged: dict[str, Any] = {}
-        self.counts: dict[str, int] = {}
+        self.described: tuple[str, ...] = ()
+        self.tables: tuple[str, ...] = _compat.MODULE_TABLES
+        self.hooks: dict[str, Any] | None = None
+        self.counts: dict[str, int] | None = None
 
     def find_counts(self) -> None:
         """After forward: note the ints that it increased."""
         if (module := self.reference()) is None:
             return
-        state = module.__dict__
-        for name in state.keys() - _compat.MODULE_INTERNALS:
-            now = state[name]
+        for name, now in module.__dict__.copy().items():
             if type(now) is int and now is not self.attributes.get(name) and name != FORWARD_COUNTER:
                 before = self.attributes.get(name, getattr(self.cls, name, 0))
                 if type(before) is int and now > before:
-                    self.counts[name] = before
+                    self.counts = {**(self.counts or {}), name: before}
 
-    def lend(self, instance: Any, attributes: dict, build: Build) -> None:
+    def rebuild(self, instance: Any, build: Build) -> dict:
+        attributes = self.attributes.copy()
+        for name in self.described:
+            attributes[name] = build(attributes[name])
+        for name in self.tables:
+            table = attributes[name]
+            attributes[name] = build.fill({}, table) if table else {}
+        for name in _compat.HOOK_TABLES:
+            attributes[name] = OrderedDict() if self.hooks is None else self.hooks[name].copy()
         own = instance.__dict__
-        attributes.update(self.unchanged)
-        for name, table in self.tables.items():
-            attributes[name] = build.fill(type(table)(), table) if table else type(table)()
         if self.sharded:
             attributes.update(_managed(own))
             build.callback(_hand_over_weights, attributes, own)
         if self.counts and build.is_replay:
             known = (name for name in self.counts if name in attributes or hasattr(self.cls, name))
             attributes.update({name: Count(self.counts[name]) for name in known})
-            build.callback(self._keep_counts, attributes, own)
-        super().lend(instance, attributes, build)
+            build.callback(_keep_counts, self.counts, attributes, own)
+        return attributes
 
-    def _keep_counts(self, lent: dict, own: dict) -> None:
-        for name, before in self.counts.items():
-            if isinstance(lent.get(name), Count) and isinstance(own.get(name), int):
-                for _ in range(lent[name] - before):
-                    own[name] += 1
+
+def _keep_counts(counts: dict[str, int], lent: dict, own: dict) -> None:
+    for name, before in counts.items():
+        if isinstance(lent.get(name), Count) and isinstance(own.get(name), int):
+            for _ in range(lent[name] - before):
+                own[name] += 1
 
 
 def _managed(state: dict) -> dict:

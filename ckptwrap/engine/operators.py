@@ -1,12 +1,12 @@
 """What the engine needs to know about an operator, worked out once from its schema and tags."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckptwrap import _compat
+from ckptwrap.engine import _private
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_int_mm", "_scaled_mm", "_grouped_mm"}
 
@@ -30,7 +30,7 @@ class Facts:
         namespace, _, name = ("higher_order::" + operator.name() if schema is None else schema.name).partition("::")
         parameters = schema.arguments if schema is not None else []
         tags = getattr(operator, "tags", ())
-        self.name = name
+        self.name, self.operator, self.call = name, operator, _private.direct_call(operator)
         self.is_builtin = namespace == "aten"
         self.positions = {parameter.name: index for index, parameter in enumerate(parameters)}
         self.defaults = {parameter.name: parameter.default_value for parameter in parameters}
@@ -51,6 +51,10 @@ class Facts:
         self.overwrites_first = name in _OVERWRITES
         # Collectives and other packages' operators may have effects, and are run once.
         self.is_repeatable = self.is_builtin and name not in _UNREPEATABLE and "rnn" not in name
+        # It only reads its arguments, all of them, and returns new tensors.
+        self.is_plain = self.is_repeatable and not (
+            self.writes or self.is_random or self.allocates or self.ignores_first
+        )
         self.kind = "other"
         if name in _PRODUCTS:
             self.kind = "matmul"
@@ -81,4 +85,8 @@ class Facts:
         return self.is_random and self.argument("dropout_p", args, kwargs) != 0
 
 
-facts_of = functools.cache(Facts)
+known: dict[int, Facts] = {}  # by id, since an operator's own hash is written in Python
+
+
+def facts_of(operator: Any) -> Facts:
+    return known.get(id(operator)) or known.setdefault(id(operator), Facts(operator))

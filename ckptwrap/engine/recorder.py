@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
+from ckptwrap.engine import _private, ambient, generators, masks, memory, messages, operators
 from ckptwrap.engine.habits import Habits
 from ckptwrap.engine.keep import Key, Policy
 from ckptwrap.engine.values import Argument, Step, Value, returned_tensors
@@ -41,19 +41,56 @@ class Recorder(_compat.DispatchMode):
         self._turns: dict[tuple[str, str], int] = {}
         self._steps = self._values = 0
         self._auditing = not habits.audited
+        self._is_profiled = type(self).recorded is not Recorder.recorded
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts = operators.facts_of(func)
+        facts = operators.known.get(id(func)) or operators.facts_of(func)
         if facts.is_view:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs = kwargs or {}
-        place = self._paths.get(id(_compat.calling_module(self.frame)), ""), facts.name
+            return facts.call(*args, **kwargs) if kwargs else facts.call(*args)
+        path = self._paths.get(id(_compat.calling_module(self.frame)), "")
+        place = path, facts.name
         turn = self._turns[place] = self._turns.get(place, -1) + 1
-        key = (*place, turn)
+        key = path, facts.name, turn
         if key not in self._habits.audited:
             self._auditing = True
             self._habits.audited.add(key)
+        if facts.is_plain and not (kwargs or self._auditing or self._is_profiled):
+            return self._record_plain(facts, key, args)
+        return self._record(facts, key, args, kwargs or {})
 
+    def _record_plain(self, facts: operators.Facts, key: Key, args: Any) -> Any:
+        """`_record` for the common case, at a third of its cost. What a kept operator reads does not matter."""
+        step = None
+        if (kept := self._policy.wholly.get(key)) is None:
+            kept = self._policy.keeps_all(key, facts.kind)
+        if not kept:
+            step, described = Step(self._steps, facts.operator), []  # type: ignore[var-annotated]
+            self._steps += 1
+            step.args = [self._describe(item, step, described) for item in args]
+            step.settings = ambient.OF_KERNELS.read()
+            if len(described) != len(step.reads):
+                step = None
+        result = facts.call(*args)
+        number = 0
+        for position, tensor in enumerate((result,) if type(result) is Tensor else returned_tensors(result)):
+            if not (isinstance(tensor, Tensor) and memory.is_dense(tensor)):
+                continue
+            storage = tensor.untyped_storage()
+            if (cell := self.cells.get(id(storage))) is not None and cell.storage() is storage:
+                continue
+            value = Value(self._values, storage.nbytes())
+            self._values += 1
+            cell = self.cells[id(storage)] = Cell(storage, value, facts.name)
+            if step is None or self._policy.keeps(key, facts.kind, number):
+                value.storage, cell.holder = storage, tensor
+            else:
+                value.step = step
+                step.results.append((position, weakref.ref(value)))
+            number += 1
+        return result
+
+    def _record(self, facts: operators.Facts, key: Key, args: Any, kwargs: dict[str, Any]) -> Any:
+        func = facts.operator
         step = Step(self._steps, func)
         self._steps += 1
         written = facts.written(args, kwargs) if facts.writes else []
@@ -106,9 +143,9 @@ class Recorder(_compat.DispatchMode):
 
     def cell_for(self, tensor: Tensor) -> Cell:
         """The cell of a tensor whose contents are about to be relied on."""
-        cell = self._known(tensor)
-        if cell is None:
-            storage = tensor.untyped_storage()
+        storage = tensor.untyped_storage()
+        cell = self.cells.get(id(storage))
+        if cell is None or cell.storage() is not storage:
             cell = self.cells[id(storage)] = Cell(storage, self._new_value(storage), "an input", external=True)
             cell.hold(tensor)
         elif cell.is_blank:  # filled by a kernel from outside torch, if at all
@@ -220,9 +257,16 @@ def _fills_storage(tensor: Tensor) -> bool:
 
 def survey_paths(module: nn.Module) -> dict[int, str] | None:
     """Each submodule's path by its id. None if the module does work whose operators cannot be recorded."""
-    paths = {}
-    for path, part in module.named_modules():
-        if (part is not module and _compat.runs_apart(part)) or _compat.has_subclass_weights(part):
+    paths: dict[int, str] = {}
+    pending = [("", module)]
+    while pending:  # `named_modules`, without a generator per module
+        path, part = pending.pop()
+        if id(part) in paths:
+            continue
+        if (part is not module and _compat.runs_apart(part)) or _private.has_subclass_weights(part):
             return None
         paths[id(part)] = path
+        if children := _private.submodules(part):
+            prefix = path + "." if path else ""
+            pending += [(prefix + name, child) for name, child in reversed(children.items()) if child is not None]
     return paths

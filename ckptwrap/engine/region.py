@@ -11,15 +11,14 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts
-from ckptwrap.engine import boundary, chain, generators, memory, messages
+from ckptwrap.engine import _private, boundary, chain, generators, memory, messages
 from ckptwrap.engine.blueprint import Build
 from ckptwrap.engine.draws import Draws
 from ckptwrap.engine.slots import Input
@@ -27,8 +26,7 @@ from ckptwrap.engine.world import World
 from ckptwrap.errors import CheckpointError
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     tier: str | None = None
     chain: int = 0  # the longest run of calls that this one may end; see `chain`
     copy_inputs: bool = False  # for a caller that changes them in place afterwards
@@ -78,8 +76,10 @@ class Region:
         self.link: chain.Link | None = None
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any], module: nn.Module | None = None) -> Any:
+        options = self._options
+        resident = options.tier is None and not options.chain and not _compat.saved_tensor_hooks_active()
         try:
-            world = World(function, args, kwargs, module, self._options.copy_inputs)
+            world = World(function, args, kwargs, module, options.copy_inputs, resident)
             if world.slots.has_lazy:  # this call draws the weights, which a replay must not do again
                 return function(*args, **kwargs)
             return self._forward(world, function, args, kwargs)
@@ -106,8 +106,8 @@ class Region:
         state.checkpointing = True
         try:
             world.note_surroundings(torch_generators=self._draws is None)
-            with saved_tensors_hooks(self._save, _open), self._draws or _NOTHING, options.around_forward or _NOTHING:
-                result = function(*args, **kwargs)
+            with saved_tensors_hooks(self._save, _open):
+                result = _call_in(self._draws, options.around_forward, function, args, kwargs)
         finally:
             state.checkpointing = nested
 
@@ -128,7 +128,7 @@ class Region:
         handle = _Handle(self, index, tensor)
         self._handles.append(weakref.ref(handle))
         self._signatures.append(_signature(tensor))
-        audited, key = self._world.habits.audited, (index, tensor.dtype, type(tensor.grad_fn).__name__)
+        audited, key = self._world.habits.audited, (index, tensor.dtype, tensor.requires_grad)
         if key not in audited:
             audited.add(key)
             if not memory.is_weight(tensor):
@@ -181,9 +181,17 @@ class Region:
         self._world.habits.fills_after_saving = True
         return self._stopped_early
 
-    @_compat.never_compiled
     def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
         """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
+        if _private.compiler_callback() is None:
+            return self._replay(linked, to_the_end)
+        return self._replay_uncompiled(linked, to_the_end)
+
+    @_compat.never_compiled
+    def _replay_uncompiled(self, linked: Tensor | None, to_the_end: bool) -> Any:
+        return self._replay(linked, to_the_end)
+
+    def _replay(self, linked: Tensor | None, to_the_end: bool) -> Any:
         world = self._world
         assert world is not None and self._holder is not None
         if (slot := world.slots.first_changed()) is not None:
@@ -218,19 +226,18 @@ class Region:
                 raise _Stop
             tensor = tensor.detach()
             if (handle := self._handles[count]()) is not None and handle.opened_in != backward:
-                handle.tensor = _as_forward_saved_it(tensor, originals)
+                handle.tensor = memory.on_original(tensor, originals) if originals else tensor
                 handle.version = _compat.version(handle.tensor)
             count += 1
             if count == expected and self._stopped_early:
                 raise _Stop
             return tensor
 
-        contexts.state.recomputing = True  # leaving the world puts it back
-        draws = _NOTHING if self._draws is None else self._draws.rewind()
+        draws = None if self._draws is None else self._draws.rewind()
         result = None
         try:
-            with saved_tensors_hooks(fill, _itself), draws, self._options.around_replay or _NOTHING:
-                result = call()
+            with saved_tensors_hooks(fill, _itself):
+                result = _call_in(draws, self._options.around_replay, call, (), {})
         except Exception as error:  # TorchScript turns _Stop into another type
             if failure is None and not (count == expected and self._stopped_early):
                 if isinstance(error, (CheckpointError, torch.OutOfMemoryError)):
@@ -248,7 +255,11 @@ class Region:
                 handle.tensor = None
 
 
-_NOTHING = contextlib.nullcontext()
+def _call_in(outer: Any, inner: Any, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if outer is None and inner is None:
+        return function(*args, **kwargs)
+    with outer or contextlib.nullcontext(), inner or contextlib.nullcontext():
+        return function(*args, **kwargs)
 
 
 def _itself(tensor: Tensor) -> Tensor:
@@ -258,13 +269,3 @@ def _itself(tensor: Tensor) -> Tensor:
 def _forget(reference: "weakref.ref[Region]") -> None:
     if (region := reference()) is not None:
         region._forget()
-
-
-def _as_forward_saved_it(tensor: Tensor, originals: dict[int, Tensor]) -> Tensor:
-    """Forward saved the buffer, not a copy, so plain autograd would see later writes through `.data`."""
-    if originals and memory.is_dense(tensor):
-        storage = tensor.untyped_storage()
-        original = originals.get(id(storage))
-        if original is not None and original.untyped_storage().nbytes() == storage.nbytes():
-            return memory.view_of(original.untyped_storage(), memory.layout_of(tensor))
-    return tensor

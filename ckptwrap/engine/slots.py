@@ -29,8 +29,9 @@ class Slot(Node):
     def __init__(self, tensor: Tensor, name: str, key: Hashable) -> None:
         self.name, self.key = name, key
         self.requires_grad = tensor.requires_grad
-        self.is_parameter = isinstance(tensor, nn.Parameter)
-        self.attributes = tensor.__dict__.copy() if type(tensor) is Tensor or type(tensor) is nn.Parameter else None
+        cls = type(tensor)
+        self.is_parameter = cls is nn.Parameter or (cls is not Tensor and isinstance(tensor, nn.Parameter))
+        self.attributes = tensor.__dict__.copy() if cls is nn.Parameter or cls is Tensor else None
 
     @property
     def role(self) -> str:
@@ -57,7 +58,7 @@ class Input(Slot):
         super().__init__(tensor, name, name)
         self.identity, self.recomputed = id(tensor), False
         self.overwritten = overwritten  # then the boundary holds a copy
-        self.probe: Callable[[], bool] | None = None if overwritten else memory.version_probe(tensor)
+        self.probe: Callable[[], bool] | None = None
 
     def changed(self) -> bool:
         return self.probe is not None and self.probe()
@@ -71,6 +72,15 @@ class Input(Slot):
             return build.inputs[self]
         tensor = self._dress(build.inputs[self].detach())
         return memory.exact_clone(tensor) if self.overwritten else tensor
+
+
+def _resident_probe(tensor: Tensor) -> Callable[[], bool]:
+    """For an input that stays in memory anyway. A small one is also checked for writes by NumPy or `.data`."""
+    version = _compat.version(tensor)
+    if not memory.is_cheap_to_read(tensor):
+        return lambda: _compat.version(tensor) != version
+    checksum = memory.quick_checksum(tensor)
+    return lambda: _compat.version(tensor) != version or memory.quick_checksum(tensor) != checksum
 
 
 class Shared(Slot):
@@ -142,8 +152,10 @@ class OnTrial(Slot):
 class Slots:
     """Sorts the tensors of one call into slots."""
 
-    def __init__(self, habits: Habits, mode: Hashable, copy_inputs: bool = False) -> None:
+    def __init__(self, habits: Habits, mode: Hashable, copy_inputs: bool = False, resident: bool = False) -> None:
         self._habits, self._mode, self._copy_inputs = habits, mode, copy_inputs
+        self._resident = resident  # whether the inputs stay where they are until backward
+        self._originals: list[tuple[Input, Tensor, int, int | None]] = []  # with version and checksum, during forward
         self._first_call = mode not in habits.audited
         self._copies: dict[int, Any] = {}
         self._audited_weights: list[Shared] = []
@@ -153,16 +165,17 @@ class Slots:
         self.has_lazy = False
 
     def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
-        if nn.parameter.is_lazy(tensor):
+        if type(tensor) is not Tensor and nn.parameter.is_lazy(tensor):
             self.has_lazy = True
             return tensor
         self.devices[tensor.device] = None
         slot: Slot
-        if isinstance(tensor, nn.Parameter) or (not is_argument and memory.is_weight(tensor)):
-            slot = self._weight(tensor, name)
-        elif is_argument or tensor.grad_fn is not None:
-            slot = Input(tensor, name, self._copy_inputs or name in self._habits.writes)
-            self.inputs[slot] = memory.exact_clone(tensor.detach()) if slot.overwritten else tensor.detach()
+        if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
+            return self.add_parameter(tensor, name)
+        if not is_argument and memory.is_weight(tensor):
+            return self.add_parameter(tensor, name)
+        if is_argument or tensor.grad_fn is not None:
+            slot = self._input(tensor, name)
         else:
             slot = self._buffer(tensor, name)
         self.all.append(slot)
@@ -173,14 +186,46 @@ class Slots:
         self.devices[weight.device] = None
         self.all.append(Shared(weight, name, name, is_weight=True, audit=False))
 
-    def _weight(self, tensor: Tensor, name: str) -> Slot:
-        key = name, tensor.shape
-        if key in self._habits.writes:
-            return Copied(tensor, name, key, self._copies)
-        slot = Shared(tensor, name, key, is_weight=True, audit=self._first_call)
-        if self._first_call:
-            self._audited_weights.append(slot)
+    def add_parameter(self, weight: Tensor, name: str) -> Any:
+        self.devices[weight.device] = None
+        key = name, weight.shape
+        slot: Slot
+        if self._habits.writes and key in self._habits.writes:
+            slot = Copied(weight, name, key, self._copies)
+        else:
+            slot = Shared(weight, name, key, is_weight=True, audit=self._first_call)
+            if self._first_call:
+                self._audited_weights.append(slot)
+        self.all.append(slot)
         return slot
+
+    def _input(self, tensor: Tensor, name: str) -> Slot:
+        slot, detached = Input(tensor, name, self._copy_inputs or name in self._habits.writes), tensor.detach()
+        if slot.overwritten:
+            self.inputs[slot] = memory.exact_clone(detached)
+        else:
+            self.inputs[slot] = detached
+            slot.probe = _resident_probe(detached) if self._resident else memory.version_probe(tensor)
+        checksum = memory.checksum(detached) if self._first_call else None
+        self._originals.append((slot, detached, _compat.version(detached), checksum))
+        return slot
+
+    def _settle_inputs(self) -> bool:
+        originals, self._originals = self._originals, []
+        intact = True
+        for slot, tensor, version, checksum in originals:
+            hidden = checksum is not None and checksum != memory.checksum(tensor)
+            if not slot.overwritten:
+                if hidden:
+                    self._habits.writes.add(slot.key)
+                    intact = False
+            elif hidden or version != _compat.version(tensor) or slot.key in self._habits.writes:
+                # In the replay each input has its own copy, so a write would not show through another.
+                others = [other for _, other, _, _ in originals if other is not tensor]
+                others += [other.original for other in self.all if isinstance(other, Copied)]
+                others += [other.tensor for other in self.all if isinstance(other, Shared)]
+                intact = intact and not memory.shares_storage(tensor, others)
+        return intact
 
     def _buffer(self, tensor: Tensor, name: str) -> Slot:
         key, size = (name, tensor.dim()), memory.size_of(tensor)
@@ -193,9 +238,11 @@ class Slots:
     def settle(self) -> bool:
         """After forward: learn what it wrote. False if it overwrote something that was not copied."""
         self._copies.clear()
-        intact = True
+        intact = self._settle_inputs()
         for slot in self.all:
             changed = slot.changed()
+            if not changed and type(slot) is Shared:
+                continue
             if changed:
                 self._habits.writes.add(slot.key)
             if isinstance(slot, OnTrial):
@@ -211,4 +258,7 @@ class Slots:
         return intact
 
     def first_changed(self) -> Slot | None:
-        return next((slot for slot in self.all if slot.changed()), None)
+        for slot in self.all:
+            if slot.changed():
+                return slot
+        return None

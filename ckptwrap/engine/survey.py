@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import generators, memory, modules
+from ckptwrap.engine import _private, generators, memory, modules
 from ckptwrap.engine.blueprint import Container, Copy, Flat, Instance, Node, Tuple
 from ckptwrap.engine.slots import Slots
 
@@ -30,7 +30,7 @@ _SHARED_PACKAGES = (sys.stdlib_module_names | {"torch", "fairscale", "ckptwrap"}
 # Deep enough for a cache of caches of layers; a reference to a whole trainer is not followed to its data sets.
 _OBJECT_DEPTH = 4
 
-_OTHER_INTERNALS = tuple(_compat.MODULE_INTERNALS - {*_compat.MODULE_TABLES, *_compat.HOOK_TABLES})
+_NO_HOOKS = dict.fromkeys(_compat.HOOK_TABLES)
 
 
 class Survey:
@@ -68,6 +68,9 @@ class Survey:
 
     def _tensor(self, tensor: Tensor, name: Any) -> Any:
         return self.slots.add(tensor, name if type(name) is str else repr(name), self._in_argument)
+
+    def _parameter(self, weight: Tensor, name: Any) -> Any:
+        return self.slots.add_parameter(weight, name if type(name) is str else repr(name))
 
     def _generator(self, generator: Any, name: str) -> Any:
         if (source := generators.explicit_source(str(name), generator)) is not None:
@@ -143,27 +146,34 @@ class Survey:
         return node
 
     def _module(self, module: nn.Module, name: str) -> Any:
-        sharded = self._in_sharded
-        node = self._seen[id(module)] = modules.ModuleState(module, sharded)
+        sharded, state = self._in_sharded, module.__dict__.copy()
+        node = self._seen[id(module)] = modules.ModuleState(module, state, sharded)
         self.modules.append(node)
         in_argument, self._in_argument = self._in_argument, False
-        state = module.__dict__.copy()
-        node.unchanged = {key: state.pop(key) for key in _OTHER_INTERNALS if key in state}
-        # Hooks are called as they are: what they hold is their own, like a closure.
-        tables = node.tables = {key: state.pop(key).copy() for key in _compat.HOOK_TABLES}
-        for key in _compat.MODULE_TABLES:
-            table = state.pop(key)
-            if sharded and key == _compat.PARAMETER_TABLE:
-                for weight_name, weight in table.items():
-                    if weight is not None:
-                        self.slots.watch(weight, weight_name)
-            else:
-                tables[key] = self._items(table.items()) if table else {}
+        if any(_private.hook_tables(state)):  # hooks are called as they are: what they hold is their own
+            node.hooks = {key: state[key].copy() for key in _compat.HOOK_TABLES}
+        state.update(_NO_HOOKS)
         if sharded:
-            state = {key: value for key, value in state.items() if not modules.is_managed(value)}
-        node.attributes = self._items(state.items())
+            self._leave_weights_out(node)
+        for key in node.tables:
+            table = state[key]
+            state[key] = self._items(table.items()) if table else None
+        for key in state.keys() - _compat.MODULE_INTERNALS:
+            if type(state[key]) not in _ATOMS:
+                node.described += (key,)
+        if node.described:
+            for key in sorted(node.described):
+                state[key] = self.describe(state[key], key)
         self._in_argument = in_argument
         return node
+
+    def _leave_weights_out(self, node: modules.ModuleState) -> None:
+        node.tables = tuple(key for key in node.tables if key != _compat.PARAMETER_TABLE)
+        for name, weight in node.attributes.pop(_compat.PARAMETER_TABLE).items():
+            if weight is not None:
+                self.slots.watch(weight, name)
+        for name in [name for name, value in node.attributes.items() if modules.is_managed(value)]:
+            del node.attributes[name]
 
 
 def _is_plain_class(cls: type) -> bool:
@@ -185,6 +195,8 @@ def _is_plain_class(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _describer(cls: type) -> Callable[[Survey, Any, str], Any]:
+    if cls is nn.Parameter:
+        return Survey._parameter
     if issubclass(cls, Tensor):
         return Survey._tensor
     if issubclass(cls, nn.Module):

@@ -9,7 +9,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +28,7 @@ class Saved:
 
     def __init__(self, tape: "Tape", tensor: Tensor) -> None:
         self.tape, self.version, self.stale = tape, _compat.version(tensor), False
-        self.base = weakref.ref(_compat.base(tensor))
+        self.base: Any = None  # a weak reference, beside a value
         self.tensor: Tensor | None = None
         self.value: Value | None = None
         self.layout: Any = None
@@ -60,7 +59,7 @@ class Tape:
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         recorder, state = self._recorder, contexts.state
-        self._arguments = {id(tensor.untyped_storage()) for tensor in memory.dense_tensors((args, kwargs))}
+        self._arguments = {id(tensor.untyped_storage()) for tensor in memory.dense_arguments(args, kwargs)}
         recorder.frame = _compat.current_frame()
         state.checkpointing = state.recording = True
         finished = False
@@ -81,10 +80,14 @@ class Tape:
     def save(self, tensor: Tensor) -> Saved:
         self._saves += 1
         saved = self.saved_type(self, tensor)
-        if memory.is_dense(tensor) and not memory.is_weight(tensor):
+        if memory.is_weight(tensor):
+            saved.tensor = tensor  # no operator's result, so holding it closes no cycle
+            return saved
+        if memory.is_dense(tensor):
             cell = self._recorder.cell_for(tensor)
             if not cell.external or id(tensor.untyped_storage()) in self._arguments:
                 saved.value, saved.layout = cell.value, memory.layout_of(tensor)
+                saved.base = weakref.ref(_compat.base(tensor))
                 cell.value.uses += 1
                 cell.saves.append(saved)
                 return saved
@@ -116,6 +119,8 @@ class Tape:
                 assert value.storage is not None
                 value.storage = memory.copy_of(value.storage)
                 tensor = memory.bytes_of(value.storage)
+            elif self._options.tier is None:
+                _watch(value, tensor.detach())
             else:
                 value.changed = memory.version_probe(tensor)
             if not is_resident:
@@ -136,20 +141,25 @@ class Tape:
     def open(self, saved: Saved) -> Tensor:
         if saved.stale or (saved.tensor is not None and _compat.version(saved.tensor) != saved.version):
             raise messages.saved_tensor_changed(self._name)
-        self._release()
-        if saved.value is None:
+        if self._on_release is not None:
+            self._release()
+        if (value := saved.value) is None:
             assert saved.tensor is not None
             return saved.tensor
-        recording = self._recorder is not None  # forward is running a backward of its own
-        briefly = recording or _compat.backward_id() == -1
-        retained = briefly or _compat.backward_retains_graph()
-        if retained and not briefly:
+        if self._recorder is not None:  # forward is running a backward of its own
+            with _compat.no_dispatch_modes():
+                return self._borrow(value, saved.layout)
+        if _compat.backward_id() == -1:
+            return self._borrow(value, saved.layout)
+        if retained := _compat.backward_retains_graph():
             self._start_lending()
-        with _compat.no_dispatch_modes() if recording else nullcontext():
-            storage = Recomputation(self._name, self._borrowed if retained else None).bring_back(saved.value)
-            if briefly:
-                self._give_back()
-            return memory.view_of(storage, saved.layout)
+        storage = Recomputation(self._name, self._borrowed if retained else None).bring_back(value)
+        return value.view(storage, saved.layout)
+
+    def _borrow(self, value: Value, layout: memory.Layout) -> Tensor:
+        storage = Recomputation(self._name, self._borrowed).bring_back(value)
+        self._give_back()
+        return memory.view_of(storage, layout)
 
     def _start_lending(self) -> None:
         earlier = None if _lender.tape is None else _lender.tape()
@@ -161,12 +171,21 @@ class Tape:
 
     def _give_back(self) -> None:
         while self._borrowed:
-            self._borrowed.pop().storage = None
+            value = self._borrowed.pop()
+            value.storage = value.alias = None
 
     def _release(self) -> None:
         if self._on_release is not None:
             callback, self._on_release = self._on_release, None
             callback()
+
+
+def _watch(value: Value, tensor: Tensor) -> None:
+    """For a value that stays in memory, where holding a tensor on it costs nothing."""
+    version = _compat.version(tensor)
+    value.changed = lambda: _compat.version(tensor) != version
+    if tensor.untyped_storage() is value.storage:
+        value.alias = tensor, memory.layout_of(tensor)
 
 
 def _give_back(reference: "weakref.ref[Tape]") -> None:

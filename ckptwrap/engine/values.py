@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import ambient, generators, masks, memory, messages
+from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
 
 
 class Value:
     __slots__ = (
         "__weakref__",
+        "alias",
         "changed",
         "index",
         "mask_dtype",
@@ -40,6 +41,12 @@ class Value:
         self.step: Step | None = None
         self.mask_dtype: torch.dtype | None = None  # of what `packed`, or the ticket, unpacks to
         self.changed: Callable[[], bool] | None = None  # for a storage that others can write
+        self.alias: tuple[Tensor, memory.Layout] | None = None  # on `storage`: making one costs more than an operator
+
+    def view(self, storage: torch.UntypedStorage, layout: memory.Layout) -> Tensor:
+        if self.alias is not None and self.alias[1] == layout:
+            return self.alias[0]
+        return memory.view_of(storage, layout)
 
     def restore(self) -> None:
         """Bring it back from its tier or its bits."""
@@ -125,9 +132,9 @@ class Recomputation:
         if type(item) is not Argument:
             return [self._build(part, private) for part in item] if type(item) is list else item
         storage = private.get(item.value or item)
-        if storage is None:
-            storage = _blank(item) if item.value is None else self._storage(item.value)
-        return memory.view_of(storage, item.layout)
+        if storage is None and item.value is not None:
+            return item.value.view(self._storage(item.value), item.layout)
+        return memory.view_of(_blank(item) if storage is None else storage, item.layout)
 
     def _run(self, step: Step) -> None:
         private: dict[object, torch.UntypedStorage] = {}
@@ -141,10 +148,10 @@ class Recomputation:
                 else:
                     private[old] = memory.copy_of(storage)
 
-        args = self._build(step.args, private)
-        kwargs = {name: self._build(item, private) for name, item in step.kwargs.items()}
+        args = [self._build(item, private) for item in step.args]
+        kwargs = step.kwargs and {name: self._build(item, private) for name, item in step.kwargs.items()}
         if step.draw is None:
-            result = step.func(*args, **kwargs)
+            result = operators.known[id(step.func)].call(*args, **kwargs)
         else:
             source, state = step.draw
             earlier = generators.write_states([source], [state])
@@ -158,7 +165,9 @@ class Recomputation:
             if (value := reference()) is None or value.step is not step or value.storage is not None:
                 continue
             if position < len(returned):
-                value.storage = returned[position].untyped_storage()
+                tensor = returned[position]
+                value.storage = tensor.untyped_storage()
+                value.alias = tensor, memory.layout_of(tensor)
             else:
                 written = step.writes[position - len(returned)]
                 value.storage = private[written.value or written]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat
-from ckptwrap.engine import ambient, generators
+from ckptwrap import _compat, contexts
+from ckptwrap.engine import _private, ambient, generators
 from ckptwrap.engine.blueprint import Build
 from ckptwrap.engine.habits import habits_of
 from ckptwrap.engine.slots import Input, Shared, Slots
@@ -46,7 +46,13 @@ class World:
     """
 
     def __init__(
-        self, function: Callable, args: tuple, kwargs: dict[str, Any], module: nn.Module | None, copy_inputs: bool
+        self,
+        function: Callable,
+        args: tuple,
+        kwargs: dict[str, Any],
+        module: nn.Module | None,
+        copy_inputs: bool,
+        resident: bool,
     ) -> None:
         captured = [] if module is not None else list(enclosed(function))
         owner = module
@@ -55,22 +61,29 @@ class World:
         code = getattr(function, "__code__", None)
         self.habits = habits_of(owner if owner is not None else code or function)
         mode = code if module is None else None, owner is not None and owner.training
-        self.slots = Slots(self.habits, mode, copy_inputs)
+        self.slots = Slots(self.habits, mode, copy_inputs, resident)
 
         survey = Survey(self.slots, module)
-        self._enclosed = [survey.describe(value, "a closure") for value in captured]
+        self._enclosed = [survey.describe(value, "a closure") for value in captured] if captured else ()
         self._function = survey.describe(function, "the function")
         first = 0 if module is None else -1
         self._args = [survey.describe_argument(value, f"argument {i}") for i, value in enumerate(args, first)]
-        self._kwargs = {name: survey.describe_argument(value, name) for name, value in kwargs.items()}
-        # Libraries collect outputs in plain containers that they keep in context variables.
-        self._variables = {
-            variable: survey.describe_argument(value, variable.name) if type(value) in (dict, list) else value
-            for variable, value in contextvars.copy_context().items()
-        }
+        self._kwargs = {}
+        for name, value in kwargs.items():
+            self._kwargs[name] = survey.describe_argument(value, name)
+        self._variables = []
+        for variable, value in contextvars.copy_context().items():
+            # Libraries collect outputs in plain containers that they keep in context variables.
+            is_container = type(value) in (dict, list)
+            self._variables.append(
+                (variable, survey.describe_argument(value, variable.name) if is_container else value)
+            )
+        cache = _private.parametrization_cache()
+        self._cache = None if cache is None else survey.describe(cache, "a cached parametrization")
         self._modules, self._sources = survey.modules, survey.generators
         self._states: list = []
         self._settings: list = []
+        self._disabled = contexts.state.disabled
 
     @property
     def is_sharded(self) -> bool:
@@ -94,16 +107,19 @@ class World:
         """Bring the world back until `build` is left, and return the call."""
         if torch.is_inference_mode_enabled():
             build.enter_context(torch.inference_mode(False))
-        build.enter_context(torch.enable_grad())
+        build.callback(_switch, *_switch(True, self._disabled, True, True, False))
+        if self._cache is not None or _private.parametrization_cache() is not None:
+            cache = (0, {}) if self._cache is None else (1, build(self._cache))
+            build.callback(_private.swap_parametrization_cache, *_private.swap_parametrization_cache(*cache))
         build.callback(ambient.OF_FORWARD.write, ambient.OF_FORWARD.write(self._settings))
         torch.autocast_increment_nesting()
         build.callback(_leave_autocast)
         for value in self._enclosed:
             build(value)
-        function, args = build(self._function), [build(value) for value in self._args]
+        function, args = build(self._function), [*map(build, self._args)]
         kwargs = build.fill({}, self._kwargs)
         context = contextvars.Context()
-        for variable, value in self._variables.items():
+        for variable, value in self._variables:
             context.run(variable.set, build(value))
         build.callback(generators.write_states, self._sources, generators.write_states(self._sources, self._states))
         return functools.partial(context.run, function, *args, **kwargs)
@@ -111,6 +127,16 @@ class World:
     def take_inputs(self) -> dict[Input, Tensor]:
         inputs, self.slots.inputs = self.slots.inputs, {}
         return inputs
+
+
+def _switch(grad: bool, disabled: bool, checkpointing: bool, recomputing: bool, recording: bool) -> tuple[bool, ...]:
+    """Set this thread's switches, and return what they were."""
+    state = contexts.state
+    earlier = torch.is_grad_enabled(), state.disabled, state.checkpointing, state.recomputing, state.recording
+    _private.set_grad_enabled(grad)
+    state.disabled, state.checkpointing = disabled, checkpointing
+    state.recomputing, state.recording = recomputing, recording
+    return earlier
 
 
 def _leave_autocast() -> None:
