@@ -1,0 +1,150 @@
+"""Builds a model and a step from what the command line names."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+DEFAULT_BATCH_SIZE, DEFAULT_LENGTH = 1, 512
+_IMAGE_SIDE = 224
+
+Loaded = tuple[nn.Module, Callable[[], Tensor]]
+
+# The heads that a step can be made for, as transformers' auto classes name them, in order of preference.
+_TASKS = {
+    "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM",
+    "MaskedLM": "MASKED_LM",
+    "CausalLM": "CAUSAL_LM",
+    "ImageClassification": "IMAGE_CLASSIFICATION",
+    "SequenceClassification": "SEQUENCE_CLASSIFICATION",
+}
+
+
+def load(source: str, *, trust_remote_code: bool = False, **options: Any) -> Loaded:
+    """`source` is `file.py:function`, or a Hugging Face name or folder.
+
+    The options are `batch_size`, `length`, `dtype` and `device`, each None if it was not asked for.
+    """
+    options = {name: value for name, value in options.items() if value is not None}
+    file, _, function = source.rpartition(":")
+    if file.endswith(".py"):
+        return _from_function(Path(file), function, options)
+    if source.endswith(".py"):
+        raise ValueError(f"name the function that returns a model and a step, as in {source}:build.")
+    return _from_transformers(source, trust_remote_code, **options)
+
+
+def _from_function(file: Path, name: str, options: dict[str, Any]) -> Loaded:
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no file {file}.")
+    spec = importlib.util.spec_from_file_location(f"_ckptwrap_{file.stem}", file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(file.resolve().parent))  # as `python file.py` does, for its own imports
+    spec.loader.exec_module(module)
+    if not callable(function := getattr(module, name, None)):
+        raise ValueError(f"{file} has no function {name!r}.")
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for option in sorted(options.keys() - parameters.keys()):
+            raise ValueError(
+                f"--{option.replace('_', '-')} would have no effect: {name}() has no parameter {option!r}."
+            )
+    defaults = {"batch_size": DEFAULT_BATCH_SIZE, "length": DEFAULT_LENGTH, "dtype": torch.float32, "device": "cpu"}
+    required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
+    result = function(**{key: defaults[key] for key in required if key in defaults} | options)
+    is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+    if not (is_pair and isinstance(result[0], nn.Module) and callable(result[1])):
+        raise TypeError(f"{name}() must return a model and a step function, not {type(result).__name__}.")
+    return result[0], result[1]
+
+
+def _from_transformers(
+    source: str,
+    trust_remote_code: bool,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    length: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+) -> Loaded:
+    """Weights are random, since memory and cost do not depend on them."""
+    path = Path(source)
+    if not path.exists() and (path.is_absolute() or source.startswith(".")):
+        raise FileNotFoundError(f"there is no folder {source}.")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{source} has no config.json, so it is not a Hugging Face model's folder.")
+    try:
+        import transformers
+    except ImportError:
+        raise ImportError("a Hugging Face model needs transformers: pip install 'ckptwrap[transformers]'") from None
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        task = _task_of(transformers, config)
+        device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        with device:
+            auto = getattr(transformers, f"AutoModelFor{task}")
+            model = auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code).train()
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise ValueError(f"{source} needs its own code to run. If you trust it, pass --trust-remote-code.") from None
+    with device:
+        if task == "ImageClassification":
+            inputs = _images(model.config, batch_size, length, dtype)
+        else:
+            inputs = _text(model, task, batch_size, length)
+    return model, lambda: model(**inputs).loss
+
+
+def _task_of(transformers: Any, config: Any) -> str:
+    """The head that the config names, if a step can be made for it, and else the usual one for its type."""
+    own_code, named = getattr(config, "auto_map", None) or {}, getattr(config, "architectures", None) or ()
+    classes = {}
+    for task, key in _TASKS.items():
+        mapping = getattr(transformers, f"MODEL_FOR_{key}_MAPPING")
+        if type(config) in mapping:
+            found = mapping[type(config)]
+            classes[task] = [cls.__name__ for cls in (found if isinstance(found, tuple) else (found,))]
+        elif f"AutoModelFor{task}" in own_code:
+            classes[task] = [own_code[f"AutoModelFor{task}"].rpartition(".")[2]]
+    if not classes:
+        raise ValueError(
+            f"no step is known for a {config.model_type!r} model. Write a function that returns the model and a "
+            "step, and pass file.py:function."
+        )
+    return next((task for task in classes if any(name in named for name in classes[task])), next(iter(classes)))
+
+
+def _images(config: Any, batch_size: int, side: int | None, dtype: torch.dtype) -> dict[str, Any]:
+    config = getattr(config, "vision_config", config)
+    size = side or getattr(config, "image_size", None) or _IMAGE_SIDE
+    shape = (batch_size, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    return {"pixel_values": torch.randn(shape, dtype=dtype), "labels": torch.zeros(batch_size, dtype=torch.long)}
+
+
+def _text(model: Any, task: str, batch_size: int, length: int | None) -> dict[str, Any]:
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if "roberta" in config.model_type:  # its positions start after the padding index
+        positions -= 2
+    if length is None:
+        length = min(DEFAULT_LENGTH, positions) if positions > 0 else DEFAULT_LENGTH
+    elif 0 < positions < length and not getattr(config, "rope_parameters", None):
+        raise ValueError(f"a length of {length} is more than the {positions} positions that this model has.")
+    tokens = torch.randint(model.get_input_embeddings().weight.shape[0], (batch_size, length))
+    inputs: dict[str, Any] = {"input_ids": tokens, "labels": tokens}
+    if task == "SequenceClassification":
+        config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # decoders look for the last real token
+        config.problem_type = None
+        inputs["labels"] = torch.zeros(batch_size, dtype=torch.long if config.num_labels > 1 else model.dtype)
+    if task == "Seq2SeqLM":
+        for name in ("decoder_start_token_id", "pad_token_id"):  # for shifting the labels
+            setattr(model.config, name, getattr(model.config, name, None) or 0)
+    if "use_cache" in inspect.signature(model.forward).parameters:
+        inputs["use_cache"] = False
+    return inputs

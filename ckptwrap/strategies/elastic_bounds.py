@@ -1,0 +1,64 @@
+"""Upper bounds on a step's peak, from steps already measured. Plain numbers, no torch.
+
+A least-squares fit of peak = k·size·ratio + b is wrong half the time in the direction that runs out of memory, and
+far wrong beyond the sizes that it has seen. So each sample gives a bound, by three facts:
+
+1. At one size, unwrapping a block adds at most the bytes that it dropped. This is the term k·size·ratio.
+2. At one ratio, the peak is convex in size, so it lies below the line between a smaller and a larger sample.
+3. It does not fall with size, and grows no faster than its square.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MARGIN = 1.02  # allocators round, and a checkpointed call holds a little state of its own
+
+
+class Sample(NamedTuple):
+    size: float
+    peak_bytes: int
+    dropped: tuple[tuple[float, int], ...]  # per checkpointed block: the least ratio that unwraps it, and its bytes
+    excess: float  # the peak over its bound, if it broke that, and else 1
+
+    def to_list(self) -> list[Any]:
+        return [self.size, self.peak_bytes, [list(block) for block in self.dropped], self.excess]
+
+    @classmethod
+    def from_list(cls, data: Any) -> "Sample":
+        size, peak_bytes, dropped, excess = data
+        sample = cls(float(size), int(peak_bytes), tuple((float(r), int(n)) for r, n in dropped), float(excess))
+        in_range = 0 < sample.size < math.inf and sample.peak_bytes >= 0 and 1 <= sample.excess < math.inf
+        if not in_range or not all(0 < ratio <= 1 and nbytes >= 0 for ratio, nbytes in sample.dropped):
+            raise ValueError(f"a sample is out of range: {data!r:.80}")
+        return sample
+
+
+def peak_bounds(samples: Sequence[Sample], size: float, ratios: Sequence[float]) -> np.ndarray:
+    """One bound for each of the ascending `ratios`, infinite without samples."""
+    sizes = np.array([sample.size for sample in samples])
+    added = np.zeros((len(samples), len(ratios) + 1))
+    for row, sample in zip(added, samples):
+        row[0] = sample.peak_bytes
+        if sample.dropped:
+            thresholds, nbytes = zip(*sample.dropped)
+            np.add.at(row, np.searchsorted(ratios, thresholds), nbytes)
+    peaks = added.cumsum(1)[:, :-1]
+    bounds = (peaks * np.maximum(size / sizes, 1)[:, None] ** 2).min(0, initial=np.inf)
+    below, above = sizes < size, sizes > size
+    if below.any() and above.any():
+        low, high = sizes[below][:, None], sizes[above][None, :]
+        along = ((size - low) / (high - low))[..., None]
+        lines = (1 - along) * peaks[below][:, None] + along * peaks[above][None, :]
+        bounds = np.minimum(bounds, lines.min((0, 1)))
+    return bounds
+
+
+def highest_ratio(samples: Sequence[Sample], size: float, budget_bytes: int) -> float:
+    """The highest ratio that is known to fit, or 0. A recent broken bound widens the margin by as much."""
+    ratios = sorted({ratio for sample in samples for ratio, _ in sample.dropped} | {1.0})
+    margin = _MARGIN * max((sample.excess for sample in samples), default=1)
+    bounds = peak_bounds(samples, size, ratios)
+    return max((ratio for ratio, bound in zip(ratios, bounds) if bound * margin <= budget_bytes), default=0.0)
