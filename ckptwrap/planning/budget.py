@@ -18,6 +18,7 @@ from ckptwrap.planning.units import format_bytes, parse_bytes
 
 Budget = int | float | str
 
+_ADAM_MOMENTS = 2
 _USABLE_SHARE = 0.9  # of free memory; allocators round and fragment
 _CGROUP_FILES = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.current", "/sys/fs/cgroup/memory.stat"),
@@ -32,12 +33,16 @@ class Limit:
     nbytes: int | None = None
     share: float | None = None
 
-    def in_bytes(self, model: nn.Module, device: torch.device, optimizer: Any) -> int | None:
+    def in_bytes(
+        self, model: nn.Module, device: torch.device, optimizer: Any, *, assume_adam: bool = False
+    ) -> int | None:
         """None for a share. Warns about a budget that the device cannot hold."""
         if self.share is not None:
             return None
         room = free_bytes(device) - pending_bytes(model, optimizer)
         if self.nbytes is None:
+            if assume_adam and optimizer is None:
+                room -= _ADAM_MOMENTS * sum(_local_bytes(p) for p in model.parameters() if p.requires_grad)
             return max(int(room * _USABLE_SHARE), 0)
         if self.nbytes > room:
             warnings.warn(
@@ -118,8 +123,8 @@ def _state_per_byte(optimizer: torch.optim.Optimizer, group: dict[str, Any], lik
         probe: Any = copy.copy(optimizer)
         probe.state, probe.param_groups = collections.defaultdict(dict), [{**group, "params": [weight]}]
         type(optimizer).step(probe)
-    except Exception:  # it needs a closure or more of its own state, so assume Adam's two moments
-        return 2.0
+    except Exception:  # it needs a closure or more of its own state
+        return _ADAM_MOMENTS
     return sum(t.nbytes for t in _compat.tree_leaves(probe.state[weight]) if isinstance(t, Tensor)) / weight.nbytes
 
 

@@ -36,6 +36,9 @@ class Meter:
     def notice(self, tensors: Iterable[Any]) -> None:
         """Count tensors that were made while the meter was not running."""
 
+    def exempt(self, gradient: Tensor | None) -> None:
+        """Stop counting a tensor that has become a parameter's gradient."""
+
     def finish(self) -> int:
         self._close()
         return max(0, *self.peaks)
@@ -56,7 +59,7 @@ class _AllocatorMeter(Meter):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._earlier_peak = device, 0
         self._start, _, self._allocations = self._read()
 
     def _read(self) -> tuple[int, int, int]:
@@ -66,11 +69,16 @@ class _AllocatorMeter(Meter):
         current, peak, allocations = (stats.get(name, 0) for name in names)
         return current, peak, allocations
 
+    def exempt(self, gradient: Tensor | None) -> None:
+        if gradient is not None and gradient.device == self._device:
+            self._earlier_peak = max(self._earlier_peak, self._read()[1] - self._start)
+            self._start += memory.size_of(gradient)
+
     def _close(self) -> None:
         current, peak, allocations = self._read()
         self._level = current - self._start
-        self._peak = peak - self._start if allocations != self._allocations else None
-        self._allocations = allocations
+        self._peak = max(peak - self._start, self._earlier_peak) if allocations != self._allocations else None
+        self._allocations, self._earlier_peak = allocations, 0
         super()._close()
 
 
@@ -107,6 +115,11 @@ class _StorageMeter(Meter):
         for tensor in memory.dense_tensors(tensors):
             if tensor.is_cpu and id(storage := tensor.untyped_storage()) not in self._live:
                 self._follow(storage)
+
+    def exempt(self, gradient: Tensor | None) -> None:
+        for storage in (tensor.untyped_storage() for tensor in memory.dense_tensors(gradient)):
+            if self._live.pop(id(storage), None) is not None:
+                self._change(-storage.nbytes())
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
         key, nbytes, meter = id(storage), storage.nbytes(), weakref.ref(self)

@@ -1,6 +1,7 @@
 """Runs the user's step for the planner: traced, or under a candidate plan to measure its peak."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -96,6 +97,9 @@ class Trials:
                 stack.enter_context(self._sandbox.gradients_set_aside(allocated=True))
                 own = set(map(id, self.model.parameters()))
             stack.enter_context(self._sandbox.trial())
+            if gc.isenabled():  # it would free other steps' tensors during this one, at no fixed moment
+                gc.disable()
+                stack.callback(gc.enable)
             stack.enter_context(meter.running())
             with around_forward:
                 loss = loss_of(self._sandbox.forward())

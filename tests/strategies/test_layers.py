@@ -101,10 +101,7 @@ def test_sqrt_n_peaks_at_a_few_times_the_root_of_depth(kind):
     assert peak(applied(model), x) < 0.3 * before
 
 
-replay_leaks = pytest.mark.xfail(strict=True, reason="a replay that overwrites its input is never freed")
-
-
-@pytest.mark.parametrize("kind", [pytest.param("in place", marks=replay_leaks), "shared", "mixed"])
+@pytest.mark.parametrize("kind", ["in place", "shared", "mixed"])
 def test_runs_are_not_broken(kind):
     model, x = nn.Sequential(*(layer for _ in range(5) for layer in MODELS[kind]())), torch.randn(2048, 8)
     before = peak(model, x)
