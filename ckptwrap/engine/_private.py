@@ -18,8 +18,41 @@ _C: Any = torch._C
 
 compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None unless `torch.compile` is watching frames
 set_grad_enabled = _C._set_grad_enabled
+push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
 fastpath_enabled = functools.partial(getattr, torch.backends.mha, "_is_fastpath_enabled")
+module_tables = operator.itemgetter(*_compat.MODULE_TABLES)
 hook_tables = operator.itemgetter(*_compat.HOOK_TABLES)
+
+
+def _routers() -> tuple | None:
+    if not (_C._len_torch_function_stack() or _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1]):
+        return None
+    return tuple(read() for read, _ in _ROUTERS)
+
+
+def _set_routers(values: tuple | None) -> None:
+    for (_, write), value in zip(_ROUTERS, values or ((), (), ())):
+        write(value)
+
+
+_GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+_ROUTERS = _compat.routing_settings()[-3:]  # function modes and the two tables of global hooks, nearly always empty
+
+
+def routing_settings() -> list[_compat.Setting]:
+    return [*_compat.routing_settings()[:-3], (_routers, _set_routers)]
+
+
+def reroutes_operators() -> bool:
+    """Whether autocast or a function mode, such as a default device, is on."""
+    return _C._is_any_autocast_enabled() or _C._len_torch_function_stack()
+
+
+def version_and_base(tensor: Tensor) -> tuple[int, Tensor]:
+    """For a tensor that autograd is saving, which is never an inference tensor."""
+    base = tensor._base
+    return tensor._version, tensor if base is None else base
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
@@ -55,9 +88,19 @@ def swap_parametrization_cache(depth: int, cache: dict) -> tuple[int, dict]:
     return earlier
 
 
-def host_bytes(tensor: Tensor) -> bytes:
-    """The contents of a contiguous CPU tensor, read without an operator."""
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()).raw
+def is_lent_out(tensor: Tensor) -> bool:
+    """Whether NumPy or a buffer shares its memory, and can write it unseen."""
+    return not tensor.untyped_storage().resizable()
+
+
+@functools.cache
+def _window_maker(nbytes: int) -> Callable[[int], Any]:
+    return (ctypes.c_char * nbytes).from_address
+
+
+def window_on(tensor: Tensor) -> Any:
+    """The bytes of a contiguous CPU tensor, without an operator or a copy. Valid while the tensor lives."""
+    return _window_maker(tensor.nbytes)(tensor.data_ptr())
 
 
 # Asking a global generator for its state costs more than all the rest of a small region, so the memory that holds
@@ -81,11 +124,16 @@ _MERSENNE_MEMORY = (
 )
 
 
-def python_random_fingerprint() -> object:
-    return _PYTHON_MEMORY.raw, _PYTHON.gauss_next
-
-
-def numpy_random_fingerprint() -> object:
+def interpreter_fingerprint(known: tuple | None) -> tuple:
+    """`known` itself, if Python's and NumPy's global generators have not moved since it was taken."""
     if _MERSENNE_MEMORY is None or _NUMPY._bit_generator is not _NUMPY_BITS:
-        return object()  # equal to nothing
-    return _NUMPY_MEMORY.raw, _MERSENNE_MEMORY.raw
+        return b"", b"", b"", object()  # equal to nothing
+    if (
+        known is not None
+        and known[3] is _PYTHON.gauss_next
+        and known[0].startswith(_PYTHON_MEMORY)  # compares without a copy
+        and known[1].startswith(_NUMPY_MEMORY)
+        and known[2].startswith(_MERSENNE_MEMORY)
+    ):
+        return known
+    return _PYTHON_MEMORY.raw, _NUMPY_MEMORY.raw, _MERSENNE_MEMORY.raw, _PYTHON.gauss_next

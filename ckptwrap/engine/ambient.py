@@ -54,7 +54,7 @@ def _of_kernels() -> list[Setting]:
 def _of_forward() -> list[Setting]:
     settings = [
         *_of_kernels(),
-        *_compat.routing_settings(),
+        *_private.routing_settings(),
         *_autocast("cpu"),
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         (_private.fastpath_enabled, torch.backends.mha.set_fastpath_enabled),

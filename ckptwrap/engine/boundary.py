@@ -42,6 +42,16 @@ class Saved:
         return [next(saved) if tensor is None else tensor for tensor in self._direct]
 
 
+class Resident:
+    """Inputs that no enclosing region or hook is waiting to take over, so that a node would do nothing."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self._inputs = inputs
+
+    def get(self) -> list[Tensor]:
+        return self._inputs
+
+
 class Offloaded:
     """Inputs on their way to a tier and back."""
 

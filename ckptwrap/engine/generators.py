@@ -22,42 +22,43 @@ class Source(NamedTuple):
     write: Callable[[Any], Any]
 
 
-def _shared_while_equal(fingerprint: Callable[[], object], read: Callable[[Any], Any]) -> Callable[[], Any]:
-    last: tuple[object, Any] = (None, None)
-
-    def cached() -> Any:
-        nonlocal last
-        now, known = fingerprint(), last
-        if now != known[0]:
-            known = last = now, read(now)
-        return known[1]
-
-    return cached
-
-
 def _torch_source(name: str, read: Callable[[], torch.Tensor], write: Callable[[torch.Tensor], Any]) -> Source:
+    last = b""
+
     def as_bytes() -> bytes:
-        return _private.host_bytes(read())
+        nonlocal last
+        state, known = read(), last
+        window = _private.window_on(state)
+        if not (len(known) == len(window) and known.startswith(window)):
+            known = last = window.raw
+        return known
 
     def from_bytes(state: bytes) -> None:
         with _compat.no_dispatch_modes(), _compat.no_function_modes():
             write(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
-    return Source(name, _shared_while_equal(as_bytes, lambda state: state), from_bytes)
+    return Source(name, as_bytes, from_bytes)
+
+
+_last_read: tuple[tuple | None, Any] = None, None
+
+
+def _read_interpreter() -> Any:
+    global _last_read
+    known = _last_read
+    if (fingerprint := _private.interpreter_fingerprint(known[0])) is not known[0]:
+        known = _last_read = fingerprint, (random.getstate(), np.random.get_state(legacy=False))
+    return known[1]
+
+
+def _write_interpreter(states: Any) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
 
 
 _HOST = torch.device("cpu")
 _CPU = _torch_source("torch", torch.default_generator.get_state, torch.default_generator.set_state)
-_INTERPRETER = (
-    Source(
-        "random", _shared_while_equal(_private.python_random_fingerprint, lambda _: random.getstate()), random.setstate
-    ),
-    Source(
-        "numpy.random",
-        _shared_while_equal(_private.numpy_random_fingerprint, lambda _: np.random.get_state(legacy=False)),
-        np.random.set_state,
-    ),
-)
+_INTERPRETER = Source("random and numpy.random", _read_interpreter, _write_interpreter)
 
 
 def default_source(device: torch.device) -> Source:
@@ -85,13 +86,16 @@ def explicit_source(name: str, generator: Any) -> Source | None:
 def global_sources(devices: Iterable[torch.device], *, of_torch: bool = True) -> list[Source]:
     """The generators that a forward on these devices can reach without holding one."""
     if not of_torch:
-        return list(_INTERPRETER)
-    accelerators = {device for device in devices if device != _HOST and device.type not in ("cpu", "meta")}
+        return [_INTERPRETER]
+    accelerators = set()
+    for device in devices:
+        if device != _HOST and device.type not in ("cpu", "meta"):
+            accelerators.add(device)
     if torch.cuda.is_initialized():
         accelerators.add(torch.device("cuda", torch.cuda.current_device()))
     if not accelerators:
-        return [_CPU, *_INTERPRETER]
-    return [_CPU, *_INTERPRETER, *map(default_source, sorted(accelerators, key=str))]
+        return [_CPU, _INTERPRETER]
+    return [_CPU, _INTERPRETER, *map(default_source, sorted(accelerators, key=str))]
 
 
 def read_states(sources: Iterable[Source]) -> list:

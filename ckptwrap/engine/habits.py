@@ -11,6 +11,7 @@ class Habits:
     audited: set[Hashable] = field(default_factory=set)  # what has been through the costly checks of a first call
     writes: set[Hashable] = field(default_factory=set)  # the tensors that forward changes in place
     fills_after_saving: bool = False  # then a replay cannot stop at its last save
+    restless: bool = False  # then its modules need a blueprint; see `quiet`
     hides_writes: bool = False  # then its operators cannot be recorded
 
 

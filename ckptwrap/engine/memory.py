@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private
 
 SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whether one is needed
 
@@ -117,15 +116,6 @@ def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None 
             return hash(tuple(data.tolist()))
         total = int(data[head:tail].view(torch.int32).sum(dtype=torch.int32))
         return total if tail - head == len(data) else hash((total, *data[:head].tolist(), *data[tail:].tolist()))
-
-
-def is_cheap_to_read(tensor: Tensor) -> bool:
-    return tensor.is_cpu and is_dense(tensor) and tensor.is_contiguous() and 0 < tensor.nbytes <= SMALL_BYTES
-
-
-def quick_checksum(tensor: Tensor) -> int | None:
-    """For a tensor that `is_cheap_to_read`."""
-    return hash(_private.host_bytes(tensor)) if tensor.untyped_storage().nbytes() else None
 
 
 def version_probe(tensor: Tensor) -> Callable[[], bool]:

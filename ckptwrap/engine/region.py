@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts
 from ckptwrap.engine import _private, boundary, chain, generators, memory, messages
@@ -41,13 +40,14 @@ class _Stop(Exception):
 
 
 class _Handle:
-    __slots__ = ("__weakref__", "index", "opened_in", "region", "stale", "tensor", "version")
+    __slots__ = ("__weakref__", "index", "is_weight", "opened_in", "region", "stale", "tensor", "version")
 
     def __init__(self, region: "Region", index: int, tensor: Tensor) -> None:
         self.region, self.index = region, index
+        self.version, base = _private.version_and_base(tensor)
+        self.is_weight = is_weight = type(base) is nn.Parameter
         # Detached: an output held by its own node is a cycle that the collector cannot see.
-        self.tensor: Tensor | None = tensor.detach()
-        self.version = _compat.version(tensor)
+        self.tensor: Tensor | None = tensor if is_weight else tensor.detach()
         self.stale = False
         self.opened_in: int | None = None
 
@@ -70,9 +70,10 @@ class Region:
         self._world: World | None = None
         self._dropped = False
         self._inputs: list[Input] = []
-        self._holder: boundary.Saved | boundary.Offloaded | None = None
+        self._holder: boundary.Saved | boundary.Resident | boundary.Offloaded | None = None
         self._draws: Draws | None = None
         self._stopped_early = False
+        self._last_scratch = -1
         self.link: chain.Link | None = None
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any], module: nn.Module | None = None) -> Any:
@@ -99,15 +100,14 @@ class Region:
             self.link = chain.find_link(inputs, (*args, *kwargs.values()), chained)
         self._inputs = list(inputs)
         if tier is None:
-            self._holder = boundary.Saved(list(inputs.values()))
+            self._holder = (boundary.Resident if world.slots.resident else boundary.Saved)(list(inputs.values()))
         if not state.recomputing and generators.contended(next(iter(world.slots.devices), None)):
             self._draws = Draws(self._name)
 
         state.checkpointing = True
         try:
             world.note_surroundings(torch_generators=self._draws is None)
-            with saved_tensors_hooks(self._save, _open):
-                result = _call_in(self._draws, options.around_forward, function, args, kwargs)
+            result = _call_in(self._save, _open, (self._draws, options.around_forward), function, args, kwargs)
         finally:
             state.checkpointing = nested
 
@@ -127,12 +127,13 @@ class Region:
         index = len(self._handles)
         handle = _Handle(self, index, tensor)
         self._handles.append(weakref.ref(handle))
-        self._signatures.append(_signature(tensor))
-        audited, key = self._world.habits.audited, (index, tensor.dtype, tensor.requires_grad)
-        if key not in audited:
-            audited.add(key)
-            if not memory.is_weight(tensor):
-                self._checksums[index] = memory.checksum(tensor)
+        self._signatures.append(signature := _signature(tensor))
+        if not (handle.is_weight or tensor.requires_grad):  # scratch, which its operator may fill after saving it
+            self._last_scratch = index
+            if (key := (index, signature[0])) not in self._world.habits.audited:
+                self._world.habits.audited.add(key)
+                if not memory.is_weight(tensor):
+                    self._checksums[index] = memory.checksum(tensor)
         return handle
 
     def _held_storages(self) -> list[tuple[weakref.ref, int]]:
@@ -156,7 +157,9 @@ class Region:
             callback()
 
     def open(self, handle: _Handle) -> Tensor:
-        if self._dropped and (self._left_unfilled(handle) or handle.tensor is None):
+        if self._dropped and (
+            (handle.index == self._last_scratch and self._left_unfilled(handle)) or handle.tensor is None
+        ):
             handle.opened_in = None
             chain.replay(self)
         tensor = handle.tensor
@@ -194,8 +197,8 @@ class Region:
     def _replay(self, linked: Tensor | None, to_the_end: bool) -> Any:
         world = self._world
         assert world is not None and self._holder is not None
-        if (slot := world.slots.first_changed()) is not None:
-            raise messages.changed_before_backward(self._name, f"its {slot.role} '{slot.name}'")
+        if (what := world.first_change()) is not None:
+            raise messages.changed_before_backward(self._name, what)
         inputs = dict(zip(self._inputs, self._holder.get()))
         if self.link is not None and linked is not None:
             inputs[self.link.slot] = linked
@@ -224,8 +227,9 @@ class Region:
             if count == expected or found != self._signatures[count]:
                 failure = messages.replay_differs(self._name, count, self._signatures[count : count + 1], found)
                 raise _Stop
-            tensor = tensor.detach()
-            if (handle := self._handles[count]()) is not None and handle.opened_in != backward:
+            if (handle := self._handles[count]()) is None or not handle.is_weight:
+                tensor = tensor.detach()
+            if handle is not None and handle.opened_in != backward:
                 handle.tensor = memory.on_original(tensor, originals) if originals else tensor
                 handle.version = _compat.version(handle.tensor)
             count += 1
@@ -236,8 +240,7 @@ class Region:
         draws = None if self._draws is None else self._draws.rewind()
         result = None
         try:
-            with saved_tensors_hooks(fill, _itself):
-                result = _call_in(draws, self._options.around_replay, call, (), {})
+            result = _call_in(fill, _itself, (draws, self._options.around_replay), call, (), {})
         except Exception as error:  # TorchScript turns _Stop into another type
             if failure is None and not (count == expected and self._stopped_early):
                 if isinstance(error, (CheckpointError, torch.OutOfMemoryError)):
@@ -255,11 +258,15 @@ class Region:
                 handle.tensor = None
 
 
-def _call_in(outer: Any, inner: Any, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if outer is None and inner is None:
-        return function(*args, **kwargs)
-    with outer or contextlib.nullcontext(), inner or contextlib.nullcontext():
-        return function(*args, **kwargs)
+def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable, args: tuple, kwargs: dict) -> Any:
+    _private.push_saved_tensor_hooks(pack, unpack)
+    try:
+        if around == (None, None):
+            return function(*args, **kwargs)
+        with around[0] or contextlib.nullcontext(), around[1] or contextlib.nullcontext():
+            return function(*args, **kwargs)
+    finally:
+        _private.pop_saved_tensor_hooks()
 
 
 def _itself(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import memory
+from ckptwrap.engine import _private, memory
 from ckptwrap.engine.blueprint import Build, Node
 from ckptwrap.engine.habits import Habits
 
@@ -74,13 +74,14 @@ class Input(Slot):
         return memory.exact_clone(tensor) if self.overwritten else tensor
 
 
-def _resident_probe(tensor: Tensor) -> Callable[[], bool]:
-    """For an input that stays in memory anyway. A small one is also checked for writes by NumPy or `.data`."""
+def _resident_probe(tensor: Tensor, may_have_history: bool) -> Callable[[], bool]:
+    """For an input that stays in memory anyway. One that NumPy can write, such as a reused batch, is checksummed."""
     version = _compat.version(tensor)
-    if not memory.is_cheap_to_read(tensor):
+    is_data = not may_have_history and tensor.is_cpu and memory.is_dense(tensor)
+    if not (is_data and _private.is_lent_out(tensor) and tensor.nbytes <= _ALWAYS_AUDITED_BYTES):
         return lambda: _compat.version(tensor) != version
-    checksum = memory.quick_checksum(tensor)
-    return lambda: _compat.version(tensor) != version or memory.quick_checksum(tensor) != checksum
+    checksum = memory.checksum(tensor)
+    return lambda: _compat.version(tensor) != version or memory.checksum(tensor) != checksum
 
 
 class Shared(Slot):
@@ -154,9 +155,9 @@ class Slots:
 
     def __init__(self, habits: Habits, mode: Hashable, copy_inputs: bool = False, resident: bool = False) -> None:
         self._habits, self._mode, self._copy_inputs = habits, mode, copy_inputs
-        self._resident = resident  # whether the inputs stay where they are until backward
+        self.resident = resident  # whether the inputs stay where they are until backward
         self._originals: list[tuple[Input, Tensor, int, int | None]] = []  # with version and checksum, during forward
-        self._first_call = mode not in habits.audited
+        self.first_call = mode not in habits.audited
         self._copies: dict[int, Any] = {}
         self._audited_weights: list[Shared] = []
         self.all: list[Slot] = []
@@ -169,15 +170,12 @@ class Slots:
             self.has_lazy = True
             return tensor
         self.devices[tensor.device] = None
-        slot: Slot
         if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
             return self.add_parameter(tensor, name)
         if not is_argument and memory.is_weight(tensor):
             return self.add_parameter(tensor, name)
-        if is_argument or tensor.grad_fn is not None:
-            slot = self._input(tensor, name)
-        else:
-            slot = self._buffer(tensor, name)
+        is_input = is_argument or tensor.grad_fn is not None
+        slot = self._input(tensor, name) if is_input else self._buffer(tensor, name)
         self.all.append(slot)
         return slot
 
@@ -193,8 +191,8 @@ class Slots:
         if self._habits.writes and key in self._habits.writes:
             slot = Copied(weight, name, key, self._copies)
         else:
-            slot = Shared(weight, name, key, is_weight=True, audit=self._first_call)
-            if self._first_call:
+            slot = Shared(weight, name, key, is_weight=True, audit=self.first_call)
+            if self.first_call:
                 self._audited_weights.append(slot)
         self.all.append(slot)
         return slot
@@ -205,9 +203,12 @@ class Slots:
             self.inputs[slot] = memory.exact_clone(detached)
         else:
             self.inputs[slot] = detached
-            slot.probe = _resident_probe(detached) if self._resident else memory.version_probe(tensor)
-        checksum = memory.checksum(detached) if self._first_call else None
-        self._originals.append((slot, detached, _compat.version(detached), checksum))
+            slot.probe = (
+                _resident_probe(detached, slot.requires_grad) if self.resident else memory.version_probe(tensor)
+            )
+        if self.first_call or self._copy_inputs or self._habits.writes:
+            checksum = memory.checksum(detached) if self.first_call else None
+            self._originals.append((slot, detached, _compat.version(detached), checksum))
         return slot
 
     def _settle_inputs(self) -> bool:
@@ -231,14 +232,14 @@ class Slots:
         key, size = (name, tensor.dim()), memory.size_of(tensor)
         if size <= memory.SMALL_BYTES or key in self._habits.writes:
             return Copied(tensor, name, key, self._copies)
-        audit = self._first_call or (tensor.is_cpu and size <= _ALWAYS_AUDITED_BYTES)
+        audit = self.first_call or (tensor.is_cpu and size <= _ALWAYS_AUDITED_BYTES)
         shared = Shared(tensor, name, key, is_weight=False, audit=audit)
-        return OnTrial(shared, Copied(tensor, name, key, self._copies)) if self._first_call else shared
+        return OnTrial(shared, Copied(tensor, name, key, self._copies)) if self.first_call else shared
 
     def settle(self) -> bool:
         """After forward: learn what it wrote. False if it overwrote something that was not copied."""
         self._copies.clear()
-        intact = self._settle_inputs()
+        intact = not self._originals or self._settle_inputs()
         for slot in self.all:
             changed = slot.changed()
             if not changed and type(slot) is Shared:

@@ -18,7 +18,7 @@ from ckptwrap.engine import _private, generators, memory, modules
 from ckptwrap.engine.blueprint import Container, Copy, Flat, Instance, Node, Tuple
 from ckptwrap.engine.slots import Slots
 
-_ATOMS = frozenset(
+ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, type, range, slice, types.FunctionType}
     | {torch.dtype, torch.device, torch.Size}
 )
@@ -54,14 +54,14 @@ class Survey:
 
     def describe(self, value: Any, name: str) -> Any:
         cls: type = type(value)
-        if cls in _ATOMS:
+        if cls in ATOMS:
             return value
         if (described := self._seen.get(id(value))) is None:
             described = self._seen[id(value)] = _describer(cls)(self, value, name)
         return described
 
     def _items(self, items: Any) -> dict:
-        return {key: value if type(value) in _ATOMS else self.describe(value, key) for key, value in items}
+        return {key: value if type(value) in ATOMS else self.describe(value, key) for key, value in items}
 
     def _itself(self, value: Any, name: str) -> Any:
         return value
@@ -90,7 +90,7 @@ class Survey:
     def _container(self, container: Any, name: str) -> Any:
         base: Any = next(base for base in _CONTAINERS if isinstance(container, base))
         is_mapping = isinstance(container, dict)
-        if type(container) is base and _ATOMS.issuperset(map(type, container.values() if is_mapping else container)):
+        if type(container) is base and ATOMS.issuperset(map(type, container.values() if is_mapping else container)):
             return Flat(container)
         node = self._seen[id(container)] = Container(container, base)
         if is_mapping:
@@ -158,12 +158,10 @@ class Survey:
         for key in node.tables:
             table = state[key]
             state[key] = self._items(table.items()) if table else None
-        for key in state.keys() - _compat.MODULE_INTERNALS:
-            if type(state[key]) not in _ATOMS:
-                node.described += (key,)
-        if node.described:
-            for key in sorted(node.described):
-                state[key] = self.describe(state[key], key)
+        names = state.keys() - _compat.MODULE_INTERNALS
+        if not ATOMS.issuperset(map(type, map(state.__getitem__, names))):
+            state.update(self._items([(key, state[key]) for key in sorted(names)]))
+            node.described = tuple(key for key in names if isinstance(state[key], Node))
         self._in_argument = in_argument
         return node
 
@@ -214,3 +212,11 @@ def _describer(cls: type) -> Callable[[Survey, Any, str], Any]:
     if issubclass(cls, generators.EXPLICIT_TYPES):
         return Survey._generator
     return Survey._object if _is_plain_class(cls) else Survey._itself
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a blueprint would hold it as it is."""
+    if type(value) is tuple:
+        return ATOMS.issuperset(map(type, value))
+    cls: type = type(value)
+    return _describer(cls) is Survey._itself

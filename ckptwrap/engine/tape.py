@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts, offload
-from ckptwrap.engine import memory, messages
+from ckptwrap.engine import _private, memory, messages
 from ckptwrap.engine.recorder import Cell, Recorder
 from ckptwrap.engine.region import Options
 from ckptwrap.engine.values import Recomputation, Value
@@ -27,8 +27,9 @@ class Saved:
     __slots__ = ("__weakref__", "base", "layout", "stale", "tape", "tensor", "value", "version")
 
     def __init__(self, tape: "Tape", tensor: Tensor) -> None:
-        self.tape, self.version, self.stale = tape, _compat.version(tensor), False
-        self.base: Any = None  # a weak reference, beside a value
+        self.tape, self.stale = tape, False
+        self.base: Any  # held only until `save` has looked at it, and weakly from then on
+        self.version, self.base = _private.version_and_base(tensor)
         self.tensor: Tensor | None = None
         self.value: Value | None = None
         self.layout: Any = None
@@ -80,14 +81,15 @@ class Tape:
     def save(self, tensor: Tensor) -> Saved:
         self._saves += 1
         saved = self.saved_type(self, tensor)
-        if memory.is_weight(tensor):
+        base, saved.base = saved.base, None
+        if type(base) is nn.Parameter or (type(base) is not Tensor and isinstance(base, nn.Parameter)):
             saved.tensor = tensor  # no operator's result, so holding it closes no cycle
             return saved
         if memory.is_dense(tensor):
             cell = self._recorder.cell_for(tensor)
             if not cell.external or id(tensor.untyped_storage()) in self._arguments:
                 saved.value, saved.layout = cell.value, memory.layout_of(tensor)
-                saved.base = weakref.ref(_compat.base(tensor))
+                saved.base = weakref.ref(base)
                 cell.value.uses += 1
                 cell.saves.append(saved)
                 return saved
@@ -153,6 +155,8 @@ class Tape:
             return self._borrow(value, saved.layout)
         if retained := _compat.backward_retains_graph():
             self._start_lending()
+        if value.changed is None and value.alias is not None and value.alias[1] == saved.layout:
+            return value.alias[0]
         storage = Recomputation(self._name, self._borrowed if retained else None).bring_back(value)
         return value.view(storage, saved.layout)
 

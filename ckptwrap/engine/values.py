@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
+from ckptwrap.engine import _private, ambient, generators, masks, memory, messages, operators
 
 
 class Value:
@@ -96,20 +96,30 @@ class Recomputation:
         self._name, self._borrowed = name, borrowed
 
     def bring_back(self, value: Value) -> torch.UntypedStorage:
-        if value.storage is None and value.step is not None:
-            pending = _steps_for(value)
-            settings = ambient.OF_KERNELS.read()
-            in_force = settings
-            try:
+        if value.storage is None and (step := value.step) is not None:
+            for read in step.reads:
+                if read.storage is None:
+                    pending = _steps_for(value)
+                    break
+            else:
+                pending = [step]
+            if _private.reroutes_operators():
                 with _compat.no_autocast(), _compat.no_function_modes():
-                    while pending:
-                        if pending[-1].settings != in_force:
-                            ambient.OF_KERNELS.write(in_force := pending[-1].settings)
-                        self._run(pending.pop())
-            finally:
-                if in_force is not settings:
-                    ambient.OF_KERNELS.write(settings)
+                    self._run_all(pending)
+            else:
+                self._run_all(pending)
         return self._storage(value)
+
+    def _run_all(self, pending: list[Step]) -> None:
+        in_force = settings = ambient.OF_KERNELS.read()
+        try:
+            while pending:
+                if pending[-1].settings != in_force:
+                    ambient.OF_KERNELS.write(in_force := pending[-1].settings)
+                self._run(pending.pop())
+        finally:
+            if in_force is not settings:
+                ambient.OF_KERNELS.write(settings)
 
     def _storage(self, value: Value) -> torch.UntypedStorage:
         if value.changed is not None and value.changed():

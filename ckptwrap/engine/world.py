@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
-from ckptwrap.engine import _private, ambient, generators
+from ckptwrap.engine import _private, ambient, generators, quiet
 from ckptwrap.engine.blueprint import Build
 from ckptwrap.engine.habits import habits_of
 from ckptwrap.engine.slots import Input, Shared, Slots
@@ -59,15 +59,22 @@ class World:
         if owner is None:
             owner = next((value for value in (function, *args, *captured) if isinstance(value, nn.Module)), None)
         code = getattr(function, "__code__", None)
-        self.habits = habits_of(owner if owner is not None else code or function)
+        self.habits = habits = habits_of(owner if owner is not None else code or function)
         mode = code if module is None else None, owner is not None and owner.training
         self.slots = Slots(self.habits, mode, copy_inputs, resident)
 
+        self._quiet = None
+        if module is not None and resident and not (self.slots.first_call or habits.restless or habits.writes):
+            self._quiet = quiet.snapshot(module, self.slots.devices)
+            habits.restless = self._quiet is None
+
         survey = Survey(self.slots, module)
         self._enclosed = [survey.describe(value, "a closure") for value in captured] if captured else ()
-        self._function = survey.describe(function, "the function")
-        first = 0 if module is None else -1
-        self._args = [survey.describe_argument(value, f"argument {i}") for i, value in enumerate(args, first)]
+        self._function = function if module is not None else survey.describe(function, "the function")
+        self._args = []
+        for index, value in enumerate(args, 0 if module is None else -1):
+            is_quiet = self._quiet is not None and value is module
+            self._args.append(self._quiet if is_quiet else survey.describe_argument(value, f"argument {index}"))
         self._kwargs = {}
         for name, value in kwargs.items():
             self._kwargs[name] = survey.describe_argument(value, name)
@@ -101,7 +108,19 @@ class World:
         """Call after forward. False if it has destroyed something that a replay would need."""
         for module in self._modules:
             module.find_counts()
+            self.habits.restless |= module.counts is not None
+        if self._quiet is not None and not (self._quiet.is_untouched() and self._quiet.changed_weight() is None):
+            self.habits.restless = True
+            self.slots.settle()
+            return False
         return self.slots.settle()
+
+    def first_change(self) -> str | None:
+        """Names a tensor whose value on entry is lost."""
+        if self._quiet is not None and (name := self._quiet.changed_weight()) is not None:
+            return f"its parameter '{name}'"
+        slot = self.slots.first_changed()
+        return None if slot is None else f"its {slot.role} '{slot.name}'"
 
     def enter(self, build: Build) -> Callable[[], Any]:
         """Bring the world back until `build` is left, and return the call."""
