@@ -31,10 +31,14 @@ def check_count(name: str, value: Any, least: int = 0, most: float = math.inf) -
 
 
 class _Stage:
-    def __init__(self, model: nn.Module, step: Any, selector: Selector | None, in_flight: int, collected: int) -> None:
+    """At once it holds the activations of `in_flight` micro-batches, and these numbers of losses and outputs."""
+
+    def __init__(
+        self, model: nn.Module, step: Any, selector: Selector | None, in_flight: int, losses: int, outputs: int
+    ) -> None:
         self._model, self._sandbox = model, Sandbox(model, step)
         self.blocks, self.device = find_blocks(model, selector), device_of(model)
-        self._in_flight, self._collected = in_flight, collected
+        self._in_flight, self._losses, self._outputs = in_flight, losses, outputs
 
     def peak_bytes(self, count: int) -> int:
         """Worked out from one micro-batch, so that trying a count needs less memory than running with it."""
@@ -56,13 +60,16 @@ class _Stage:
             stack.enter_context(meter.running())
             result = self._sandbox.forward()
             meter.mark()
-            _backward(getattr(result, "loss", None) if getattr(result, "loss", None) is not None else result)
+            result = result if getattr(result, "loss", None) is None else result.loss
+            _backward(result)
         peak_bytes = meter.finish()
         input_bytes, output_bytes = sizes
         # An input's gradient and an output are still being sent while the next micro-batch runs.
-        waiting = (self._in_flight - 1) * meter.levels[0] + input_bytes + output_bytes
-        collected = self._collected * output_bytes
-        return max(peak_bytes + waiting + max(collected - output_bytes, 0), 2 * collected + waiting)  # or as they merge
+        waiting = (self._in_flight - 1) * meter.levels[0] + input_bytes + (0 if self._losses else output_bytes)
+        # By storage: some losses, such as mse_loss, hold on to their unreduced values.
+        losses = self._losses * sum(loss.untyped_storage().nbytes() for loss in memory.dense_tensors([result]))
+        outputs = self._outputs * output_bytes
+        return waiting + losses + outputs + max(peak_bytes, outputs)  # at the end the outputs are joined, as a copy
 
 
 def _backward(result: Any) -> None:
@@ -112,8 +119,8 @@ def counts_for_budget(
         first, total = (0, len(stages)) if group is None else (dist.get_rank(group), dist.get_world_size(group))
         counts = []
         for index, (model, step) in enumerate(zip(stages, steps), first):
-            collected = num_microbatches if return_outputs and index == total - 1 else 0
-            stage = _Stage(model, step, blocks, min(total - index, num_microbatches), collected)
+            in_flight, losses = min(total - index, num_microbatches), num_microbatches if index == total - 1 else 0
+            stage = _Stage(model, step, blocks, in_flight, losses, losses if return_outputs else 0)
             counts.append(_fewest(stage, index, limit.in_bytes(model, stage.device, None) or 0))
         return counts
 
