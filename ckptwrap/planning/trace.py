@@ -71,7 +71,7 @@ class Call:
 
 @dataclass(slots=True)
 class Outside:
-    """A storage made in forward, outside the blocks."""
+    """A storage made in forward, outside the blocks. A copy has the owner of what it was made from."""
 
     owner: str
     nbytes: int

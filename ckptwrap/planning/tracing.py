@@ -28,11 +28,13 @@ class Tracer:
     def __init__(self, model: nn.Module, meter: Meter, device: torch.device) -> None:
         self.meter = meter
         self.calls: list[Call] = []
-        self.is_open = True
+        self.is_open, self.is_recomputing = True, False
         self.ddp: nn.Module | None = None  # one that the step turned out to run under
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._device = device
+        self._has_children = {path: any(True for _ in module.children()) for path, module in model.named_modules()}
         self._outside: list[Outside] = []
+        self._by_storage: dict[int, Outside] = {}
         self._watches: list[weakref.ref] = []
         self._timings: dict[Hashable, list[tuple[Operator | None, Callable[[], float]]]] = collections.defaultdict(list)
         self._inputs: list[_Input] = []
@@ -43,10 +45,12 @@ class Tracer:
         return self.meter.mark() if self.is_open else NEVER
 
     def note_death(self, storage: torch.UntypedStorage, record: Any) -> None:
-        meter = self.meter
+        reference = weakref.ref(self)
 
         def died(_: weakref.ref) -> None:
-            record.died = min(record.died, meter.now)
+            if record.died == NEVER and (tracer := reference()) is not None:
+                # A recomputation stays one interval, since its footprint is worked out, not measured.
+                record.died = tracer.meter.now if tracer.is_recomputing else tracer.mark()
 
         self._watches.append(weakref.ref(storage, died))
 
@@ -122,12 +126,26 @@ class Tracer:
         result, seconds = self.timed(func, args, kwargs)
         self.pool(func, args, None, seconds)
         self._outside_flops += _private.flops_of(func, args, kwargs, result)
-        own = {id(tensor.untyped_storage()) for tensor in memory.dense_tensors((args, kwargs))}
+        inputs = {id(tensor.untyped_storage()): tensor for tensor in memory.dense_tensors((args, kwargs))}
         path = self._paths.get(id(_compat.calling_module(None)))
         for tensor in memory.dense_tensors(result):
-            if id(storage := tensor.untyped_storage()) not in own:
-                name = operators.facts_of(func).name
-                self._outside.append(Outside(f"{name} in '{path}'" if path else name, storage.nbytes(), born))
+            if id(storage := tensor.untyped_storage()) not in inputs:
+                sources = (
+                    self._by_storage.get(key) for key, source in inputs.items() if source.numel() <= 2 * tensor.numel()
+                )
+                source = max(
+                    (item for item in sources if item and item.died == NEVER),
+                    key=lambda item: item.nbytes,
+                    default=None,
+                )
+                if path and not self._has_children[path]:
+                    owner = f"the output of '{path}'"
+                elif source is not None and source.nbytes >= storage.nbytes() // 4:
+                    owner = source.owner
+                else:
+                    owner = f"a result of {operators.facts_of(func).name}" + (f" in '{path}'" if path else "")
+                self._outside.append(Outside(owner, storage.nbytes(), born))
+                self._by_storage[id(storage)] = self._outside[-1]
                 self.note_death(storage, self._outside[-1])
         return result
 
@@ -305,7 +323,9 @@ class _TracingTape(Tape):
 
     def open(self, saved: Any) -> Tensor:
         saved.record.opened = min(saved.record.opened, self.tracer.mark())
+        self.tracer.is_recomputing = True
         try:
             return super().open(saved)
         finally:
+            self.tracer.is_recomputing = False
             self.tracer.mark()

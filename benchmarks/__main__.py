@@ -1,0 +1,109 @@
+"""Memory against time and against replayed FLOPs, for `fit` and for each peer, interleaved in one run."""
+
+import argparse
+import json
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import peers, workloads, yardstick
+from benchmarks.figures import added, draw
+from benchmarks.rivals import Bench, peak_bytes, restart_with_steady_malloc, seconds
+
+QUICK = ("t5_small:2", "vit_base:4")
+HALF, THREE_QUARTERS = "half of the blocks", "three quarters"
+COMPILE_BUDGETS = (1.0, 0.5, 0.2)
+
+
+def measure(bench: Bench, options: argparse.Namespace) -> list[dict]:
+    """One row per way of running. `against` names the row that is its unwrapped baseline."""
+    rows, steps = [], {}
+
+    def add(name: str, family: str, workload: workloads.Workload, *, timed: bool = True, **more: object) -> dict:
+        row = {"workload": bench.name, "depth": bench.depth, "name": name, "family": family, "against": "unwrapped"}
+        row |= {"peak_bytes": peak_bytes(workload.model, workload.step), "flops": None, "seconds": None} | more
+        if family != "torch.compile":  # a counter makes the compiler step aside
+            row["flops"] = yardstick.flops(workload.step)
+        if timed:
+            steps[name] = workload.step
+        rows.append(row)
+        return row
+
+    for name in ("unwrapped", *options.peers):
+        if name == "torch.compile":
+            for share in COMPILE_BUDGETS:
+                add(f"torch.compile {share}", name, bench.compiled(share, options.backend), against="torch.compile 1.0")
+            continue
+        try:
+            peer = add(name, "fairscale" if name == "fairscale" else "torch", bench.peer(name))
+        except RuntimeError as error:
+            print(f"{bench.name}: {name} fails: {str(error).splitlines()[0]}")
+            continue
+        if name in ("unwrapped", "fairscale"):
+            continue
+        for minimize in options.minimize if name in (HALF, THREE_QUARTERS) else options.minimize[:1]:
+            start = time.perf_counter()
+            workload, _ = bench.fitted(peer["peak_bytes"], minimize=minimize)
+            planning = {"planning_seconds": time.perf_counter() - start, "peer": name}
+            add(f"fit ({minimize}) at {name}", f"fit ({minimize})", workload, timed=minimize == "time", **planning)
+    timings = seconds(steps, options.rounds, bench.device) if options.rounds else {}
+    return [row | {"seconds": timings.get(row["name"])} for row in rows]
+
+
+def report(rows: list[dict]) -> None:
+    for row in rows:
+        figures = [added(row, rows, figure) for figure in ("peak_bytes", "seconds", "flops")]
+        slower, replayed = ("" if figure is None else f"{figure:+.1%}" for figure in figures[1:])
+        planning = f"planned in {row['planning_seconds']:.0f} s" if "peer" in row else ""
+        step = f"step {row['seconds']:.2f} s" if row["name"] == row["against"] and row["seconds"] else ""
+        print(
+            f"{row['workload']:13}{row['name']:40}{row['peak_bytes'] / 2**20:7.0f} MiB {1 + figures[0]:6.3f}"
+            f"  time {slower:>7}  FLOPs {replayed:>7}  {planning}{step}",
+            flush=True,
+        )
+
+
+def summarise(rows: list[dict]) -> None:
+    by_name = {(row["workload"], row["name"]): row for row in rows}
+    for family, peer, figure in (
+        ("time", HALF, "seconds"),
+        ("flops", HALF, "flops"),
+        ("flops", THREE_QUARTERS, "flops"),
+    ):
+        ours = [row for row in rows if row["name"] == f"fit ({family}) at {peer}" and row["workload"] != "resnet50"]
+        pairs = [(added(row, rows, figure), added(by_name[row["workload"], peer], rows, figure)) for row in ours]
+        if ratios := [own / theirs for own, theirs in pairs if own is not None and theirs]:
+            print(
+                f"added {figure} at the peak of '{peer}', over that peer's, {len(ratios)} transformers: {statistics.mean(ratios):.2f}"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"NAME or NAME:DEPTH, of {', '.join(workloads.WORKLOADS)}")
+    parser.add_argument("--quick", action="store_true", help="fewer and shallower workloads: about ten minutes")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, help="of timing; 0 measures only peaks and FLOPs")
+    parser.add_argument("--peers", nargs="+", default=[*list(peers.PEERS)[1:], "fairscale", "torch.compile"])
+    parser.add_argument("--minimize", nargs="+", default=["time", "flops"], choices=["time", "flops"])
+    parser.add_argument("--backend", help="of torch.compile: inductor, or aot_eager with --quick")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="gets .json and .png added")
+    options = parser.parse_args()
+    restart_with_steady_malloc()
+    options.backend = options.backend or ("aot_eager" if options.quick else "inductor")
+    options.rounds = (2 if options.quick else 5) if options.rounds is None else options.rounds
+    chosen = options.workloads or (QUICK if options.quick else workloads.WORKLOADS)
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    rows: list[dict] = []
+    for name, _, depth in (choice.partition(":") for choice in chosen):
+        report(measured := measure(Bench(name, int(depth) if depth else None, options.device), options))
+        rows += measured
+        options.output.with_suffix(".json").write_text(json.dumps(rows, indent=1))
+    summarise(rows)
+    draw(rows, options.output.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

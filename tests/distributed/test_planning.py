@@ -1,0 +1,74 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import ckptwrap
+from tests.distributed import jobs
+from tests.distributed.harness import device, rank
+from tests.planning.models import Net, fit, peak, step_for
+
+
+def parallel(kind):
+    model = jobs.new(Net, depth=4)
+    if kind == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    return jobs.sharded(kind, jobs.unwrapped, net=model, **({"bucket_cap_mb": 0} if kind == "fairscale" else {}))
+
+
+def trained(model, lengths):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.manual_seed(rank())
+    for length in lengths:
+        optimizer.zero_grad()
+        step_for(model, length)().backward()
+        optimizer.step()
+    return [getattr(weight, "to_local", weight.detach)().detach().clone() for weight in model.parameters()]
+
+
+def fit_on_other_batches(kind):
+    length = (64, 128)[rank()]
+    model, plain = parallel(kind), parallel(kind)
+    budget = int(0.6 * ckptwrap.profile(model, step_for(model, 128)).peak_bytes)
+    plan = fit(model, step_for(model, length), budget)
+    assert_close(trained(model, [length] * 2), trained(plain, [length] * 2), rtol=0, atol=0)
+    if kind in ("ddp", "fsdp2"):
+        assert peak(model, step_for(model, length)) <= budget
+    assert plan.peak_bytes <= budget and any(block.wrapped for block in plan.blocks)
+    plan.apply(Net(depth=4).to(device()))
+    return plan.blocks
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "fsdp1", "fairscale"])
+def test_ranks_agree_on_a_plan_that_fits_each(pair, kind):
+    first, second = pair.run(fit_on_other_batches, kind)
+    assert first == second
+
+
+def out_of_reach_on_one(kind):
+    model = parallel(kind)
+    with pytest.raises(ckptwrap.BudgetError, match="on rank 1") as caught:
+        fit(model, step_for(model, (8, 512)[rank()]), "1 MiB")
+    trained(model, [8])
+    return caught.value.floor_bytes
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_budget_out_of_reach_on_one_rank_raises_on_both(pair, kind):
+    first, second = pair.run(out_of_reach_on_one, kind)
+    assert first == second > 2**20
+
+
+def autofit_on_other_batches(kind):
+    lengths = [(64, 128, 96, 32), (128, 48, 128, 64)][rank()]
+    model, plain, seen = ckptwrap.autofit(parallel(kind), 0.6), parallel(kind), []
+    norm = next(module for module in model.modules() if isinstance(module, nn.LayerNorm))
+    norm.register_forward_hook(lambda *_: seen.append(ckptwrap.is_checkpointing()))
+    assert_close(trained(model, lengths), trained(plain, lengths), rtol=0, atol=0)
+    assert seen[0]
+    assert peak(model, step_for(model)) <= 0.65 * peak(plain, step_for(plain))
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_autofit_lets_each_rank_choose(pair, kind):
+    pair.run(autofit_on_other_batches, kind)

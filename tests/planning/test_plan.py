@@ -1,0 +1,96 @@
+import copy
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+import ckptwrap
+from ckptwrap import Plan, PlanError
+from tests.planning.models import Block, Net, assert_exact, fit, peak, step_for, wrapped_names
+
+STORED = Path(__file__).with_name("plan_v1.json")
+
+
+@pytest.fixture(scope="module")
+def plan():
+    model = Net()
+    return fit(model, step_for(model), 0.4, minimize="flops")
+
+
+def test_a_saved_plan_holds_its_budget_on_a_fresh_model(plan, tmp_path):
+    plan.save(tmp_path / "plan.json")
+    loaded = Plan.load(tmp_path / "plan.json")
+    model = loaded.apply(Net())
+    assert loaded == plan and str(loaded) == str(plan)
+    assert peak(model, step_for(model)) <= plan.budget_bytes
+    assert_exact(model)
+
+
+def test_a_version_1_file_opens_whole():
+    loaded = Plan.load(STORED)
+    model, plain = loaded.apply(Net()), Net()
+    assert json.loads(STORED.read_text()).items() <= loaded.to_dict().items()
+    assert peak(model, step_for(model)) < 0.6 * peak(plain, step_for(plain))
+    assert_exact(model)
+
+
+def test_a_fitted_model_survives_pickle(plan):
+    model = pickle.loads(pickle.dumps(plan.apply(Net())))
+    assert peak(model, step_for(model)) <= plan.budget_bytes
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved_again(encoding, tmp_path):
+    (tmp_path / "plan.json").write_bytes(STORED.read_text().replace("\n", "\r\n").encode(encoding))
+    assert Plan.load(tmp_path / "plan.json") == Plan.load(STORED)
+
+
+def edited(**changes):
+    return lambda text: json.dumps(json.loads(text) | changes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:200], "damaged.*not valid JSON"),
+        (lambda text: "", "damaged"),
+        (lambda text: "[" * 100_000, "damaged"),
+        (lambda text: "[]", "not a ckptwrap plan"),
+        (lambda text: text + " " * 2**24, "too large"),
+        (lambda text: text.replace('"wrapped": true', '"wrapped": "yes"'), r"blocks\[0\].wrapped"),
+        (lambda text: text.replace('"keep"', '"kept"'), "lacks 'keep'"),
+        (edited(version=2), "too new"),
+        (edited(version="1"), "damaged"),
+        (edited(peak_bytes=-1), "peak_bytes"),
+        (edited(slowdown=float("nan")), "slowdown"),
+    ],
+)
+def test_a_bad_file_is_refused_by_cause(damage, cause, tmp_path):
+    (tmp_path / "plan.json").write_text(damage(STORED.read_text()))
+    with pytest.raises(PlanError, match=cause):
+        Plan.load(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"depth": 5}, "no module 'blocks.5'"), ({"depth": 7}, "modules differ"), ({"width": 16}, "shapes")],
+)
+def test_a_plan_for_another_model_changes_nothing(plan, options, cause):
+    model = ckptwrap.apply_checkpointing(Net(**options), "blocks.1")
+    with pytest.raises(PlanError, match=f"another model.*{cause}"):
+        plan.apply(model)
+    assert wrapped_names(model) == ["blocks.1"]
+
+
+def test_tables_show_the_total_and_escape_names():
+    net = Net(depth=0)
+    net.blocks = nn.Sequential()
+    for name in ("<script>", "b", "c"):
+        net.blocks.add_module(name, Block())
+    plan, profile = fit(copied := copy.deepcopy(net), step_for(copied), 0.7), ckptwrap.profile(net, step_for(net))
+    assert plan.total_bytes == plan.peak_bytes + 2 * sum(weight.nbytes for weight in net.parameters())
+    for report in (plan, profile):
+        assert "blocks.<script>" in str(report)
+        assert "&lt;script&gt;" in report._repr_html_() and "<script>" not in report._repr_html_()

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+import torch
+
+import ckptwrap
+from benchmarks import yardstick
+from ckptwrap.planning.meter import meter_for
+from tests.planning.models import Net, peak, step_for, wrapped_names
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m, ckptwrap.apply_checkpointing, lambda m: ckptwrap.apply_checkpointing(m, keep="matmul")]
+)
+def test_peak_is_the_yardsticks_and_its_owners_add_up(wrap):
+    plain, model = Net(), wrap(Net())
+    wrapped = wrapped_names(model)
+    profile = ckptwrap.profile(model, step_for(model))
+    assert profile.peak_bytes == pytest.approx(peak(model, step_for(model)), rel=0.002)
+    assert profile.unwrapped_peak_bytes == pytest.approx(peak(plain, step_for(plain)), rel=0.002)
+    assert sum(profile.at_peak.values()) == pytest.approx(profile.peak_bytes, rel=0.01)
+    assert wrapped_names(model) == wrapped
+
+
+def test_operators_carry_bytes_and_flops_and_names_that_keep_takes():
+    model = Net(depth=2)
+    step = step_for(model)
+    block = json.loads(json.dumps(ckptwrap.profile(model, step).to_dict()))["blocks"][0]
+    (up,) = (operator for operator in block["operators"] if operator["name"] == "mlp.0:addmm#0")
+    assert (up["flops"], up["saved_bytes"]) == (2 * 256 * 32 * 128, 256 * 128 * 4)
+
+    ckptwrap.checkpoint_wrapper(model.blocks[0], keep=())
+    everything = yardstick.flops(step)
+    ckptwrap.checkpoint_wrapper(model.blocks[0], keep=up["name"])
+    assert everything - yardstick.flops(step) == up["flops"]
+
+
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_meters_see_a_kernels_own_scratch_memory(in_pieces):
+    convolution, x = torch.nn.Conv2d(16, 16, 3).requires_grad_(False), torch.randn(4, 16, 64, 64)
+    meter = meter_for(torch.device("cpu"), in_pieces=in_pieces)
+    with meter.running():
+        output = convolution(x)
+        meter.mark()
+    assert meter.finish() == yardstick.peak_of(lambda: convolution(x)) > output.nbytes == meter.levels[0]
