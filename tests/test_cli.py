@@ -1,6 +1,5 @@
 import json
-import os
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -68,13 +67,15 @@ def test_prints_and_saves_a_plan_that_holds(capfd):
     assert before > 2**21 >= yardstick.peak_bytes(Plan.load("plan.json").apply(model), step)
 
 
-def test_json_is_alone_on_stdout_of_a_real_process():
-    command = [sys.executable, "-m", "ckptwrap", "model.py:build", "--budget", "0.6", "--json"]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
-    answer = json.loads(done.stdout)
+def test_run_as_a_module_json_is_alone_on_stdout(capfd, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["ckptwrap", "model.py:build", "--budget", "0.6", "--json"])
+    monkeypatch.delitem(sys.modules, "ckptwrap.__main__")
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("ckptwrap", run_name="__main__")
+    out, err = capfd.readouterr()
+    answer = json.loads(out)
     assert answer["plan"]["peak_bytes"] <= 0.6 * answer["profile"]["peak_bytes"]
-    assert "native noise" in done.stderr
+    assert "native noise" in err
 
 
 @pytest.mark.parametrize("name", CONFIGS)

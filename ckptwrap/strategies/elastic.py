@@ -86,7 +86,7 @@ class ElasticModuleMixin:
                 how, earlier = None, patching.behaviour_of(block)
                 if hasattr(block, "use_checkpoint"):
                     stack.callback(setattr, block, "use_checkpoint", block.use_checkpoint)
-                    block.use_checkpoint = index < count  # type: ignore[assignment]
+                    block.use_checkpoint = index < count
                 elif index < count:
                     how = earlier if isinstance(earlier, Checkpointing) else Checkpointing(path=f"blocks.{index}")
                 stack.enter_context(patching.attached([(block, how)]))

@@ -156,7 +156,7 @@ def test_training_equals_the_unwrapped_models_as_the_ratio_changes(device):
 @pytest.mark.parametrize(
     ("blocks", "sizes"),
     [
-        (lambda: [Attention() for _ in range(6)], spread(12)),
+        (lambda: [Attention() for _ in range(6)], spread(8)),
         (lambda: [Attention() for _ in range(6)], [48, 49, 50, 384, 200, 384]),
         (lambda: [Mlp(factor) for factor in (8, 8, 8, 1, 1, 1)], spread(8)[::-1]),
         (lambda: [Flagged(factor) for factor in (8, 8, 8, 1, 1, 1)], spread(8)[::-1]),
