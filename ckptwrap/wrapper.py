@@ -18,7 +18,7 @@ from ckptwrap.engine import _private
 from ckptwrap.engine import keep as keeping
 from ckptwrap.engine.habits import habits_of
 from ckptwrap.engine.modules import FORWARD_COUNTER
-from ckptwrap.engine.recorder import Recorder, survey_paths
+from ckptwrap.engine.recorder import Recorder
 from ckptwrap.engine.region import Options, Region
 from ckptwrap.engine.tape import Tape
 from ckptwrap.engine.world import unbind
@@ -85,7 +85,7 @@ def recordable_paths(module: nn.Module) -> dict[int, str] | None:
     """None where single results cannot be kept, so that the whole forward is replayed."""
     if contexts.state.checkpointing or habits_of(module).hides_writes:
         return None
-    return survey_paths(module)
+    return keeping.survey_paths(module)
 
 
 def _count_forward(module: nn.Module, change: int) -> None:

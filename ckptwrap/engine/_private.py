@@ -65,16 +65,15 @@ def direct_call(func: Any) -> Callable[..., Any]:
     return func._op if type(func) is torch._ops.OpOverload else func
 
 
-def submodules(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def has_subclass_weights(module: nn.Module) -> bool:
-    """Whether a parameter, such as a DTensor, is made of other tensors."""
-    for weight in module._parameters.values():
+def recordable_children(module: nn.Module, is_entered: bool) -> dict[str, Any] | None:
+    """None if calling it does more than its operators show, or a parameter, such as a DTensor, is made of tensors."""
+    state = module.__dict__
+    if not is_entered and (state.get("_compiled_call_impl") or _compat._class_runs_apart(type(module))):  # type: ignore[arg-type]
+        return None
+    for weight in state["_parameters"].values():
         if type(weight) is not nn.Parameter and hasattr(weight, "__tensor_flatten__"):
-            return True
-    return False
+            return None
+    return state["_modules"]
 
 
 def parametrization_cache() -> dict | None:

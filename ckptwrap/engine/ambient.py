@@ -1,6 +1,7 @@
 """Settings that a forward reads from its thread or process, noted so that a replay can run under the same ones."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,8 @@ import torch
 from ckptwrap import _compat
 from ckptwrap._compat import Setting
 from ckptwrap.engine import _private
+
+_call = getattr(operator, "call", lambda read: read())  # new in Python 3.11
 
 
 class Settings:
@@ -18,7 +21,7 @@ class Settings:
         self._writers = [write for _, write in settings]
 
     def read(self) -> list:
-        return [read() for read in self._readers]
+        return [*map(_call, self._readers)]
 
     def write(self, wanted: list) -> list:
         """Put `wanted` in force and return what was. Some are process-wide, so equal ones are left alone."""

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from ckptwrap.engine import _private
+
 KINDS = ("attention", "matmul", "convolution", "random")
 
 Key = tuple[str, str, int]  # submodule, operator, turn
@@ -43,6 +45,23 @@ def normalise(keep: str | Iterable[str], module: nn.Module) -> frozenset[str]:
     return frozenset(entries)
 
 
+def survey_paths(module: nn.Module) -> dict[int, str] | None:
+    """Each submodule's path by its id. None if the module does work whose operators cannot be recorded."""
+    paths: dict[int, str] = {}
+    pending = [("", module)]
+    while pending:  # `named_modules`, without a generator per module
+        path, part = pending.pop()
+        if id(part) in paths:
+            continue
+        if (children := _private.recordable_children(part, part is module)) is None:
+            return None
+        paths[id(part)] = path
+        if children:
+            prefix = path + "." if path else ""
+            pending += [(prefix + name, child) for name, child in reversed(children.items()) if child is not None]
+    return paths
+
+
 class Policy:
     def __init__(self, entries: frozenset[str]) -> None:
         self._entries = entries
@@ -51,6 +70,7 @@ class Policy:
             if ":" not in entry and entry not in KINDS:
                 self._patterns += [f"{entry}:*", f"{entry}.*"]
         self._decided: dict[tuple[Key, int], bool] = {}
+        self.names_modules = not entries.issubset(KINDS)
         self.wholly: dict[Key, bool] = {}  # what `keeps_all` has answered
 
     def keeps_all(self, key: Key, kind: str) -> bool:

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
+from ckptwrap.engine import _private
 
 SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whether one is needed
+
+# A write through `.data` or NumPy on some steps only shows in a checksum alone. That is affordable on every call up
+# to this size, on a device that need not be waited for.
+ALWAYS_AUDITED_BYTES = 16 * 2**20
 
 Layout = tuple[torch.dtype, int, torch.Size, tuple[int, ...]]
 
@@ -18,7 +23,7 @@ def is_dense(tensor: Tensor) -> bool:
     return (
         (type(tensor) is Tensor or type(tensor) is nn.Parameter)
         and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj())
     )
 
 
@@ -116,6 +121,16 @@ def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None 
             return hash(tuple(data.tolist()))
         total = int(data[head:tail].view(torch.int32).sum(dtype=torch.int32))
         return total if tail - head == len(data) else hash((total, *data[:head].tolist(), *data[tail:].tolist()))
+
+
+def resident_probe(tensor: Tensor, is_data: bool) -> Callable[[], bool]:
+    """`version_probe` for a tensor that stays in memory anyway. Data that NumPy can write is checksummed too."""
+    version = _compat.version(tensor)
+    is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and _private.is_lent_out(tensor)
+    if not (is_exposed and tensor.nbytes <= ALWAYS_AUDITED_BYTES):
+        return lambda: _compat.version(tensor) != version
+    known = checksum(tensor)
+    return lambda: _compat.version(tensor) != version or checksum(tensor) != known
 
 
 def version_probe(tensor: Tensor) -> Callable[[], bool]:

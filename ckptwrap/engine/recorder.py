@@ -4,13 +4,15 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, ambient, generators, masks, memory, messages, operators
+from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
 from ckptwrap.engine.habits import Habits
 from ckptwrap.engine.keep import Key, Policy
 from ckptwrap.engine.values import Argument, Step, Value, returned_tensors
+
+_COMPOUND = (Tensor, list, tuple)
 
 
 class Cell:
@@ -42,12 +44,13 @@ class Recorder(_compat.DispatchMode):
         self._steps = self._values = 0
         self._auditing = not habits.audited
         self._is_profiled = type(self).recorded is not Recorder.recorded
+        self._needs_paths = self._is_profiled or policy.names_modules
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts = operators.known.get(id(func)) or operators.facts_of(func)
         if facts.is_view:
             return facts.call(*args, **kwargs) if kwargs else facts.call(*args)
-        path = self._paths.get(id(_compat.calling_module(self.frame)), "")
+        path = self._paths.get(id(_compat.calling_module(self.frame)), "") if self._needs_paths else ""
         place = path, facts.name
         turn = self._turns[place] = self._turns.get(place, -1) + 1
         key = path, facts.name, turn
@@ -64,12 +67,7 @@ class Recorder(_compat.DispatchMode):
         if (kept := self._policy.wholly.get(key)) is None:
             kept = self._policy.keeps_all(key, facts.kind)
         if not kept:
-            step, described = Step(self._steps, facts.operator), []  # type: ignore[var-annotated]
-            self._steps += 1
-            step.args = [self._describe(item, step, described) for item in args]
-            step.settings = ambient.OF_KERNELS.read()
-            if len(described) != len(step.reads):
-                step = None
+            step = self._plain_step(facts, args)
         result = facts.call(*args)
         number = 0
         for position, tensor in enumerate((result,) if type(result) is Tensor else returned_tensors(result)):
@@ -81,13 +79,23 @@ class Recorder(_compat.DispatchMode):
             value = Value(self._values, storage.nbytes())
             self._values += 1
             cell = self.cells[id(storage)] = Cell(storage, value, facts.name)
-            if step is None or self._policy.keeps(key, facts.kind, number):
+            if step is None or (self._needs_paths and self._policy.keeps(key, facts.kind, number)):
                 value.storage, cell.holder = storage, tensor
             else:
                 value.step = step
                 step.results.append((position, weakref.ref(value)))
             number += 1
         return result
+
+    def _plain_step(self, facts: operators.Facts, args: Any) -> Step | None:
+        """None if an argument cannot be described."""
+        step = Step(self._steps, facts.operator)
+        self._steps += 1
+        described: list = []
+        for item in args:
+            step.args.append(self._describe(item, step, described) if isinstance(item, _COMPOUND) else item)
+        step.settings = ambient.OF_KERNELS.read()
+        return step if len(described) == len(step.reads) else None
 
     def _record(self, facts: operators.Facts, key: Key, args: Any, kwargs: dict[str, Any]) -> Any:
         func = facts.operator
@@ -253,20 +261,3 @@ class Recorder(_compat.DispatchMode):
 def _fills_storage(tensor: Tensor) -> bool:
     size = tensor.numel() * tensor.element_size()
     return size > 0 and size == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
-
-
-def survey_paths(module: nn.Module) -> dict[int, str] | None:
-    """Each submodule's path by its id. None if the module does work whose operators cannot be recorded."""
-    paths: dict[int, str] = {}
-    pending = [("", module)]
-    while pending:  # `named_modules`, without a generator per module
-        path, part = pending.pop()
-        if id(part) in paths:
-            continue
-        if (part is not module and _compat.runs_apart(part)) or _private.has_subclass_weights(part):
-            return None
-        paths[id(part)] = path
-        if children := _private.submodules(part):
-            prefix = path + "." if path else ""
-            pending += [(prefix + name, child) for name, child in reversed(children.items()) if child is not None]
-    return paths

@@ -14,13 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, memory
+from ckptwrap.engine import memory
 from ckptwrap.engine.blueprint import Build, Node
 from ckptwrap.engine.habits import Habits
-
-# A buffer written through `.data` on some steps only shows in a checksum alone. That is affordable on every call
-# up to this size, on a device that need not be waited for.
-_ALWAYS_AUDITED_BYTES = 16 * 2**20
 
 
 class Slot(Node):
@@ -72,16 +68,6 @@ class Input(Slot):
             return build.inputs[self]
         tensor = self._dress(build.inputs[self].detach())
         return memory.exact_clone(tensor) if self.overwritten else tensor
-
-
-def _resident_probe(tensor: Tensor, may_have_history: bool) -> Callable[[], bool]:
-    """For an input that stays in memory anyway. One that NumPy can write, such as a reused batch, is checksummed."""
-    version = _compat.version(tensor)
-    is_data = not may_have_history and tensor.is_cpu and memory.is_dense(tensor)
-    if not (is_data and _private.is_lent_out(tensor) and tensor.nbytes <= _ALWAYS_AUDITED_BYTES):
-        return lambda: _compat.version(tensor) != version
-    checksum = memory.checksum(tensor)
-    return lambda: _compat.version(tensor) != version or memory.checksum(tensor) != checksum
 
 
 class Shared(Slot):
@@ -204,7 +190,9 @@ class Slots:
         else:
             self.inputs[slot] = detached
             slot.probe = (
-                _resident_probe(detached, slot.requires_grad) if self.resident else memory.version_probe(tensor)
+                memory.resident_probe(detached, not slot.requires_grad)
+                if self.resident
+                else memory.version_probe(tensor)
             )
         if self.first_call or self._copy_inputs or self._habits.writes:
             checksum = memory.checksum(detached) if self.first_call else None
@@ -232,7 +220,7 @@ class Slots:
         key, size = (name, tensor.dim()), memory.size_of(tensor)
         if size <= memory.SMALL_BYTES or key in self._habits.writes:
             return Copied(tensor, name, key, self._copies)
-        audit = self.first_call or (tensor.is_cpu and size <= _ALWAYS_AUDITED_BYTES)
+        audit = self.first_call or (tensor.is_cpu and size <= memory.ALWAYS_AUDITED_BYTES)
         shared = Shared(tensor, name, key, is_weight=False, audit=audit)
         return OnTrial(shared, Copied(tensor, name, key, self._copies)) if self.first_call else shared
 

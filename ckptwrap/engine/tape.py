@@ -56,6 +56,7 @@ class Tape:
         self._name, self._options, self._on_release = recorder.name, options, on_release
         self._arguments: set[int] = set()
         self._borrowed: list[Value] = []
+        self._for_good = Recomputation(self._name, None)
         self._saves = 0
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -107,7 +108,7 @@ class Tape:
         held = [
             self._held(cell)
             for cell in recorder.cells.values()
-            if cell.holder is not None or cell.value.packed is not None
+            if cell.value.uses and (cell.holder is not None or cell.value.packed is not None)
         ]
         recorder.cells.clear()
         cell = saved = None  # from here on, only what backward can need is alive
@@ -122,7 +123,7 @@ class Tape:
                 value.storage = memory.copy_of(value.storage)
                 tensor = memory.bytes_of(value.storage)
             elif self._options.tier is None:
-                _watch(value, tensor.detach())
+                _watch(value, tensor, not is_resident)
             else:
                 value.changed = memory.version_probe(tensor)
             if not is_resident:
@@ -155,9 +156,9 @@ class Tape:
             return self._borrow(value, saved.layout)
         if retained := _compat.backward_retains_graph():
             self._start_lending()
-        if value.changed is None and value.alias is not None and value.alias[1] == saved.layout:
-            return value.alias[0]
-        storage = Recomputation(self._name, self._borrowed if retained else None).bring_back(value)
+        if (alias := value.alias) is not None and value.changed is None and alias[1] == saved.layout:
+            return alias[0]
+        storage = (Recomputation(self._name, self._borrowed) if retained else self._for_good).bring_back(value)
         return value.view(storage, saved.layout)
 
     def _borrow(self, value: Value, layout: memory.Layout) -> Tensor:
@@ -184,10 +185,10 @@ class Tape:
             callback()
 
 
-def _watch(value: Value, tensor: Tensor) -> None:
+def _watch(value: Value, tensor: Tensor, is_own: bool) -> None:
     """For a value that stays in memory, where holding a tensor on it costs nothing."""
-    version = _compat.version(tensor)
-    value.changed = lambda: _compat.version(tensor) != version
+    is_data = is_own and not tensor.requires_grad
+    value.changed = memory.resident_probe(tensor := tensor.detach(), is_data)
     if tensor.untyped_storage() is value.storage:
         value.alias = tensor, memory.layout_of(tensor)
 

@@ -158,7 +158,9 @@ class Recomputation:
                 else:
                     private[old] = memory.copy_of(storage)
 
-        args = [self._build(item, private) for item in step.args]
+        args = []
+        for item in step.args:
+            args.append(self._build(item, private) if type(item) is Argument or type(item) is list else item)
         kwargs = step.kwargs and {name: self._build(item, private) for name, item in step.kwargs.items()}
         if step.draw is None:
             result = operators.known[id(step.func)].call(*args, **kwargs)
@@ -170,7 +172,7 @@ class Recomputation:
             finally:
                 generators.write_states([source], earlier)
 
-        returned = returned_tensors(result)
+        returned = [result] if type(result) is Tensor else returned_tensors(result)
         for position, reference in step.results:
             if (value := reference()) is None or value.step is not step or value.storage is not None:
                 continue
