@@ -2,9 +2,9 @@
 
 import argparse
 import json
-import statistics
 import time
 from pathlib import Path
+from statistics import mean
 
 import torch
 
@@ -76,7 +76,7 @@ def summarise(rows: list[dict]) -> None:
         pairs = [(added(row, rows, figure), added(by_name[row["workload"], peer], rows, figure)) for row in ours]
         if ratios := [own / theirs for own, theirs in pairs if own is not None and theirs]:
             print(
-                f"added {figure} at the peak of '{peer}', over that peer's, {len(ratios)} transformers: {statistics.mean(ratios):.2f}"
+                f"added {figure} over that of '{peer}', mean of {len(ratios)} transformers: {mean(ratios):.2f}"
             )
 
 

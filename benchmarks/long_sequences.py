@@ -48,10 +48,8 @@ def longest_sequences(depth: int | None, lengths: tuple[int, int]) -> None:
     for name, measure in measures.items():
         low, high = map(measure, lengths)
         per_token = (high - low) / (lengths[1] - lengths[0])
-        print(
-            f"{name:24}{per_token / 1024:6.0f} KiB per token, {lengths[1] + (BUDGET_BYTES - high) / per_token:7.0f} tokens",
-            flush=True,
-        )
+        longest = lengths[1] + (BUDGET_BYTES - high) / per_token
+        print(f"{name:24}{per_token / 1024:6.0f} KiB per token, {longest:7.0f} tokens", flush=True)
 
 
 def main() -> None:

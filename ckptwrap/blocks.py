@@ -54,7 +54,7 @@ def suggest(name: str, names: Iterable[str]) -> str:
 def _selected(model: nn.Module, selector: Any) -> list[nn.Module]:
     named: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
     if isinstance(selector, type):
-        return [module for module in named.values() if isinstance(module, selector)]
+        return [module for module in named.values() if issubclass(type(module), selector)]
     if isinstance(selector, str):
         found = [
             module

@@ -17,14 +17,19 @@ def start_allocation_log() -> None:
         profiler.ProfilerState.CPU, False, True, False, False, False, profiler._ExperimentalConfig()
     )
     _C._autograd._enable_profiler_legacy(config)
+    _C._autograd._enable_record_function(False)  # operators would make nine tenths of the events
 
 
 def mark_allocation_log() -> None:
-    _C._autograd._record_function_with_args_exit(_C._autograd._record_function_with_args_enter(_MARK))
+    autograd = _C._autograd
+    autograd._enable_record_function(True)
+    autograd._record_function_with_args_exit(autograd._record_function_with_args_enter(_MARK))
+    autograd._enable_record_function(False)
 
 
 def finish_allocation_log() -> list[int | None]:
     """Bytes allocated (positive) or freed (negative) in order, with None for each mark."""
+    _C._autograd._enable_record_function(True)
     threads = _C._autograd._disable_profiler_legacy()
     own = next(events for events in threads if any(event.name() == "__start_profile" for event in events))
     return [
@@ -71,11 +76,13 @@ below_autograd = _C._AutoDispatchBelowADInplaceOrView
 
 def inside_wrappers(module: Any) -> nn.Module:
     """The user's module in DDP, FSDP or torch.compile's wrapper, or `module` itself."""
-    from ckptwrap._compat import _derives_from, is_fsdp_wrapper
+    from ckptwrap._compat import _derives_from, inside_fsdp_wrapper, is_fsdp_wrapper
 
     while True:
-        if isinstance(module, nn.parallel.DistributedDataParallel) or is_fsdp_wrapper(type(module)):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
             module = module.module
+        elif is_fsdp_wrapper(type(module)):
+            module = inside_fsdp_wrapper(module)
         elif _derives_from(type(module), "torch._dynamo.eval_frame", "OptimizedModule"):
             module = module._orig_mod
         else:

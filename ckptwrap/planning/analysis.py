@@ -7,7 +7,8 @@ import numpy as np
 
 from ckptwrap.planning import footprint
 from ckptwrap.planning.costs import Cost
-from ckptwrap.planning.table import UNWRAPPED, Way, footprint_of
+from ckptwrap.planning.table import UNWRAPPED, Way
+from ckptwrap.planning.tabulation import footprint_of
 from ckptwrap.planning.trace import Trace
 
 _BACKWARD_PER_FORWARD = 2  # two products for each of forward's

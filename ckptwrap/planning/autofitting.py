@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +26,8 @@ from ckptwrap.planning.live_trace import LiveTrace
 from ckptwrap.planning.menu import Menu, menu_for
 from ckptwrap.planning.meter import device_of
 from ckptwrap.planning.plan import Unwrapped
-from ckptwrap.planning.table import WHOLE, Table, Way, table_for
+from ckptwrap.planning.table import WHOLE, Table, Way
+from ckptwrap.planning.tabulation import table_for
 from ckptwrap.planning.trace import Trace
 from ckptwrap.planning.tracing import Traced
 from ckptwrap.planning.trials import blocks_to_plan
@@ -239,9 +240,4 @@ class _Learner:
 
 def _traceable(table: Table) -> Table:
     """Only calls that record their operators can be traced, whatever they keep."""
-    rows = {
-        block: {way: row for way, row in ways.items() if way.keep is not None and not way.offloaded}
-        or {WHOLE: ways[WHOLE]}
-        for block, ways in table.rows.items()
-    }
-    return replace(table, rows=rows)
+    return table.only(lambda _, way: way.keep is not None and not way.offloaded)

@@ -35,6 +35,8 @@ FLOPS = Objective(
     lambda operator: operator.flops + _FLOPS_PER_BYTE * (operator.moved_bytes + 1),
     lambda cost: cost.flops + _FLOPS_PER_BYTE * cost.moved_bytes,
 )
+# Recomputing few bytes makes for a low peak in the block's own backward, which is what sets the floor.
+BYTES = Objective(lambda operator: operator.moved_bytes + 1, lambda cost: cost.moved_bytes)
 
 
 def objective_named(name: str) -> Objective:

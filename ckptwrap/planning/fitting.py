@@ -1,7 +1,7 @@
 """`fit`: trace, solve, measure, and tighten until the measured peak is within the budget."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.menu import Menu, menu_for
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
 from ckptwrap.planning.ranks import worst_case
-from ckptwrap.planning.table import UNWRAPPED, Solution, Table, Tier, table_for
+from ckptwrap.planning.table import UNWRAPPED, Solution, Table, Tier
+from ckptwrap.planning.tabulation import table_for
 from ckptwrap.planning.trials import Trials
 from ckptwrap.planning.units import format_bytes
 from ckptwrap.sandbox import Step
@@ -92,7 +93,7 @@ def block_plans(names: Any, solution: Solution, tier: str | None, copy_inputs: b
     any_wrapped = any(way.wrapped for way in solution.ways.values())
     plans = []
     for name in names:
-        way = solution.ways.get(name, replace(UNWRAPPED, wrapped=any_wrapped))
+        way = solution.ways.get(name, UNWRAPPED._replace(wrapped=any_wrapped))
         keep = None if way.keep is None else tuple(sorted(way.keep))
         held = solution.held_bytes.get(name, 0)
         plans.append(BlockPlan(name, way.wrapped, keep, tier if way.offloaded else None, way.chain, copy_inputs, held))
@@ -169,24 +170,31 @@ class _Fitting:
         self._plain = _Traced(plain.analysis, (), self._own(peaks))
         return self._finish(self._plain, solution, peaks, None) if self._excess(peaks) <= 0 else None
 
-    def _table(self, traced: _Traced) -> Table:
+    def _tables(self, traced: _Traced) -> tuple[Table, Table]:
+        """Every way, and those that owe nothing to timings. The floor is theirs, so it is the same on every run."""
         ranks, trace = self._trials.ranks, traced.analysis.trace
-        objectives = list(dict.fromkeys([costs.FLOPS, self._objective]))  # the floor must not depend on timings
-        menu: Menu = ranks.each(lambda: menu_for(trace.calls, objectives) if ranks.is_first else {})[0]
+
+        def menu_of(*objectives: costs.Objective) -> Menu:
+            return ranks.each(lambda: menu_for(trace.calls, objectives) if ranks.is_first else {})[0]
+
+        steady = menu = menu_of(costs.FLOPS, costs.BYTES)
+        if self._objective is costs.TIME:
+            menu = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in menu_of(costs.TIME).items()}
         tier = tier_model(self._tier, self._trials.device)
-        return worst_case(ranks.each(lambda: table_for(trace, menu, traced.analysis.baseline, tier)), self._budgets)
+        table = worst_case(ranks.each(lambda: table_for(trace, menu, traced.analysis.baseline, tier)), self._budgets)
+        return table, table.only(lambda block, way: way.keep is None or way.keep in steady[block])
 
     def _solve(self, traced: _Traced, exact: bool) -> Plan:
-        table = self._table(traced)
+        table, steady = self._tables(traced)
         target = self._budgets[0] - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
-        for correction in range(_CORRECTIONS):
+        for correction in range(_CORRECTIONS if target >= steady.floor_bytes() else 0):
             if (solution := table.solve(target, self._objective)) is None:
                 break
             peaks = self._measure(solution, traced.heads)
             if (excess := self._excess(peaks)) <= 0:
                 return self._finish(traced, solution, peaks, table)
             target = solution.peak_bytes - excess * 2**correction
-        solution = table.lowest()
+        solution = steady.lowest()
         peaks = self._measure(solution, traced.heads)
         if self._excess(peaks) > 0:
             raise self._out_of_reach(traced, solution, peaks, exact)
@@ -236,6 +244,6 @@ class _Fitting:
         )
         notes = list(self._notes)
         if exact and (chunked := self._trace_chunked()) is not None:
-            lower = max(self._measure(self._table(chunked).lowest(), chunked.heads))
+            lower = max(self._measure(self._tables(chunked)[1].lowest(), chunked.heads))
             notes += [f"With exact=False it needs {format_bytes(lower)}."] * (lower < max(peaks))
         return BudgetError(" ".join([message, *notes, "Raise the budget, or use a smaller batch."]), max(peaks))

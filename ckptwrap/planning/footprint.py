@@ -115,7 +115,7 @@ class _Backward:
         self.level = self.peak = 0  # within the current open
         saves = [save for save in call.saves if save.result is not None]
         events = [(save.opened, True, save.result) for save in saves] + [(s.released, False, s.result) for s in saves]
-        for time, is_open, index in sorted(events):  # type: ignore[type-var]
+        for time, is_open, index in sorted(events):
             if time != NEVER and index is not None:
                 self._open(index, time) if is_open else self._release(index, time)
         last = max((save.released for save in call.saves), default=NEVER)

@@ -7,8 +7,9 @@ the lower convex hull of bytes held against cost replayed.
 
 import collections
 import heapq
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import networkx
@@ -20,7 +21,7 @@ from ckptwrap.planning.trace import Call, Operator
 Menu = dict[str, list[frozenset[str]]]  # per block
 
 _CUTS_PER_KIND = 24
-_OPERATORS_IN_ALL_CUTS = 40_000  # bounds the time for models with many kinds of block, or huge ones
+_OPERATORS_IN_ALL_CUTS = 20_000  # bounds the time for models with many kinds of block, or huge ones
 _FINEST_SHARE = 0.02  # of a block's bytes; closer points are not worth a cut
 _WIDEST_SHARE = 0.08  # wider gaps get points in between, for models with too few blocks to mix neighbours
 
@@ -31,7 +32,7 @@ class _Point(NamedTuple):
     kept: frozenset[int]
 
 
-def menu_for(calls: list[Call], objectives: list[costs.Objective]) -> Menu:
+def menu_for(calls: list[Call], objectives: Sequence[costs.Objective]) -> Menu:
     kinds = collections.defaultdict(list)
     for call in calls:
         if not call.is_opaque and call.saves:
@@ -92,7 +93,9 @@ def _hull(call: Call, cost: Callable[[Operator], float], cuts: int) -> list[_Poi
             for side, (a, b) in enumerate(((low, found), (found, high))):  # the gap with most to gain comes first
                 heapq.heappush(gaps, (-(b.nbytes - a.nbytes) * (a.cost - b.cost), 2 * turn + side + 1, a, b))
     points.sort(key=lambda point: point.nbytes)
-    between = [point for low, high in zip(points, points[1:]) for point in _between(call, low, high, most.nbytes, cost)]
+    between = [
+        point for low, high in itertools.pairwise(points) for point in _between(call, low, high, most.nbytes, cost)
+    ]
     return points + between
 
 

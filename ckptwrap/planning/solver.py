@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_CANDIDATES = 3_000_000  # in all; with more, partial plans that hold nearly the same are merged
+_CANDIDATES = 1_500_000  # in all; with more, partial plans that hold nearly the same are merged
 
 
 class Option(NamedTuple):

@@ -33,9 +33,14 @@ def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.
         lists = [part for part in parts.values() if isinstance(part, (nn.Sequential, nn.ModuleList))]
         longest = max(lists, key=len, default=())
         found = [_compat.inside_fsdp_wrapper(layer) for layer in longest if is_callable(layer)]
-        found = found if len(found) > 2 else [parts[""]]
+        if len(found) < 3 or sum(map(_weight_count, found)) < 0.8 * _weight_count(model):
+            found = [parts[""]]
     chosen = set(map(id, found))
     return {name: part for name, part in parts.items() if id(part) in chosen}
+
+
+def _weight_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
 
 
 class Trials:
