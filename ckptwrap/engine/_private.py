@@ -4,8 +4,9 @@ import ctypes
 import functools
 import operator
 import random
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,11 +16,13 @@ from torch.nn.utils import parametrize
 from ckptwrap import _compat
 
 _C: Any = torch._C
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None unless `torch.compile` is watching frames
 set_grad_enabled = _C._set_grad_enabled
 push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
+_PYTHON_KEY = _C.DispatchKey.Python
 fastpath_enabled = functools.partial(getattr, torch.backends.mha, "_is_fastpath_enabled")
 module_tables = operator.itemgetter(*_compat.MODULE_TABLES)
 hook_tables = operator.itemgetter(*_compat.HOOK_TABLES)
@@ -55,6 +58,19 @@ def version_and_base(tensor: Tensor) -> tuple[int, Tensor]:
     return tensor._version, tensor if base is None else base
 
 
+def untraced(function: FunctionT) -> FunctionT:
+    """Keep `torch.compile` out of a hook, and of the functions defined in it, at no cost per call.
+
+    Hooks also fire inside compiled submodules, where a traced one would read tensor versions wrongly.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for code in (function.__code__, *function.__code__.co_consts):
+        if isinstance(code, types.CodeType):
+            frames.set_code_exec_strategy(code, skip)
+    return function
+
+
 def direct_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its preparations for `torch.func`, under which no region runs."""
     return super(torch.autograd.Function, function).apply
@@ -71,7 +87,7 @@ def recordable_children(module: nn.Module, is_entered: bool) -> dict[str, Any] |
     if not is_entered and (state.get("_compiled_call_impl") or _compat._class_runs_apart(type(module))):  # type: ignore[arg-type]
         return None
     for weight in state["_parameters"].values():
-        if type(weight) is not nn.Parameter and hasattr(weight, "__tensor_flatten__"):
+        if type(weight) is not nn.Parameter and weight is not None and _C._dispatch_keys(weight).has(_PYTHON_KEY):
             return None
     return state["_modules"]
 

@@ -77,7 +77,8 @@ def on_original(tensor: Tensor, originals: dict[int, Tensor]) -> Tensor:
         storage = tensor.untyped_storage()
         original = originals.get(id(storage))
         if original is not None and original.untyped_storage().nbytes() == storage.nbytes():
-            return view_of(original.untyped_storage(), layout_of(tensor))
+            with _compat.no_dispatch_modes():  # one from `context_fn` expects forward's operators only
+                return view_of(original.untyped_storage(), layout_of(tensor))
     return tensor
 
 

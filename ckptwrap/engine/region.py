@@ -52,6 +52,7 @@ class _Handle:
         self.opened_in: int | None = None
 
 
+@_private.untraced
 def _open(handle: _Handle) -> Tensor:
     return handle.region.open(handle)
 
@@ -122,6 +123,7 @@ class Region:
                 chain.offer(self, result, world)
         return result
 
+    @_private.untraced
     def _save(self, tensor: Tensor) -> _Handle:
         assert self._world is not None
         index = len(self._handles)
@@ -186,15 +188,6 @@ class Region:
 
     def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
         """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
-        if _private.compiler_callback() is None:
-            return self._replay(linked, to_the_end)
-        return self._replay_uncompiled(linked, to_the_end)
-
-    @_compat.never_compiled
-    def _replay_uncompiled(self, linked: Tensor | None, to_the_end: bool) -> Any:
-        return self._replay(linked, to_the_end)
-
-    def _replay(self, linked: Tensor | None, to_the_end: bool) -> Any:
         world = self._world
         assert world is not None and self._holder is not None
         if (what := world.first_change()) is not None:
@@ -214,6 +207,7 @@ class Region:
         self._release()
         return result
 
+    @_private.untraced
     def _run_again(self, call: Callable[[], Any], originals: dict[int, Tensor]) -> Any:
         """The replay's own graph will hold `fill`, so `fill` must not lead to a tensor that may join that graph."""
         count, expected, backward = 0, len(self._handles), _compat.backward_id()
@@ -269,6 +263,7 @@ def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable
         _private.pop_saved_tensor_hooks()
 
 
+@_private.untraced
 def _itself(tensor: Tensor) -> Tensor:
     return tensor
 

@@ -35,6 +35,7 @@ class Saved:
         self.layout: Any = None
 
 
+@_private.untraced
 def _open(saved: Saved) -> Tensor:
     return saved.tape.open(saved)
 
@@ -79,6 +80,7 @@ class Tape:
             if not (finished and self._saves):
                 self._release()
 
+    @_private.untraced
     def save(self, tensor: Tensor) -> Saved:
         self._saves += 1
         saved = self.saved_type(self, tensor)
@@ -94,6 +96,9 @@ class Tape:
                 cell.value.uses += 1
                 cell.saves.append(saved)
                 return saved
+        if type(tensor) is not Tensor:  # a subclass lives in its dispatch
+            saved.tensor = tensor.detach()
+            return saved
         with _compat.no_dispatch_modes():
             saved.tensor = tensor.detach()
         return saved
