@@ -1,0 +1,55 @@
+"""Forwards and backwards on several threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ckptwrap import checkpoint_wrapper
+from tests.oracle import WIDTH, Custom, agree, backward, batch, block, every_keep
+
+pytestmark = every_keep
+
+
+def test_backward_on_another_thread(keep, device):
+    def run(model):
+        with torch.autocast(device.type):
+            y = model(batch(model))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(backward, y).result()
+
+    agree(block(nn.BatchNorm1d(WIDTH), nn.Dropout()), run, keep=keep, device=device)
+
+
+def test_threads_share_a_module(keep, device):
+    def run(model):
+        def gradients(x):
+            return torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
+
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(gradients, [batch(model) for _ in range(9)]))
+
+    agree(block(nn.LayerNorm(WIDTH)), run, keep=keep, device=device)
+
+
+def test_threads_that_draw_in_turn_replay_their_own_masks(keep, device):
+    barrier, local = threading.Barrier(2, timeout=20), threading.local()
+
+    def body(self, x):
+        for _ in range(3):
+            x = F.dropout(x)
+            if local.waits:
+                local.waits -= 1
+                barrier.wait()
+        return x
+
+    def check(model):
+        local.waits = 3
+        x = torch.ones(500, device=device, requires_grad=True)
+        y = model(x)
+        return torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(check, [checkpoint_wrapper(Custom(body), keep=keep) for _ in range(2)]))

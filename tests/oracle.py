@@ -1,0 +1,129 @@
+"""The unwrapped model as the oracle for a checkpointed one."""
+
+import copy
+import dataclasses
+import random
+import weakref
+from collections.abc import Mapping
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ckptwrap import checkpoint_wrapper
+from ckptwrap.engine.keep import KINDS
+from ckptwrap.engine.tape import Tape
+from ckptwrap.engine.values import Recomputation
+from ckptwrap.engine.world import World
+
+WIDTH = 6
+every_keep = pytest.mark.parametrize("keep", [None, (), KINDS], ids=["replay", "keep_nothing", "keep_kinds"])
+
+
+class Custom(nn.Module):
+    """Two linear layers and whatever else a test gives it, with `body(self, ...)` as its forward."""
+
+    def __init__(self, body, buffers=None, **attributes):
+        super().__init__()
+        self.first, self.second, self.body = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), body
+        for name, value in (buffers or {}).items():
+            self.register_buffer(name, value)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)
+
+
+def block(*middle):
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), *middle, nn.GELU(), nn.Linear(WIDTH, WIDTH))
+
+
+def batch(model, *shape, grad=True):
+    """Random input with the device and dtype of the model's weights."""
+    weight = next(model.parameters())
+    return torch.randn(shape or (5, WIDTH)).to(weight.device, weight.dtype).requires_grad_(grad)
+
+
+def backward(*outputs, **options):
+    sum(output.float().cos().sum() for output in outputs).backward(**options)
+
+
+def train(model, *shape):
+    x = batch(model, *shape)
+    backward(y := model(x))
+    return y, x.grad
+
+
+def frozen(value):
+    """A copy of a result as plain data, which compares equal only if types and bits are."""
+    if isinstance(value, torch.Tensor):
+        data = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        return value.dtype, value.shape, value.layout, value.requires_grad, data
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        return type(value).__name__, frozen(vars(value))
+    if isinstance(value, Mapping):
+        return type(value).__name__, [(key, frozen(item)) for key, item in value.items()]
+    if isinstance(value, (list, tuple)):
+        return type(value).__name__, [frozen(item) for item in value]
+    return value
+
+
+def seed(number):
+    for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+        set_seed(number)
+
+
+def history(model, run, steps):
+    seed(7)
+    seen = {}
+    for step in range(steps):
+        seen[step, "result"] = frozen(run(model))
+        seen.update({(step, name): frozen((p, p.grad)) for name, p in model.named_parameters()})
+        seen.update({(step, name): frozen(buffer) for name, buffer in model.named_buffers()})
+        on_gpu = torch.rand(1, device="cuda").item() if torch.cuda.is_initialized() else None
+        seen[step, "draws"] = torch.rand(1).item(), on_gpu, random.random(), np.random.rand()
+    return seen
+
+
+@contextmanager
+def counted(owner, name):
+    """Yields a list that grows by one with each call of the method."""
+    calls, method = [], getattr(owner, name)
+
+    def counting(*args, **kwargs):
+        calls.append(None)
+        return method(*args, **kwargs)
+
+    with mock.patch.object(owner, name, counting):
+        yield calls
+
+
+def agree(model, run=train, *, at=("",), keep=None, device="cpu", steps=3, replays=True, wrap=None, **options):
+    """`run(model)` has the same effects wrapped and unwrapped. Later steps rely on what the first has learnt."""
+    plain = copy.deepcopy(model.to(device))
+    expected = history(plain, run, steps)
+    for path in at:
+        (wrap or checkpoint_wrapper)(model.get_submodule(path), keep=keep, **options)
+    with counted(World, "enter") as replayed, counted(Tape, "open") as opened, counted(Recomputation, "_run") as ran:
+        found = history(model, run, steps)
+    assert [what for what in expected if found[what] != expected[what]] == []
+    assert not replays or replayed or (opened if keep else ran), "nothing was replayed"
+
+
+class Storages:
+    """Call it on tensors; `alive` counts those whose memory is still allocated."""
+
+    def __init__(self):
+        self.references = []
+
+    def __call__(self, tensor):
+        self.references.append(weakref.ref(tensor.untyped_storage()))
+        return tensor
+
+    @property
+    def alive(self):
+        return sum(reference() is not None for reference in self.references)
