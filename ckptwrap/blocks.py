@@ -104,11 +104,16 @@ def _holds_stack(module: nn.Module) -> bool:
 
 
 def _is_stage(module: nn.Module) -> bool:
-    """Whether it only strings blocks together. A block with a list inside has norms or activations beside it."""
+    """Whether it only strings blocks together. A block with a list inside has norms or activations beside it.
+
+    Structure cannot tell a stage around one Sequential from a residual block around one, so there the name decides.
+    """
     if isinstance(module, nn.Sequential):
         return any(_kind(member) != "Sequential" for member in _run_in(module)) and all(map(_may_join, _parts(module)))
     lists = [part for name, part in module.named_children() if "expert" not in name and _run_in(part)]
-    return bool(lists) and all(map(_may_join, _parts(module)))
+    is_named_so = any(word in _kind(module).lower() for word in ("stage", "encoder", "decoder"))
+    is_body = len(_parts(module)) == 1 and all(isinstance(part, nn.Sequential) for part in lists) and not is_named_so
+    return bool(lists) and not is_body and all(map(_may_join, _parts(module)))
 
 
 def _may_join(part: nn.Module) -> bool:

@@ -132,7 +132,7 @@ class _Fitting:
 
     def _trace(self, heads: tuple[str, ...]) -> tuple[_Traced, list[str]]:
         """Also every rank's reason, if any, why the loss was not chunked."""
-        trace, report = self._trials.trace(heads)
+        trace, report = self._trials.ranks.in_step(lambda: self._trials.trace(heads))
         analysis = Analysis(trace)
         reasons = self._trials.ranks.gather(why_unchunked(report) if heads else None)
         return _Traced(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]
@@ -175,13 +175,14 @@ class _Fitting:
         ranks, trace = self._trials.ranks, traced.analysis.trace
 
         def menu_of(*objectives: costs.Objective) -> Menu:
-            return ranks.each(lambda: menu_for(trace.calls, objectives) if ranks.is_first else {})[0]
+            return ranks.gather(ranks.in_step(lambda: menu_for(trace.calls, objectives) if ranks.is_first else {}))[0]
 
         steady = menu = menu_of(costs.FLOPS, costs.BYTES)
         if self._objective is costs.TIME:
             menu = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in menu_of(costs.TIME).items()}
         tier = tier_model(self._tier, self._trials.device)
-        table = worst_case(ranks.each(lambda: table_for(trace, menu, traced.analysis.baseline, tier)), self._budgets)
+        own = ranks.in_step(lambda: table_for(trace, menu, traced.analysis.baseline, tier))
+        table = worst_case(ranks.gather(own), self._budgets)
         return table, table.only(lambda block, way: way.keep is None or way.keep in steady[block])
 
     def _solve(self, traced: _Traced, exact: bool) -> Plan:
@@ -203,7 +204,7 @@ class _Fitting:
     def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
         trials = self._trials
         behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
-        return trials.ranks.gather(max(0, *trials.measure(behaviours).peaks))
+        return trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
 
     def _block_plans(self, solution: Solution) -> tuple[BlockPlan, ...]:
         return block_plans(self._trials.blocks, solution, self._tier, self._trials.copy_inputs)

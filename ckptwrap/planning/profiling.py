@@ -104,7 +104,7 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
         if isinstance(how := current.get(id(trials.blocks[call.block])), Checkpointing)
     }
     unwrapped = int(analysis.memory({}).max())
-    peak = max(trials.measure(current).peaks) if current else unwrapped
+    peak = trials.measure(current) if current else unwrapped
     return Profile(
         peak,
         unwrapped,

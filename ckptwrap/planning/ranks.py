@@ -36,18 +36,17 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one rank's work raises, all raise."""
+    def in_step(self, work: Callable[[], T]) -> T:
+        """This rank's result, once all have one. If one rank's work raises, all raise."""
         try:
             result = work()
         except Exception as error:
-            self.gather((None, f"{type(error).__name__}: {error}"))
+            self.gather(f"{type(error).__name__}: {error}")
             raise
-        outcomes = self.gather((result, ""))
-        for rank, (_, failure) in enumerate(outcomes):
+        for rank, failure in enumerate(self.gather("")):
             if failure:
                 raise CheckpointError(f"planning failed on rank {rank} with {failure}")
-        return [result for result, _ in outcomes]
+        return result
 
 
 def worst_case(tables: list[Table], budgets: list[int]) -> Table:

@@ -50,7 +50,7 @@ class Trials:
         self.device, self.ranks = device_of(model), Ranks(model)
         self.copy_inputs = False
         self.on_step: Callable[[], object] = lambda: None
-        self._under_ddp = False
+        self._rebuilds_buckets = False
 
     def trace(self, heads: tuple[str, ...] = ()) -> tuple[Trace, chunked.Report]:
         """With every block checkpointed and these heads chunked."""
@@ -72,7 +72,8 @@ class Trials:
                     raise
             else:
                 if tracer.ddp is not None:
-                    self.ranks.group, self._under_ddp = self.ranks.group or tracer.ddp.process_group, True
+                    self.ranks.group = self.ranks.group or tracer.ddp.process_group
+                    self._rebuilds_buckets = bool(tracer.ddp.static_graph)
                 return tracer.finish(), report
             finally:
                 tracer.is_open = False
@@ -84,14 +85,14 @@ class Trials:
             habits_of(block).hides_writes |= type(block) in classes
         return bool(classes)
 
-    def measure(self, behaviours: dict[int, Any]) -> Meter:
-        if self._under_ddp:  # it allocates its buckets anew in its second step
-            self._under_ddp = False
+    def measure(self, behaviours: dict[int, Any]) -> int:
+        """The step's peak with these behaviours, by module id, and no others."""
+        if self._rebuilds_buckets:  # once, in its second step, which would count as that step's memory
+            self._rebuilds_buckets = False
             self.measure(behaviours)
         meter = meter_for(self.device)
         self._run(behaviours, meter, contextlib.nullcontext())
-        meter.finish()
-        return meter
+        return meter.finish()
 
     def _run(self, behaviours: dict[int, Any], meter: Meter, around_forward: AbstractContextManager) -> None:
         with ExitStack() as stack:

@@ -72,3 +72,20 @@ def autofit_on_other_batches(kind):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_autofit_lets_each_rank_choose(pair, kind):
     pair.run(autofit_on_other_batches, kind)
+
+
+def step_fails_on_one():
+    model = parallel("ddp")
+
+    def step():
+        loss = step_for(model)()
+        if rank() == 1:
+            raise KeyError("bad batch")
+        return loss
+
+    with pytest.raises((ckptwrap.CheckpointError, KeyError)[rank()], match="bad batch"):
+        fit(model, step, 0.6)
+
+
+def test_a_step_that_fails_on_one_rank_raises_on_both(pair):
+    pair.run(step_fails_on_one)
