@@ -1,17 +1,18 @@
 """Every private or version-dependent call into torch, fairscale and the interpreter."""
 
+import copy
 import copyreg
 import ctypes
 import functools
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -85,7 +86,7 @@ def in_transform() -> bool:
 
 
 # Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
-never_compiled = torch._disable_dynamo
+never_compiled: Any = torch._disable_dynamo
 
 # Modules
 
@@ -442,3 +443,134 @@ def fairscale_replay(fsdp: Any) -> Iterator[None]:
         del vars(fsdp)["forward"]
         if earlier is not None:
             vars(fsdp)["forward"] = earlier
+
+
+# Tensor subclasses
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    return hasattr(tensor, "__tensor_flatten__") and hasattr(tensor, "__tensor_unflatten__")
+
+
+def flatten_subclass(tensor: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Tensor]]:
+    """The parts of a wrapper subclass, and a function that puts them together without holding `tensor`."""
+    names, context = tensor.__tensor_flatten__()
+    unflatten, shape, strides = type(tensor).__tensor_unflatten__, tensor.shape, tensor.stride()
+    return {name: getattr(tensor, name) for name in names}, lambda parts: unflatten(parts, context, shape, strides)
+
+
+def after_collective(tensor: Any) -> Tensor:
+    """The finished result of an asynchronous collective. Any other tensor is returned as it is."""
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def storageless(cls: type, like: Tensor, device: torch.device) -> Any:
+    """An instance of the tensor subclass `cls` with the layout and dtype of `like`, and no memory."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device)
+
+
+def without_subclass_functions() -> AbstractContextManager:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_output_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+# torch.fx
+
+
+def fake_tensor_mode(**options: Any) -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(**options)
+
+
+def copy_calling_convention(source: fx.Graph, target: fx.Graph) -> None:
+    """A graph traced with nested arguments flattens them in its generated code."""
+    target.set_codegen(copy.deepcopy(source._codegen))
+
+
+# The CPU allocator's events. The older profiler is per thread, so it can run beside one of the user's.
+
+profiler_is_running = torch.autograd._profiler_enabled
+_MARK = "ckptwrap mark"
+
+
+def start_allocation_log() -> None:
+    profiler = _C._profiler
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU, False, True, False, False, False, profiler._ExperimentalConfig()
+    )
+    _C._autograd._enable_profiler_legacy(config)
+    _C._autograd._enable_record_function(False)  # operators would make nine tenths of the events
+
+
+def mark_allocation_log() -> None:
+    autograd = _C._autograd
+    autograd._enable_record_function(True)
+    autograd._record_function_with_args_exit(autograd._record_function_with_args_enter(_MARK))
+    autograd._enable_record_function(False)
+
+
+def finish_allocation_log() -> list[int | None]:
+    """Bytes allocated (positive) or freed (negative) in order, with None for each mark."""
+    _C._autograd._enable_record_function(True)
+    threads = _C._autograd._disable_profiler_legacy()
+    own = next(events for events in threads if any(event.name() == "__start_profile" for event in events))
+    return [
+        event.cpu_memory_usage() if kind == "memory_alloc" else None
+        for event in own
+        if (kind := event.kind()) == "memory_alloc" or (kind == "push" and event.name() == _MARK)
+    ]
+
+
+def has_other_holders(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor uses this storage."""
+    return bool(_C._storage_Use_Count(storage._cdata) > 1)
+
+
+def active_ddp() -> nn.Module | None:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def data_parallel_group(module: nn.Module) -> Any:
+    """The widest process group that this module's wrapper spans, or None if it is no data-parallel wrapper."""
+    if is_fsdp2(type(module)):
+        meshes = [weight.device_mesh for weight in module.parameters() if hasattr(weight, "device_mesh")]
+        mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
+        return None if mesh is None else mesh.get_group(mesh.ndim - 1)
+    if isinstance(module, nn.parallel.DistributedDataParallel) or is_fsdp_wrapper(type(module)):
+        return module.process_group
+    return None
+
+
+def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    from torch.utils import flop_counter
+
+    packet = getattr(operator, "overloadpacket", None)
+    if packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:  # torch has no formula for it
+        return int(flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3])))
+    formula = flop_counter.flop_registry.get(packet)
+    return 0 if formula is None else int(formula(*args, **kwargs, out_val=result))
+
+
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+
+
+def inside_wrappers(module: Any) -> nn.Module:
+    """The user's module in DDP, FSDP or torch.compile's wrapper, or `module` itself."""
+    while True:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif is_fsdp_wrapper(type(module)):
+            module = inside_fsdp_wrapper(module)
+        elif _derives_from(type(module), "torch._dynamo.eval_frame", "OptimizedModule"):
+            module = module._orig_mod
+        else:
+            return module

@@ -3,7 +3,6 @@
 from torch import nn
 
 from ckptwrap import _compat
-from ckptwrap.chunked import _private
 from ckptwrap.chunked.head import is_ordinary
 
 
@@ -39,7 +38,7 @@ def why_not(model: nn.Module, name: str) -> str | None:
             f"the weight of '{name}' is quantised, distributed or not loaded. "
             "Keep the head as an ordinary floating-point tensor."
         )
-    if _private.has_output_hooks(head):
+    if _compat.has_output_hooks(head):
         return f"'{name}' has hooks that may read its whole output or gradient. Remove them."
     return None
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap.chunked import _private
+from ckptwrap import _compat
 from ckptwrap.chunked.recipe import NO_TOKEN, Recipe, Rows, Step, is_dense, viewed
 from ckptwrap.errors import CheckpointError
 
@@ -44,7 +44,7 @@ class Lazy(Tensor):
     like: Tensor  # a meta tensor with the same layout and dtype
 
     def __new__(cls, memory: Memory, like: Tensor) -> "Lazy":
-        self = _private.storageless(cls, like, memory.recipe.projection.device)
+        self = _compat.storageless(cls, like, memory.recipe.projection.device)
         self.memory, self.like = memory, like
         return self
 
@@ -118,7 +118,9 @@ class Lazy(Tensor):
         if (result := op.decompose(self, *args, **kwargs)) is not NotImplemented:
             return result
         with torch.inference_mode(self.is_inference()):
-            return _private.map_only(Tensor, lambda like: type(self)(self.memory, like), op(self.like, *args, **kwargs))
+            return _compat.tree_map_only(
+                Tensor, lambda like: type(self)(self.memory, like), op(self.like, *args, **kwargs)
+            )
 
     def _reshape_in_place(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         if op.overloadpacket.__name__ not in _RESHAPING_IN_PLACE:
@@ -127,20 +129,20 @@ class Lazy(Tensor):
                 "memory. Use an operation that returns a new tensor, or fit with exact=True."
             )
         self.like = op(viewed(self.like, self.like), *args, **kwargs)
-        with _private.without_dispatch():
+        with _compat.no_dispatch_modes():
             return op(self, *args, **kwargs)
 
     @classmethod
-    @_private.never_compiled
+    @_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        with _private.without_subclass_functions():
+        with _compat.without_subclass_functions():
             if getattr(func, "__name__", None) in _READERS and isinstance(args[0], Lazy):
                 values = args[0].read(func.__name__.strip("_"))
                 args = (values.detach().requires_grad_(args[0].requires_grad), *args[1:])
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    @_private.never_compiled
+    @_compat.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         if op is aten.mul.Tensor and not isinstance(args[0], Lazy):
@@ -222,6 +224,6 @@ def _on_real_values(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         originals[id(values)] = lazy
         return values
 
-    args, kwargs = _private.map_only(Lazy, read, (args, kwargs))
+    args, kwargs = _compat.tree_map_only(Lazy, read, (args, kwargs))
     # An in-place operator must return the very tensor that it was given.
-    return _private.map_only(Tensor, lambda result: originals.get(id(result), result), op(*args, **kwargs))
+    return _compat.tree_map_only(Tensor, lambda result: originals.get(id(result), result), op(*args, **kwargs))

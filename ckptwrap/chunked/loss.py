@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked import _private, kernel
+from ckptwrap.chunked import kernel
 from ckptwrap.chunked.lazy import Gradient, Lazy, Memory
 from ckptwrap.chunked.recipe import Recipe, Rows, Step
 
@@ -19,10 +19,10 @@ class Logits(Lazy):
         return (*self.memory.recipe.steps, step)
 
     @classmethod
-    @_private.never_compiled
+    @_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         if func is F.cross_entropy and isinstance(args[0], Logits):
-            with _private.without_subclass_functions():
+            with _compat.without_subclass_functions():
                 return _cross_entropy(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -160,11 +160,11 @@ class _CrossEntropy(torch.autograd.Function):
         loss: _Loss | None = ctx.loss
         if loss is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
-        if not _private.graph_is_retained():
+        if not _compat.backward_retains_graph():
             ctx.loss = None
         if torch.is_grad_enabled():  # create_graph: only torch's own backward can be differentiated again
             (logits,), loss.sums = ctx.saved_tensors, None
-            with _private.without_subclass_functions():
+            with _compat.without_subclass_functions():
                 options = {**loss.options._asdict(), "weight": loss.criterion.class_weights}
                 plain = F.cross_entropy(logits.to(loss.criterion.dtype), loss.target, **options).to(loss.dtype)
             return torch.autograd.grad(plain, logits, upstream, create_graph=True)[0], None, None

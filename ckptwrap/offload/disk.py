@@ -14,9 +14,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ckptwrap.offload.links import Link
+from ckptwrap.offload.space import Space, chunks
+
 from ..errors import OffloadError
-from .links import Link
-from .space import Space, chunks
 
 CHUNK_BYTES = 16 * 1024 * 1024  # Also the size of a device's one pinned staging buffer.
 

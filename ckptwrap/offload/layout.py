@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ._private import negated_view
+from ckptwrap._compat import negated_view
 
 ALIGNMENT_BYTES = 64
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import torch
 
+from ckptwrap.offload.piece import room_on
+
 from . import links, store
-from .piece import room_on
 
 
 def bandwidth(tier: str, device: torch.device | str) -> float:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from .disk import DiskCopy, DiskTransfer
-from .layout import ALIGNMENT_BYTES, Span, View
-from .links import Link
-from .pinned import PinnedCopy, StreamTransfer
+from ckptwrap.offload.disk import DiskCopy, DiskTransfer
+from ckptwrap.offload.layout import ALIGNMENT_BYTES, Span, View
+from ckptwrap.offload.links import Link
+from ckptwrap.offload.pinned import PinnedCopy, StreamTransfer
 
 Transfer = StreamTransfer | DiskTransfer
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ckptwrap.offload.links import Link
+from ckptwrap.offload.space import Runs, Space, chunks
+
 from ..errors import OffloadError
-from .links import Link
-from .space import Runs, Space, chunks
 
 SLAB_BYTES = 64 * 1024 * 1024  # A power of two, because torch rounds pinned requests up to one.
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

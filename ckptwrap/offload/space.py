@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 
-from .layout import round_up
+from ckptwrap.offload.layout import round_up
 
 PAGE_BYTES = 4096
 

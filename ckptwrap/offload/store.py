@@ -17,12 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckptwrap._compat import after_collective, flatten_subclass, is_wrapper_subclass, version
+from ckptwrap.offload.layout import View, spans_of
+from ckptwrap.offload.piece import Claim, Piece
+from ckptwrap.offload.tiers import would_move
+
 from ..errors import OffloadError
 from . import links
-from ._private import after_collective, flatten_subclass, is_wrapper_subclass, version_of
-from .layout import View, spans_of
-from .piece import Claim, Piece
-from .tiers import would_move
 
 
 class _Reader:
@@ -61,11 +62,11 @@ class _Store:
         """Start the copies out, in the order given, and settle the group before."""
         by_storage = defaultdict(list)
         for tensor, reader in leaves:
-            by_storage[tensor.untyped_storage()].append((version_of(tensor), reader))
+            by_storage[tensor.untyped_storage()].append((version(tensor), reader))
         for storage, members in by_storage.items():
             link = links.link_for(storage.device)
             assert link is not None
-            versions = frozenset(version for version, _ in members)
+            versions = frozenset(seen for seen, _ in members)
             spans = spans_of([reader.view for _, reader in members])
             for _, reader in members:
                 key = id(storage), versions, spans[reader.view], tier

@@ -6,8 +6,9 @@ import os
 import torch
 from torch import Tensor, nn
 
+from ckptwrap._compat import base, flatten_subclass, is_wrapper_subclass
+
 from . import links
-from ._private import base_of, flatten_subclass, is_wrapper_subclass
 
 MIN_BYTES = 64 * 1024
 
@@ -63,10 +64,10 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 def _is_weight(tensor: Tensor) -> bool:
     """A parameter, autocast's cached cast of one, or a view of either: moving these frees nothing."""
-    base = base_of(tensor)
-    if isinstance(tensor, nn.Parameter) or isinstance(base, nn.Parameter):
+    viewed = base(tensor)
+    if isinstance(tensor, nn.Parameter) or isinstance(viewed, nn.Parameter):
         return True
-    node = base.grad_fn
+    node = viewed.grad_fn
     if node is None or node.name() != "ToCopyBackward0":
         return False
     return isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import nn
 
 from ckptwrap import _compat
-from ckptwrap.planning import _private
 
 
 def named_parts(model: nn.Module) -> dict[str, nn.Module]:
@@ -15,7 +14,7 @@ def named_parts(model: nn.Module) -> dict[str, nn.Module]:
     pending = [("", model)]
     while pending:
         name, module = pending.pop()
-        module = _private.inside_wrappers(module)
+        module = _compat.inside_wrappers(module)
         if id(module) not in seen:
             seen.add(id(module))
             parts[name] = module

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.engine import memory, operators
-from ckptwrap.planning import _private
 
 
 class Meter:
@@ -87,15 +86,15 @@ class _LogMeter(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        _private.start_allocation_log()
+        _compat.start_allocation_log()
         try:
             yield
         finally:
-            for event in _private.finish_allocation_log():
+            for event in _compat.finish_allocation_log():
                 self._close() if event is None else self._change(event)
 
     def mark(self) -> int:
-        _private.mark_allocation_log()
+        _compat.mark_allocation_log()
         self.now += 1
         return self.now
 
@@ -179,7 +178,7 @@ def _may_need_scratch(func: Any, facts: operators.Facts, args: Any, kwargs: dict
 def _peak_of_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """Runs on a thread of its own, whose allocation log is free."""
     meter = _LogMeter()
-    with meter.running(), _private.below_autograd():
+    with meter.running(), _compat.below_autograd():
         func(*args, **kwargs)
     return meter.finish()
 
@@ -197,4 +196,4 @@ def meter_for(device: torch.device, *, in_pieces: bool = False) -> Meter:
     """`in_pieces` gives one whose `running()` may be entered many times, also within backward."""
     if device.type != "cpu":
         return _AllocatorMeter(device)
-    return _StorageMeter() if in_pieces or _private.profiler_is_running() else _LogMeter()
+    return _StorageMeter() if in_pieces or _compat.profiler_is_running() else _LogMeter()

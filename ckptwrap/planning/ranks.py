@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
+from ckptwrap import _compat
 from ckptwrap.errors import CheckpointError
-from ckptwrap.planning import _private
 from ckptwrap.planning.costs import Cost
 from ckptwrap.planning.table import Row, Table
 
@@ -18,7 +18,7 @@ class Ranks:
     """Without DDP or FSDP it is this process alone, even in a distributed job: pipeline stages plan separately."""
 
     def __init__(self, model: nn.Module) -> None:
-        groups = [group for module in model.modules() if (group := _private.data_parallel_group(module)) is not None]
+        groups = [group for module in model.modules() if (group := _compat.data_parallel_group(module)) is not None]
         self.group = max(groups, key=dist.get_world_size, default=None)
 
     @property

@@ -18,7 +18,6 @@ from ckptwrap.engine.recorder import Cell, Recorder
 from ckptwrap.engine.region import Options, Region
 from ckptwrap.engine.tape import Saved, Tape
 from ckptwrap.engine.values import Step
-from ckptwrap.planning import _private
 from ckptwrap.planning.meter import Meter
 from ckptwrap.planning.trace import NEVER, Call, Operator, Outside, Result, Save, Trace
 from ckptwrap.wrapper import Checkpointing, recordable_paths, stands_aside
@@ -72,7 +71,7 @@ class Tracer:
         self._timings[func, shapes].append((operator, seconds))
 
     def run_block(self, how: Checkpointing, module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
-        self.ddp = self.ddp or _private.active_ddp()
+        self.ddp = self.ddp or _compat.active_ddp()
         call = Call(how.path, type(module).__name__, self.mark(), submodules=sum(1 for _ in module.modules()))
         self.calls.append(call)
         inputs = self._note_inputs(call, args, kwargs)
@@ -125,7 +124,7 @@ class Tracer:
         born = self.mark()
         result, seconds = self.timed(func, args, kwargs)
         self.pool(func, args, None, seconds)
-        self._outside_flops += _private.flops_of(func, args, kwargs, result)
+        self._outside_flops += _compat.flops_of(func, args, kwargs, result)
         inputs = {id(tensor.untyped_storage()): tensor for tensor in memory.dense_tensors((args, kwargs))}
         path = self._paths.get(id(_compat.calling_module(None)))
         for tensor in memory.dense_tensors(result):
@@ -272,7 +271,7 @@ class _TracingRecorder(Recorder):
             [cell.value.index for cell in made],
             overwrites,
             repeatable,
-            _private.flops_of(step.func, args, kwargs, result),
+            _compat.flops_of(step.func, args, kwargs, result),
             sum(tensor.nbytes for tensor in (*args, result) if isinstance(tensor, Tensor) and memory.is_dense(tensor)),
         )
         self.call.operators.append(operator)
@@ -285,7 +284,7 @@ class _TracingRecorder(Recorder):
             self.call.results[index].is_output = id(reference()) in returned
         last_use = {index: op.time + 1 for op in self.call.operators for index in (*op.results, *op.reads)}
         for index, reference in self._held.items():
-            if (storage := reference()) is None or not _private.has_other_holders(storage):
+            if (storage := reference()) is None or not _compat.has_other_holders(storage):
                 self.call.results[index].died = last_use[index]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from ckptwrap.strategies import _private
+from ckptwrap import _compat
 from ckptwrap.strategies.graph_sizes import label
 from ckptwrap.strategies.graph_writes import Writes
 from ckptwrap.wrapper import Checkpointing, wrap
@@ -43,7 +43,7 @@ class SegmentRegion(nn.Module):
 def rebuild(module: fx.GraphModule, segments: list[list[fx.Node]], writes: Writes) -> fx.GraphModule:
     """Label the nodes of `module`, and return a module that shares its layers and checkpoints `segments`."""
     rebuilt, graph = _shell_of(module), fx.Graph()
-    _private.copy_calling_convention(module.graph, graph)
+    _compat.copy_calling_convention(module.graph, graph)
     copies: dict[fx.Node, fx.Node] = {}
 
     def copy_of(node: fx.Node) -> fx.Node:

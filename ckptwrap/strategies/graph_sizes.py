@@ -8,7 +8,6 @@ from torch import Tensor, fx, nn
 
 from ckptwrap import _compat
 from ckptwrap.contexts import disable_checkpointing
-from ckptwrap.strategies import _private
 
 
 def require_graph_module(value: object) -> None:
@@ -37,7 +36,7 @@ class MetaInfoProp(fx.Interpreter):
         require_graph_module(module)
         super().__init__(module)
         self.extra_traceback = False
-        self._mode = _private.FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode = _compat.fake_tensor_mode(allow_non_fake_inputs=True)
         self._fakes: dict[int, Tensor] = {}
         self._sizes: dict[fx.Node, tuple[int, int]] = {}
 
