@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import peers, workloads, yardstick
 from benchmarks.figures import added, draw
-from benchmarks.rivals import Bench, peak_bytes, restart_with_steady_malloc, seconds
+from benchmarks.rivals import Bench, restart_with_steady_malloc, seconds
 
 QUICK = ("t5_small:2", "vit_base:4")
 HALF, THREE_QUARTERS = "half of the blocks", "three quarters"
@@ -23,7 +23,11 @@ def measure(bench: Bench, options: argparse.Namespace) -> list[dict]:
 
     def add(name: str, family: str, workload: workloads.Workload, *, timed: bool = True, **more: object) -> dict:
         row = {"workload": bench.name, "depth": bench.depth, "name": name, "family": family, "against": "unwrapped"}
-        row |= {"peak_bytes": peak_bytes(workload.model, workload.step), "flops": None, "seconds": None} | more
+        row |= {
+            "peak_bytes": yardstick.peak_bytes(workload.model, workload.step),
+            "flops": None,
+            "seconds": None,
+        } | more
         if family != "torch.compile":  # a counter makes the compiler step aside
             row["flops"] = yardstick.flops(workload.step)
         if timed:
@@ -75,9 +79,7 @@ def summarise(rows: list[dict]) -> None:
         ours = [row for row in rows if row["name"] == f"fit ({family}) at {peer}" and row["workload"] != "resnet50"]
         pairs = [(added(row, rows, figure), added(by_name[row["workload"], peer], rows, figure)) for row in ours]
         if ratios := [own / theirs for own, theirs in pairs if own is not None and theirs]:
-            print(
-                f"added {figure} over that of '{peer}', mean of {len(ratios)} transformers: {mean(ratios):.2f}"
-            )
+            print(f"added {figure} over that of '{peer}', mean of {len(ratios)} transformers: {mean(ratios):.2f}")
 
 
 def main() -> None:

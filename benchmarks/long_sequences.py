@@ -1,20 +1,18 @@
 """`exact=False` on smollm2: its floor, its cost at the all-blocks peak, and the longest sequence that fits 4 GiB."""
 
 import argparse
-import functools
+import bisect
 
-import ckptwrap
 from benchmarks import peers, workloads, yardstick
 from benchmarks.rivals import Bench, restart_with_steady_malloc
+from ckptwrap.planning import costs
+from ckptwrap.planning.analysis import Analysis
+from ckptwrap.planning.forecast import blend
+from ckptwrap.planning.menu import menu_for
+from ckptwrap.planning.tabulation import table_for
+from ckptwrap.planning.trials import Trials
 
 BUDGET_BYTES = 4 * 2**30
-
-
-def floor_bytes(workload: workloads.Workload, exact: bool) -> int:
-    try:
-        return ckptwrap.fit(workload.model, workload.step, 1024, exact=exact, progress=False).peak_bytes
-    except ckptwrap.BudgetError as error:
-        return error.floor_bytes
 
 
 def against_all_blocks(depth: int | None, rounds: int) -> None:
@@ -35,21 +33,35 @@ def against_all_blocks(depth: int | None, rounds: int) -> None:
         print(f"added {what}: {ours:+.1%} against {theirs:+.1%}, a ratio of {ours / theirs:.2f}", flush=True)
 
 
-def longest_sequences(depth: int | None, lengths: tuple[int, int]) -> None:
-    """Peaks grow in a line with the length, so the answer is read off two short runs. A long one takes hours."""
+def longest_for_peers(depth: int | None, lengths: tuple[int, int] = (640, 768)) -> None:
+    """From these lengths on the peak is at the loss and grows in a line, so two short runs give the answer."""
+    for name, apply in peers.PEERS.items():
+        peaks = []
+        for length in lengths:
+            model, step, blocks = workloads.smollm2(depth, length)
+            apply(blocks)
+            peaks.append(yardstick.peak_bytes(model, step))
+        per_token = (peaks[1] - peaks[0]) / (lengths[1] - lengths[0])
+        print(f"{name:24}{lengths[1] + (BUDGET_BYTES - peaks[1]) / per_token:7.0f} tokens", flush=True)
 
-    def of_peer(name: str, length: int) -> int:
-        model, step, blocks = workloads.smollm2(depth, length)
-        peers.PEERS[name](blocks)
-        return yardstick.peak_bytes(model, step)
 
-    measures = {name: functools.partial(of_peer, name) for name in peers.PEERS}
-    measures["fit, exact=False"] = lambda length: floor_bytes(workloads.smollm2(depth, length), exact=False)
-    for name, measure in measures.items():
-        low, high = map(measure, lengths)
-        per_token = (high - low) / (lengths[1] - lengths[0])
-        longest = lengths[1] + (BUDGET_BYTES - high) / per_token
-        print(f"{name:24}{per_token / 1024:6.0f} KiB per token, {longest:7.0f} tokens", flush=True)
+def longest_for_fit(depth: int | None, lengths: tuple[int, int] = (1024, 2048)) -> None:
+    """A step of that length takes a CPU an hour, and the peak moves on the way there.
+
+    So each entry of the planner's table, rather than the peak, is extended in a line from two traces.
+    """
+    traces = []
+    for length in lengths:
+        model, step, _ = workloads.smollm2(depth, length)
+        traces.append(Analysis(Trials(model, step, None).trace(("lm_head",))[0]))
+    menu = menu_for(traces[1].trace.calls, [costs.FLOPS, costs.BYTES])
+    short, long = (table_for(analysis.trace, menu, analysis.baseline) for analysis in traces)
+
+    def floor_at(length: int) -> int:
+        share = (length - lengths[0]) / (lengths[1] - lengths[0])
+        return blend(short, 1 - share, long, share).floor_bytes()
+
+    print(f"{'fit, exact=False':24}{bisect.bisect(range(2**20), BUDGET_BYTES, key=floor_at) - 1:7} tokens", flush=True)
 
 
 def main() -> None:
@@ -57,13 +69,13 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["cost", "length"], help="cost, length, or both")
     parser.add_argument("--depth", type=int)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--lengths", type=int, nargs=2, default=(512, 1024))
     options = parser.parse_args()
     restart_with_steady_malloc()
     if "cost" in options.parts:
         against_all_blocks(options.depth, options.rounds)
     if "length" in options.parts:
-        longest_sequences(options.depth, options.lengths)
+        longest_for_peers(options.depth)
+        longest_for_fit(options.depth)
 
 
 if __name__ == "__main__":

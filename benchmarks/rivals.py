@@ -12,16 +12,6 @@ import ckptwrap
 from benchmarks import peers, workloads, yardstick
 
 
-def peak_bytes(model: nn.Module, step: yardstick.Step) -> int:
-    if next(model.parameters()).is_cpu:
-        return yardstick.peak_bytes(model, step)
-    yardstick.allocate_gradients(model)
-    torch.cuda.reset_peak_memory_stats()
-    start = torch.cuda.memory_allocated()
-    step().backward()
-    return torch.cuda.max_memory_allocated() - start
-
-
 def seconds(steps: dict[str, yardstick.Step], rounds: int, device: str) -> dict[str, float]:
     if device == "cpu":
         return yardstick.seconds(steps, rounds)

@@ -48,17 +48,17 @@ def forecast(samples: list[Sample], shapes: Shapes) -> Forecast:
         high = min(above, key=lambda sample: volume(sample.shapes))
         ends = zip(sum(low.shapes, ()), sum(shapes, ()), sum(high.shapes, ()))
         share = max(((at - start) / (end - start) for start, at, end in ends if end > start), default=0.0)
-        table = _blend(low.table(), 1 - share, high.table(), share)
+        table = blend(low.table(), 1 - share, high.table(), share)
         small, large = volume(low.shapes), volume(high.shapes)
         is_loose = min(size / small, large / size) > _WIDE or small + share * (large - small) > _LOOSE * size
         return Forecast(table, table, is_loose)
     nearest = min(samples, key=lambda sample: volume(sample.shapes) * _growth(sample.shapes, shapes) ** 2)
     table, growth, known = nearest.table(), _growth(nearest.shapes, shapes), volume(nearest.shapes)
-    bound, guess = _blend(table, growth**2, table, 0), _blend(table, size / known, table, 0)
+    bound, guess = blend(table, growth**2, table, 0), blend(table, size / known, table, 0)
     return Forecast(bound, guess, known * growth**2 > _LOOSE * size)
 
 
-def _blend(first: Table, a: float, second: Table, b: float) -> Table:
+def blend(first: Table, a: float, second: Table, b: float) -> Table:
     """`a` times one plus `b` times the other. A block that ran in only one is left out, and gets the floor."""
 
     def mix(x: float, y: float) -> int:

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 import ckptwrap
 from benchmarks import yardstick
 
+peak = yardstick.peak_bytes
+
 
 class Block(nn.Module):
     def __init__(self, width=32):
@@ -53,16 +55,6 @@ def floor_of(model, step, **options):
     except ckptwrap.BudgetError as error:
         return error.floor_bytes
     raise AssertionError("nothing fits in a kilobyte")
-
-
-def peak(model, step):
-    if next(model.parameters()).is_cpu:
-        return yardstick.peak_bytes(model, step)
-    yardstick.allocate_gradients(model)
-    torch.cuda.reset_peak_memory_stats()
-    start = torch.cuda.memory_allocated()
-    step().backward()
-    return torch.cuda.max_memory_allocated() - start
 
 
 def outcome(model, step):
