@@ -55,7 +55,7 @@ def _of_kernels() -> list[Setting]:
 
 
 def _of_forward() -> list[Setting]:
-    settings = [
+    settings: list[Setting] = [
         *_of_kernels(),
         *_private.routing_settings(),
         *_autocast("cpu"),

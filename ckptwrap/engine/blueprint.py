@@ -5,6 +5,7 @@ collector can see, as soon as forward stored a result in it: a key-value cache, 
 """
 
 import collections
+import copy
 import threading
 import weakref
 from collections.abc import Callable
@@ -78,6 +79,18 @@ class Flat(Node):
 
     def make(self, build: Build) -> Any:
         return self.contents.copy()
+
+
+class Position(Node):
+    """An iterator over a sequence or a count, where it stood."""
+
+    __slots__ = ("iterator",)
+
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = copy.copy(iterator)
+
+    def make(self, build: Build) -> Any:
+        return copy.copy(self.iterator)
 
 
 class Tuple(Node):

@@ -82,7 +82,7 @@ class Region:
         resident = options.tier is None and not options.chain and not _compat.saved_tensor_hooks_active()
         try:
             world = World(function, args, kwargs, module, options.copy_inputs, resident)
-            if world.slots.has_lazy:  # this call draws the weights, which a replay must not do again
+            if world.slots.unrepeatable:
                 return function(*args, **kwargs)
             return self._forward(world, function, args, kwargs)
         finally:
@@ -136,6 +136,8 @@ class Region:
                 self._world.habits.audited.add(key)
                 if not memory.is_weight(tensor):
                     self._checksums[index] = memory.checksum(tensor)
+        if self._world.slots.first_call and self._world.slots.has_displaced_weights(tensor):
+            self._world.habits.fills_after_saving = True  # an early stop would skip the line that puts them back
         return handle
 
     def _held_storages(self) -> list[tuple[weakref.ref, int]]:

@@ -145,15 +145,15 @@ class Slots:
         self._originals: list[tuple[Input, Tensor, int, int | None]] = []  # with version and checksum, during forward
         self.first_call = mode not in habits.audited
         self._copies: dict[int, Any] = {}
-        self._audited_weights: list[Shared] = []
+        self._audited_weights: list[tuple[Shared, int]] = []  # with their addresses
         self.all: list[Slot] = []
         self.inputs: dict[Input, Tensor] = {}  # until the boundary takes them
         self.devices: dict[torch.device, None] = {}
-        self.has_lazy = False
+        self.unrepeatable = False  # a lazy module draws its weights, or an iterator will be used up
 
     def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
         if type(tensor) is not Tensor and nn.parameter.is_lazy(tensor):
-            self.has_lazy = True
+            self.unrepeatable = True
             return tensor
         self.devices[tensor.device] = None
         if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
@@ -178,8 +178,8 @@ class Slots:
             slot = Copied(weight, name, key, self._copies)
         else:
             slot = Shared(weight, name, key, is_weight=True, audit=self.first_call)
-            if self.first_call:
-                self._audited_weights.append(slot)
+            if slot.checksum is not None:
+                self._audited_weights.append((slot, weight.data_ptr()))
         self.all.append(slot)
         return slot
 
@@ -224,6 +224,14 @@ class Slots:
         shared = Shared(tensor, name, key, is_weight=False, audit=audit)
         return OnTrial(shared, Copied(tensor, name, key, self._copies)) if self.first_call else shared
 
+    def has_displaced_weights(self, saved: Tensor) -> bool:
+        """In a first call: whether forward has, for now, put other values in a weight through `.data`."""
+        base = _compat.base(saved)
+        return any(
+            slot.tensor.data_ptr() != address or (slot.tensor is base and slot.changed())
+            for slot, address in self._audited_weights
+        )
+
     def settle(self) -> bool:
         """After forward: learn what it wrote. False if it overwrote something that was not copied."""
         self._copies.clear()
@@ -241,7 +249,7 @@ class Slots:
                 intact = False
             if isinstance(slot, Copied):
                 slot.version = _compat.version(slot.original)
-        for weight in self._audited_weights:
+        for weight, _ in self._audited_weights:
             weight.checksum = None  # FSDP frees and refills their storage before backward
         self._habits.audited.add(self._mode)
         return intact

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.engine import _private, generators, memory, modules
-from ckptwrap.engine.blueprint import Container, Copy, Flat, Instance, Node, Tuple
+from ckptwrap.engine.blueprint import Container, Copy, Flat, Instance, Node, Position, Tuple
 from ckptwrap.engine.slots import Slots
 
 ATOMS = frozenset(
@@ -29,6 +30,10 @@ _SHARED_PACKAGES = (sys.stdlib_module_names | {"torch", "fairscale", "ckptwrap"}
 
 # Deep enough for a cache of caches of layers; a reference to a whole trainer is not followed to its data sets.
 _OBJECT_DEPTH = 4
+
+_POSITIONS: set[type] = {type(iter(sequence)) for sequence in ((), list[int](), range(0))}
+if sys.version_info < (3, 12):  # later ones deprecate copying it
+    _POSITIONS.add(itertools.count)
 
 _NO_HOOKS = dict.fromkeys(_compat.HOOK_TABLES)
 
@@ -79,6 +84,12 @@ class Survey:
 
     def _flat(self, container: Any, name: str) -> Any:
         return Flat(container)
+
+    def _iterator(self, iterator: Any, name: str) -> Any:
+        if type(iterator) in _POSITIONS:
+            return Position(iterator)
+        self.slots.unrepeatable |= self._depth == 0  # one inside another object is taken to be that object's affair
+        return iterator
 
     def _array(self, array: np.ndarray, name: str) -> Any:
         return Flat(array) if array.nbytes <= memory.SMALL_BYTES else array
@@ -207,6 +218,8 @@ def _describer(cls: type) -> Callable[[Survey, Any, str], Any]:
         return Survey._container
     if cls in (set, bytearray):
         return Survey._flat
+    if cls.__module__ in ("builtins", "itertools") and hasattr(cls, "__next__"):
+        return Survey._iterator
     if cls is np.ndarray:
         return Survey._array
     if issubclass(cls, generators.EXPLICIT_TYPES):

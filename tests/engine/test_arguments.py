@@ -164,3 +164,13 @@ def test_recurrent_layers_on_packed_sequences(layer, keep, device):
         return x.grad, backward(model(x)[0])
 
     agree(layer(WIDTH, 4, 2, dropout=0.3 * (device.type == "cpu")), run, keep=keep, device=device)
+
+
+@pytest.mark.parametrize("can_be_copied", [True, False])
+def test_an_iterator_gives_the_replay_the_same_items(can_be_copied, keep):
+    def run(model):
+        gains = iter([1, 2, 3]) if can_be_copied else (gain for gain in [1, 2, 3])
+        backward(model(batch(model), gains))
+        return list(gains)
+
+    agree(Custom(lambda self, x, gains: (self.first(x) * next(gains)).sin()), run, keep=keep, replays=can_be_copied)

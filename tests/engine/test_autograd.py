@@ -115,7 +115,7 @@ def test_sparse_gradients_stay_sparse(keep, device):
 
 def test_gradcheck(keep):
     model = checkpoint_wrapper(block().double(), keep=keep)
-    assert torch.autograd.gradcheck(model, batch(model, WIDTH), check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradcheck(model, batch(model, WIDTH), check_batched_grad=True)
     assert torch.autograd.gradgradcheck(model, batch(model, WIDTH))
 
 

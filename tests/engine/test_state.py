@@ -179,3 +179,19 @@ def test_an_int_count_is_replayed_at_its_old_value_and_keeps_the_increment():
     assert model.calls == 4
     twice(model)
     assert model.calls == 8
+
+
+@every_keep
+@pytest.mark.parametrize("put", [torch.Tensor.copy_, None], ids=["in_place", "swapped"])
+def test_a_weight_that_forward_binarises_and_puts_back(put, keep, device):
+    def write(weight, values):
+        put(weight.data, values) if put else setattr(weight, "data", values)
+
+    def body(self, x):
+        real = self.first.weight.detach().clone()
+        write(self.first.weight, real.sign())
+        y = self.first(x).sin()
+        write(self.first.weight, real)
+        return y
+
+    agree(Custom(body), keep=keep, device=device, replays=keep is None)
