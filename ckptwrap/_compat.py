@@ -4,15 +4,18 @@ import copy
 import copyreg
 import ctypes
 import functools
+import operator
 import random
 import sys
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -96,21 +99,10 @@ HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name and "s
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
-def runs_apart(module: nn.Module) -> bool:
-    """Whether calling it does more than its operators show: it gathers its weights, or is compiled."""
-    cls: type = type(module)
-    return module._compiled_call_impl is not None or _class_runs_apart(cls)
-
-
 @functools.lru_cache(maxsize=1024)
 def _class_runs_apart(cls: type) -> bool:
     compiled = _derives_from(cls, "torch._dynamo.eval_frame", "OptimizedModule")
     return compiled or is_sharding(cls) or issubclass(cls, torch.jit.ScriptModule)
-
-
-def has_subclass_weights(module: nn.Module) -> bool:
-    """Whether a parameter, such as a DTensor, is made of other tensors."""
-    return any(hasattr(weight, "__tensor_flatten__") for weight in module._parameters.values())
 
 
 def slot_names(cls: type) -> list[str]:
@@ -152,9 +144,94 @@ class DispatchMode(TorchDispatchMode):
         return False  # it doubles the cost per operator; regions already run under `never_compiled`
 
 
-def schema(operator: Any) -> Any:
+def schema(func: Any) -> Any:
     """None for a higher-order operator."""
-    return getattr(operator, "_schema", None)
+    return getattr(func, "_schema", None)
+
+
+# The engine's hot path, and what it reads of modules and memory
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None unless `torch.compile` is watching frames
+set_grad_enabled = _C._set_grad_enabled
+push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
+_PYTHON_KEY = _C.DispatchKey.Python
+fastpath_enabled = functools.partial(getattr, torch.backends.mha, "_is_fastpath_enabled")
+module_tables = operator.itemgetter(*MODULE_TABLES)
+hook_tables = operator.itemgetter(*HOOK_TABLES)
+
+
+def reroutes_operators() -> bool:
+    """Whether autocast or a function mode, such as a default device, is on."""
+    return _C._is_any_autocast_enabled() or _C._len_torch_function_stack()
+
+
+def version_and_base(tensor: Tensor) -> tuple[int, Tensor]:
+    """For a tensor that autograd is saving, which is never an inference tensor."""
+    base = tensor._base
+    return tensor._version, tensor if base is None else base
+
+
+def untraced(function: FunctionT) -> FunctionT:
+    """Keep `torch.compile` out of a hook, and of the functions defined in it, at no cost per call.
+
+    Hooks also fire inside compiled submodules, where a traced one would read tensor versions wrongly.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for code in (function.__code__, *function.__code__.co_consts):
+        if isinstance(code, types.CodeType):
+            frames.set_code_exec_strategy(code, skip)
+    return function
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its preparations for `torch.func`, under which no region runs."""
+    return super(torch.autograd.Function, function).apply
+
+
+def direct_call(func: Any) -> Callable[..., Any]:
+    """An operator without its Python wrapper."""
+    return func._op if type(func) is torch._ops.OpOverload else func
+
+
+def recordable_children(module: nn.Module, is_entered: bool) -> dict[str, Any] | None:
+    """None if calling it does more than its operators show, or a parameter, such as a DTensor, is made of tensors."""
+    state = module.__dict__
+    if not is_entered and (state.get("_compiled_call_impl") or _class_runs_apart(type(module))):  # type: ignore[arg-type]
+        return None
+    for weight in state["_parameters"].values():
+        if type(weight) is not nn.Parameter and weight is not None and _C._dispatch_keys(weight).has(_PYTHON_KEY):
+            return None
+    return state["_modules"]
+
+
+def parametrization_cache() -> dict | None:
+    """What `parametrize.cached()` holds, or None outside it."""
+    return parametrize._cache if parametrize._cache_enabled else None
+
+
+def swap_parametrization_cache(depth: int, cache: dict) -> tuple[int, dict]:
+    earlier = parametrize._cache_enabled, parametrize._cache
+    parametrize._cache_enabled, parametrize._cache = depth, cache
+    return earlier
+
+
+def is_lent_out(tensor: Tensor) -> bool:
+    """Whether NumPy or a buffer shares its memory, and can write it unseen."""
+    return not tensor.untyped_storage().resizable()
+
+
+@functools.cache
+def _window_maker(nbytes: int) -> Callable[[int], Any]:
+    return (ctypes.c_char * nbytes).from_address
+
+
+def window_on(tensor: Tensor) -> Any:
+    """The bytes of a contiguous CPU tensor, without an operator or a copy. Valid while the tensor lives."""
+    return _window_maker(tensor.nbytes)(tensor.data_ptr())
 
 
 # Ambient settings
@@ -199,19 +276,25 @@ def kernel_settings() -> list[Setting]:
     return settings
 
 
-def _global_hooks(table: dict) -> Setting:
-    def write(items: tuple) -> None:
-        table.clear()
-        table.update(items)
-
-    return lambda: tuple(table.items()), write
+_GLOBAL_HOOKS: Any = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
-def _write_function_modes(modes: list) -> None:
+def _read_interceptors() -> tuple | None:
+    """Function modes, the default device among them, and global hooks. Nearly always there are none."""
+    if not (_C._len_torch_function_stack() or _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1]):
+        return None
+    return torch.overrides._get_current_function_mode_stack(), *(tuple(table.items()) for table in _GLOBAL_HOOKS)
+
+
+def _write_interceptors(wanted: tuple | None) -> None:
+    modes, *hooks = wanted or ((), (), ())
     while _C._len_torch_function_stack():
         _C._pop_torch_function_stack()
     for mode in modes:
         _C._push_on_torch_function_stack(mode)
+    for table, items in zip(_GLOBAL_HOOKS, hooks):
+        table.clear()
+        table.update(items)
 
 
 def routing_settings() -> list[Setting]:
@@ -221,36 +304,44 @@ def routing_settings() -> list[Setting]:
         *(_flag(f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in kernels),
         _flag("_get_sdp_priority_order", "_set_sdp_priority_order"),
         _flag("_get_math_sdp_allow_fp16_bf16_reduction", "_set_math_sdp_allow_fp16_bf16_reduction"),
-        (torch.overrides._get_current_function_mode_stack, _write_function_modes),  # holds the default device
-        _global_hooks(nn.modules.module._global_forward_pre_hooks),
-        _global_hooks(nn.modules.module._global_forward_hooks),
+        (_read_interceptors, _write_interceptors),
     ]
 
 
-# Global random generators. Asking either for its state costs more than all the rest of a small region, so the
+# Global random generators. Asking one for its state costs more than all the rest of a small region, so the
 # memory that holds the state is compared first.
 
 
-def _object_memory(instance: object, cls: type) -> bytes:
-    return ctypes.string_at(id(instance) + object.__basicsize__, cls.__basicsize__ - object.__basicsize__)
+def _window(instance: object, cls: type) -> Any:
+    size = cls.__basicsize__ - object.__basicsize__
+    return (ctypes.c_char * size).from_address(id(instance) + object.__basicsize__)
 
 
-def python_random_fingerprint() -> object:
-    generator: Any = random._inst
-    return _object_memory(generator, random.Random.__mro__[1]), generator.gauss_next
+_PYTHON: Any = random._inst
+_PYTHON_MEMORY = _window(_PYTHON, random.Random.__mro__[1])
+_NUMPY: Any = np.random.mtrand._rand
+_NUMPY_MEMORY = _window(_NUMPY, type(_NUMPY))
+_NUMPY_BITS = _NUMPY._bit_generator
+_MERSENNE_MEMORY = (
+    (ctypes.c_char * (624 * 4 + 4)).from_address(_NUMPY_BITS.ctypes.state_address)
+    if type(_NUMPY_BITS) is np.random.MT19937
+    else None
+)
 
 
-_MERSENNE_STATE_BYTES = 624 * 4 + 4
-
-
-def numpy_random_fingerprint() -> object:
-    generator = np.random.mtrand._rand
-    bits = generator._bit_generator
-    if type(bits) is not np.random.MT19937:
-        return object()  # equal to nothing
-    return _object_memory(generator, type(generator)), ctypes.string_at(
-        bits.ctypes.state_address, _MERSENNE_STATE_BYTES
-    )
+def interpreter_fingerprint(known: tuple | None) -> tuple:
+    """`known` itself, if Python's and NumPy's global generators have not moved since it was taken."""
+    if _MERSENNE_MEMORY is None or _NUMPY._bit_generator is not _NUMPY_BITS:
+        return b"", b"", b"", object()  # equal to nothing
+    if (
+        known is not None
+        and known[3] is _PYTHON.gauss_next
+        and known[0].startswith(_PYTHON_MEMORY)  # compares without a copy
+        and known[1].startswith(_NUMPY_MEMORY)
+        and known[2].startswith(_MERSENNE_MEMORY)
+    ):
+        return known
+    return _PYTHON_MEMORY.raw, _NUMPY_MEMORY.raw, _MERSENNE_MEMORY.raw, _PYTHON.gauss_next
 
 
 # Data parallelism. A package that is not imported yet cannot have made a module.
@@ -550,10 +641,10 @@ def data_parallel_group(module: nn.Module) -> Any:
     return None
 
 
-def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+def flops_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     from torch.utils import flop_counter
 
-    packet = getattr(operator, "overloadpacket", None)
+    packet = getattr(func, "overloadpacket", None)
     if packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:  # torch has no formula for it
         return int(flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3])))
     formula = flop_counter.flop_registry.get(packet)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, generators, memory, operators
+from ckptwrap.engine import generators, memory, operators
 from ckptwrap.engine.blueprint import Build
 from ckptwrap.engine.habits import Habits
 from ckptwrap.engine.slots import Slots
@@ -47,7 +47,7 @@ class _WriteGuard(_compat.DispatchMode):
         super().__init__()
         self._guarded, self._copies = guarded, copies
 
-    @_private.untraced
+    @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for tensor in operators.facts_of(func).written(args, kwargs):

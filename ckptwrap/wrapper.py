@@ -14,7 +14,6 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts, patching
 from ckptwrap.blocks import Selector, find_blocks, is_callable, require_module
-from ckptwrap.engine import _private
 from ckptwrap.engine import keep as keeping
 from ckptwrap.engine.habits import habits_of
 from ckptwrap.engine.modules import FORWARD_COUNTER
@@ -44,7 +43,7 @@ class Checkpointing:
             return forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return _hand_to_compiler(lambda *inner: forward(module, *inner, **kwargs), args, self.path)
-        if _private.compiler_callback() is None:
+        if _compat.compiler_callback() is None:
             return self._run(module, forward, args, kwargs, None)
         return self.run(module, forward, args, kwargs)
 

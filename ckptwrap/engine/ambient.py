@@ -8,7 +8,6 @@ import torch
 
 from ckptwrap import _compat
 from ckptwrap._compat import Setting
-from ckptwrap.engine import _private
 
 _call = getattr(operator, "call", lambda read: read())  # new in Python 3.11
 
@@ -57,10 +56,10 @@ def _of_kernels() -> list[Setting]:
 def _of_forward() -> list[Setting]:
     settings: list[Setting] = [
         *_of_kernels(),
-        *_private.routing_settings(),
+        *_compat.routing_settings(),
         *_autocast("cpu"),
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-        (_private.fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+        (_compat.fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     ]
     if (accelerator := torch.accelerator.current_accelerator()) is not None:
         settings += _autocast(accelerator.type)

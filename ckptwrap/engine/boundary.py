@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap import offload
-from ckptwrap.engine import _private
+from ckptwrap import _compat, offload
 
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # without it, frozen inputs would get no node
@@ -26,7 +25,7 @@ class _Boundary(torch.autograd.Function):
         return anchor.detach()
 
 
-_apply = _private.direct_apply(_Boundary)
+_apply = _compat.direct_apply(_Boundary)
 
 
 class Saved:

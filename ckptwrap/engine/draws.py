@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, memory, operators
+from ckptwrap.engine import memory, operators
 from ckptwrap.errors import ReplayError
 
 
@@ -24,7 +24,7 @@ class Draws(_compat.DispatchMode):
         self._pending = iter(self._kept)
         return self
 
-    @_private.untraced
+    @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         facts = operators.facts_of(func)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private
 
 EXPLICIT_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 
@@ -28,7 +27,7 @@ def _torch_source(name: str, read: Callable[[], torch.Tensor], write: Callable[[
     def as_bytes() -> bytes:
         nonlocal last
         state, known = read(), last
-        window = _private.window_on(state)
+        window = _compat.window_on(state)
         if not (len(known) == len(window) and known.startswith(window)):
             known = last = window.raw
         return known
@@ -46,7 +45,7 @@ _last_read: tuple[tuple | None, Any] = None, None
 def _read_interpreter() -> Any:
     global _last_read
     known = _last_read
-    if (fingerprint := _private.interpreter_fingerprint(known[0])) is not known[0]:
+    if (fingerprint := _compat.interpreter_fingerprint(known[0])) is not known[0]:
         known = _last_read = fingerprint, (random.getstate(), np.random.get_state(legacy=False))
     return known[1]
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ckptwrap.engine import _private
+from ckptwrap import _compat
 
 KINDS = ("attention", "matmul", "convolution", "random")
 
@@ -53,7 +53,7 @@ def survey_paths(module: nn.Module) -> dict[int, str] | None:
         path, part = pending.pop()
         if id(part) in paths:
             continue
-        if (children := _private.recordable_children(part, part is module)) is None:
+        if (children := _compat.recordable_children(part, part is module)) is None:
             return None
         paths[id(part)] = path
         if children:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private
 
 SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whether one is needed
 
 # A write through `.data` or NumPy on some steps only shows in a checksum alone. That is affordable on every call up
 # to this size, on a device that need not be waited for.
 ALWAYS_AUDITED_BYTES = 16 * 2**20
+_SAMPLED_WORDS = 64
 
 Layout = tuple[torch.dtype, int, torch.Size, tuple[int, ...]]
 
@@ -120,14 +120,17 @@ def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None 
         tail = head + (len(data) - head) // 4 * 4
         if tail <= head:
             return hash(tuple(data.tolist()))
-        total = int(data[head:tail].view(torch.int32).sum(dtype=torch.int32))
-        return total if tail - head == len(data) else hash((total, *data[:head].tolist(), *data[tail:].tolist()))
+        words = data[head:tail].view(torch.int32)
+        # The sum wraps around, so scaling or negating a round number of elements can leave it as it was.
+        sample = words[:: len(words) // _SAMPLED_WORDS | 1].tolist()
+        rest = () if tail - head == len(data) else (*data[:head].tolist(), *data[tail:].tolist())
+        return hash((int(words.sum(dtype=torch.int32)), *sample, *rest))
 
 
 def resident_probe(tensor: Tensor, is_data: bool) -> Callable[[], bool]:
     """`version_probe` for a tensor that stays in memory anyway. Data that NumPy can write is checksummed too."""
     version = _compat.version(tensor)
-    is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and _private.is_lent_out(tensor)
+    is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and _compat.is_lent_out(tensor)
     if not (is_exposed and tensor.nbytes <= ALWAYS_AUDITED_BYTES):
         return lambda: _compat.version(tensor) != version
     known = checksum(tensor)

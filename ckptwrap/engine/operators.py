@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_int_mm", "_scaled_mm", "_grouped_mm"}
 
@@ -30,7 +29,7 @@ class Facts:
         namespace, _, name = ("higher_order::" + operator.name() if schema is None else schema.name).partition("::")
         parameters = schema.arguments if schema is not None else []
         tags = getattr(operator, "tags", ())
-        self.name, self.operator, self.call = name, operator, _private.direct_call(operator)
+        self.name, self.operator, self.call = name, operator, _compat.direct_call(operator)
         self.is_builtin = namespace == "aten"
         self.positions = {parameter.name: index for index, parameter in enumerate(parameters)}
         self.defaults = {parameter.name: parameter.default_value for parameter in parameters}

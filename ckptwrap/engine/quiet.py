@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, survey
+from ckptwrap.engine import survey
 from ckptwrap.engine.blueprint import Build, Node, lend
 
 _MOST_PARTS = 64  # also ends the walk of a module that contains itself
@@ -78,9 +78,9 @@ def snapshot(module: nn.Module, devices: dict) -> Quiet | None:
         if part is None:
             continue
         state = part.__dict__
-        own, buffers, children = _private.module_tables(state)
+        own, buffers, children = _compat.module_tables(state)
         live += state, own, children
-        empty += buffers, *_private.hook_tables(state)
+        empty += buffers, *_compat.hook_tables(state)
         parts += children.values()
         for name in state.keys() - _compat.MODULE_INTERNALS:
             if type(state[name]) not in survey.ATOMS and not survey.is_constant(state[name]):

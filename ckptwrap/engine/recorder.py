@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, ambient, generators, masks, memory, messages, operators
+from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
 from ckptwrap.engine.habits import Habits
 from ckptwrap.engine.keep import Key, Policy
 from ckptwrap.engine.values import Argument, Step, Value, returned_tensors
@@ -46,7 +46,7 @@ class Recorder(_compat.DispatchMode):
         self._is_profiled = type(self).recorded is not Recorder.recorded
         self._needs_paths = self._is_profiled or policy.names_modules
 
-    @_private.untraced
+    @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts = operators.known.get(id(func)) or operators.facts_of(func)
         if facts.is_view:

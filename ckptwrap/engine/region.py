@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
-from ckptwrap.engine import _private, boundary, chain, generators, memory, messages
+from ckptwrap.engine import boundary, chain, generators, memory, messages
 from ckptwrap.engine.blueprint import Build
 from ckptwrap.engine.draws import Draws
 from ckptwrap.engine.slots import Input
@@ -44,7 +44,7 @@ class _Handle:
 
     def __init__(self, region: "Region", index: int, tensor: Tensor) -> None:
         self.region, self.index = region, index
-        self.version, base = _private.version_and_base(tensor)
+        self.version, base = _compat.version_and_base(tensor)
         self.is_weight = is_weight = type(base) is nn.Parameter
         # Detached: an output held by its own node is a cycle that the collector cannot see.
         self.tensor: Tensor | None = tensor if is_weight else tensor.detach()
@@ -52,7 +52,7 @@ class _Handle:
         self.opened_in: int | None = None
 
 
-@_private.untraced
+@_compat.untraced
 def _open(handle: _Handle) -> Tensor:
     return handle.region.open(handle)
 
@@ -123,7 +123,7 @@ class Region:
                 chain.offer(self, result, world)
         return result
 
-    @_private.untraced
+    @_compat.untraced
     def _save(self, tensor: Tensor) -> _Handle:
         assert self._world is not None
         index = len(self._handles)
@@ -209,7 +209,7 @@ class Region:
         self._release()
         return result
 
-    @_private.untraced
+    @_compat.untraced
     def _run_again(self, call: Callable[[], Any], originals: dict[int, Tensor]) -> Any:
         """The replay's own graph will hold `fill`, so `fill` must not lead to a tensor that may join that graph."""
         count, expected, backward = 0, len(self._handles), _compat.backward_id()
@@ -255,17 +255,17 @@ class Region:
 
 
 def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable, args: tuple, kwargs: dict) -> Any:
-    _private.push_saved_tensor_hooks(pack, unpack)
+    _compat.push_saved_tensor_hooks(pack, unpack)
     try:
         if around == (None, None):
             return function(*args, **kwargs)
         with around[0] or contextlib.nullcontext(), around[1] or contextlib.nullcontext():
             return function(*args, **kwargs)
     finally:
-        _private.pop_saved_tensor_hooks()
+        _compat.pop_saved_tensor_hooks()
 
 
-@_private.untraced
+@_compat.untraced
 def _itself(tensor: Tensor) -> Tensor:
     return tensor
 

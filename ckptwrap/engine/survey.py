@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, generators, memory, modules
+from ckptwrap.engine import generators, memory, modules
 from ckptwrap.engine.blueprint import Container, Copy, Flat, Instance, Node, Position, Tuple
 from ckptwrap.engine.slots import Slots
 
@@ -161,7 +161,7 @@ class Survey:
         node = self._seen[id(module)] = modules.ModuleState(module, state, sharded)
         self.modules.append(node)
         in_argument, self._in_argument = self._in_argument, False
-        if any(_private.hook_tables(state)):  # hooks are called as they are: what they hold is their own
+        if any(_compat.hook_tables(state)):  # hooks are called as they are: what they hold is their own
             node.hooks = {key: state[key].copy() for key in _compat.HOOK_TABLES}
         state.update(_NO_HOOKS)
         if sharded:

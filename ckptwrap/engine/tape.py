@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts, offload
-from ckptwrap.engine import _private, memory, messages
+from ckptwrap.engine import memory, messages
 from ckptwrap.engine.recorder import Cell, Recorder
 from ckptwrap.engine.region import Options
 from ckptwrap.engine.values import Recomputation, Value
@@ -29,13 +29,13 @@ class Saved:
     def __init__(self, tape: "Tape", tensor: Tensor) -> None:
         self.tape, self.stale = tape, False
         self.base: Any  # held only until `save` has looked at it, and weakly from then on
-        self.version, self.base = _private.version_and_base(tensor)
+        self.version, self.base = _compat.version_and_base(tensor)
         self.tensor: Tensor | None = None
         self.value: Value | None = None
         self.layout: Any = None
 
 
-@_private.untraced
+@_compat.untraced
 def _open(saved: Saved) -> Tensor:
     return saved.tape.open(saved)
 
@@ -80,7 +80,7 @@ class Tape:
             if not (finished and self._saves):
                 self._release()
 
-    @_private.untraced
+    @_compat.untraced
     def save(self, tensor: Tensor) -> Saved:
         self._saves += 1
         saved = self.saved_type(self, tensor)

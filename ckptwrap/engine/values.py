@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import _private, ambient, generators, masks, memory, messages, operators
+from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
 
 
 class Value:
@@ -103,7 +103,7 @@ class Recomputation:
                     break
             else:
                 pending = [step]
-            if _private.reroutes_operators():
+            if _compat.reroutes_operators():
                 with _compat.no_autocast(), _compat.no_function_modes():
                     self._run_all(pending)
             else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
-from ckptwrap.engine import _private, ambient, generators, quiet
+from ckptwrap.engine import ambient, generators, quiet
 from ckptwrap.engine.blueprint import Build
 from ckptwrap.engine.habits import habits_of
 from ckptwrap.engine.slots import Input, Shared, Slots
@@ -85,7 +85,7 @@ class World:
             self._variables.append(
                 (variable, survey.describe_argument(value, variable.name) if is_container else value)
             )
-        cache = _private.parametrization_cache()
+        cache = _compat.parametrization_cache()
         self._cache = None if cache is None else survey.describe(cache, "a cached parametrization")
         self._modules, self._sources = survey.modules, survey.generators
         self._states: list = []
@@ -127,9 +127,9 @@ class World:
         if torch.is_inference_mode_enabled():
             build.enter_context(torch.inference_mode(False))
         build.callback(_switch, *_switch(True, self._disabled, True, True, False))
-        if self._cache is not None or _private.parametrization_cache() is not None:
+        if self._cache is not None or _compat.parametrization_cache() is not None:
             cache = (0, {}) if self._cache is None else (1, build(self._cache))
-            build.callback(_private.swap_parametrization_cache, *_private.swap_parametrization_cache(*cache))
+            build.callback(_compat.swap_parametrization_cache, *_compat.swap_parametrization_cache(*cache))
         build.callback(ambient.OF_FORWARD.write, ambient.OF_FORWARD.write(self._settings))
         torch.autocast_increment_nesting()
         build.callback(_leave_autocast)
@@ -152,7 +152,7 @@ def _switch(grad: bool, disabled: bool, checkpointing: bool, recomputing: bool, 
     """Set this thread's switches, and return what they were."""
     state = contexts.state
     earlier = torch.is_grad_enabled(), state.disabled, state.checkpointing, state.recomputing, state.recording
-    _private.set_grad_enabled(grad)
+    _compat.set_grad_enabled(grad)
     state.disabled, state.checkpointing = disabled, checkpointing
     state.recomputing, state.recording = recomputing, recording
     return earlier

@@ -220,6 +220,7 @@ class _OutsideBlocks(_compat.DispatchMode):
         super().__init__()
         self._tracer = tracer
 
+    @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if contexts.state.checkpointing or types or operators.facts_of(func).is_view:
             return func(*args, **(kwargs or {}))

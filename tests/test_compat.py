@@ -1,0 +1,58 @@
+"""Private torch calls that no other test would show to be broken on a CPU. The rest are covered where they are used."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from ckptwrap import _compat
+
+
+def test_the_allocation_log_has_bytes_and_marks_in_order():
+    _compat.start_allocation_log()
+    tensor = torch.empty(1000)
+    _compat.mark_allocation_log()
+    del tensor
+    assert _compat.finish_allocation_log() == [4000, None, -4000]
+
+
+def test_the_allocation_log_leaves_the_users_profiler_working():
+    logs = []
+
+    def log():
+        _compat.start_allocation_log()
+        torch.empty(10)
+        logs.append(_compat.finish_allocation_log())
+
+    log()
+    with torch.profiler.profile() as run:
+        assert _compat.profiler_is_running()
+        thread = threading.Thread(target=log)
+        thread.start()
+        thread.join()
+        torch.ones(1)
+    assert logs == [[40, -40]] * 2
+    assert "aten::ones" in {event.name for event in run.events()}
+
+
+def test_a_storage_knows_whether_a_tensor_holds_it():
+    tensor = torch.empty(4)
+    storage = tensor.untyped_storage()
+    assert _compat.has_other_holders(storage)
+    del tensor
+    assert not _compat.has_other_holders(storage)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_kernel_setting_of_a_cuda_build_can_be_written_back(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    for read, write in _compat.kernel_settings():
+        before = read()
+        write(before)
+        assert read() == before
+
+
+def test_wrappers_are_seen_through():
+    layer = nn.Linear(2, 2)
+    assert _compat.inside_wrappers(torch.compile(layer, backend="eager")) is layer
