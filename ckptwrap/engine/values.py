@@ -94,6 +94,7 @@ class Recomputation:
 
     def __init__(self, name: str, borrowed: list[Value] | None) -> None:
         self._name, self._borrowed = name, borrowed
+        self._settings: tuple[int, list] = (-1, [])
 
     def bring_back(self, value: Value) -> torch.UntypedStorage:
         if value.storage is None and (step := value.step) is not None:
@@ -111,7 +112,9 @@ class Recomputation:
         return self._storage(value)
 
     def _run_all(self, pending: list[Step]) -> None:
-        in_force = settings = ambient.OF_KERNELS.read()
+        if self._settings[0] != (backward := _compat.backward_id()) or backward == -1:  # once per call and backward
+            self._settings = backward, ambient.OF_KERNELS.read()
+        in_force = settings = self._settings[1]
         try:
             while pending:
                 if pending[-1].settings != in_force:
