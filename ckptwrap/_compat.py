@@ -621,9 +621,12 @@ def finish_allocation_log() -> list[int | None]:
     ]
 
 
-def has_other_holders(storage: torch.UntypedStorage) -> bool:
-    """Whether any tensor uses this storage."""
-    return bool(_C._storage_Use_Count(storage._cdata) > 1)
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_replica(module: nn.Module) -> bool:
+    return bool(getattr(module, "_is_replica", False))
 
 
 def active_ddp() -> nn.Module | None:

@@ -119,7 +119,7 @@ class Sandbox:
 
 
 def loss_of(result: Any) -> Tensor:
-    loss = result if isinstance(result, Tensor) else getattr(result, "loss", result)
+    loss = result.get("loss", result) if isinstance(result, dict) else getattr(result, "loss", result)
     if not isinstance(loss, Tensor):
         raise TypeError(f"step must return the loss, a tensor, not {type(loss).__name__}. It must not call backward.")
     if loss.numel() != 1:

@@ -39,9 +39,9 @@ def test_the_allocation_log_leaves_the_users_profiler_working():
 def test_a_storage_knows_whether_a_tensor_holds_it():
     tensor = torch.empty(4)
     storage = tensor.untyped_storage()
-    assert _compat.has_other_holders(storage)
+    assert _compat.tensors_on(storage) == 1
     del tensor
-    assert not _compat.has_other_holders(storage)
+    assert _compat.tensors_on(storage) == 0
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap.blocks import Selector, require_module
 from ckptwrap.chunked import ChunkedHead
+from ckptwrap.contexts import is_recomputing
+from ckptwrap.errors import CheckpointError
 from ckptwrap.offload import resolve_tier
 from ckptwrap.patching import Behaviour
 from ckptwrap.planning import costs
@@ -22,7 +24,7 @@ from ckptwrap.planning.fitting import tier_model
 from ckptwrap.planning.forecast import Sample, Shapes, forecast, volume
 from ckptwrap.planning.heads import chunkable_heads
 from ckptwrap.planning.identity import named_parts
-from ckptwrap.planning.live_trace import LiveTrace
+from ckptwrap.planning.live_trace import LiveTrace, leaves_in
 from ckptwrap.planning.menu import Menu, menu_for
 from ckptwrap.planning.meter import device_of
 from ckptwrap.planning.plan import Unwrapped
@@ -95,6 +97,8 @@ class Steered:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         choose = self.pilot.choose
+        if choose is None and not torch.compiler.is_compiling() and module.training and torch.is_grad_enabled():
+            self.pilot.warn_of_bypass(self.name)
         how = Checkpointing(training_only=True, path=self.name) if choose is None else choose(self.name)
         return how.call(module, forward, args, kwargs)
 
@@ -108,12 +112,17 @@ class Pilot:
         self._learners: dict[Hashable, _Learner] = {}
         self._live: LiveTrace | None = None
         self._budget_bytes: int | None = None
-        self._has_warned = False
+        self._has_warned = self._was_bypassed = False
 
     def __reduce__(self) -> tuple:
         return Pilot, (self._settings, self._is_block)
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if _compat.is_replica(module):
+            raise CheckpointError(
+                f"autofit cannot steer {type(module).__name__} under DataParallel, whose threads would share one "
+                "plan. Use DDP (start the job with torchrun), or one GPU."
+            )
         run = functools.partial(forward, module, *args, **kwargs)
         if self._is_block:
             run = functools.partial(Steered(self, "").call, module, forward, args, kwargs)
@@ -160,6 +169,15 @@ class Pilot:
         self._live = None
         self._warn_if_over(learner.learn(shapes, analysis).floor_bytes())
 
+    def warn_of_bypass(self, name: str) -> None:
+        if not (self._was_bypassed or is_recomputing() or stands_aside()):
+            self._was_bypassed = True
+            warnings.warn(
+                f"block '{name}' ran outside the forward of the model that autofit was given, so it is replayed "
+                "whatever the budget. Call autofit on the module that your loop calls.",
+                stacklevel=2,
+            )
+
     def _warn_if_over(self, needed_bytes: int) -> None:
         if not self._has_warned and self._budget_bytes is not None and needed_bytes > self._budget_bytes:
             self._has_warned = True
@@ -173,12 +191,7 @@ class Pilot:
 
 def _describe_batch(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, Shapes]:
     """What must be equal for two steps to be comparable, and the sizes in which they may differ."""
-    leaves = _compat.tree_leaves(
-        (args, [dict(value) if hasattr(value, "keys") else value for value in kwargs.values()])
-    )
-    leaves += [
-        value for leaf in leaves if not isinstance(leaf, Tensor) for value in getattr(leaf, "__dict__", {}).values()
-    ]
+    leaves = [leaf for value in (*args, *kwargs.values()) for leaf in leaves_in(value)]
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested]
     device_type = tensors[0].device.type if tensors else "cpu"
     kind = (
@@ -219,6 +232,8 @@ class _Learner:
 
     def choose(self, shapes: Shapes, budget_bytes: int) -> tuple[dict[str, Way], bool, int]:
         """Each block's way, whether to trace this step, and its floor if that may be over the budget."""
+        if not shapes:  # nothing tells the batch's size
+            return {}, False, 0
         if not self._samples:
             return {}, True, 0
         if (known := self._choices.get((shapes, budget_bytes))) is not None:

@@ -76,6 +76,8 @@ def parse_budget(budget: Any) -> Limit:
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cpu":
+        if not hasattr(torch.get_device_module(device), "mem_get_info"):
+            return psutil.virtual_memory().available  # such a device shares the host's memory
         cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
         return torch.get_device_module(device).mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *_container_room()])

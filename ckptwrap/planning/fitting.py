@@ -19,7 +19,7 @@ from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.menu import Menu, menu_for
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
 from ckptwrap.planning.ranks import worst_case
-from ckptwrap.planning.table import UNWRAPPED, Solution, Table, Tier
+from ckptwrap.planning.table import UNWRAPPED, WHOLE, Solution, Table, Tier
 from ckptwrap.planning.tabulation import table_for
 from ckptwrap.planning.trials import Trials
 from ckptwrap.planning.units import format_bytes
@@ -89,11 +89,10 @@ def tier_model(tier: str | None, device: torch.device) -> Tier | None:
 
 
 def block_plans(names: Any, solution: Solution, tier: str | None, copy_inputs: bool) -> tuple[BlockPlan, ...]:
-    """A block that the traced step skipped may run in the next, so it is wrapped whenever any other is."""
-    any_wrapped = any(way.wrapped for way in solution.ways.values())
+    """A block that the traced step skipped may run in the next, so it is wrapped."""
     plans = []
     for name in names:
-        way = solution.ways.get(name, UNWRAPPED._replace(wrapped=any_wrapped))
+        way = solution.ways.get(name, WHOLE)
         keep = None if way.keep is None else tuple(sorted(way.keep))
         held = solution.held_bytes.get(name, 0)
         plans.append(BlockPlan(name, way.wrapped, keep, tier if way.offloaded else None, way.chain, copy_inputs, held))
@@ -113,6 +112,7 @@ class _Fitting:
     def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None) -> None:
         self._trials, self._objective, self._tier = trials, objective, tier
         self._budgets: list[int] = []
+        self._reserves: list[int] = []
         self._notes: list[str] = []
         self._plain: _Traced | None = None
         self._logits_bytes = 0
@@ -128,7 +128,19 @@ class _Fitting:
         self._budgets = self._trials.ranks.gather(budget_bytes)
         traced = traced or self._plain
         assert traced is not None
+        self._allow_for_skipped_blocks(traced)
         return self._unwrapped_if_it_fits(traced, share) or self._solve(traced, exact)
+
+    def _allow_for_skipped_blocks(self, traced: _Traced) -> None:
+        """Under layer drop, a later step may run more blocks than the traced one. Each would hold its input."""
+        calls, trials = traced.analysis.trace.calls, self._trials
+        ran, inputs = {call.block for call in calls}, {call.block_class: 0 for call in calls}
+        for call in calls:
+            inputs[call.block_class] = max(inputs[call.block_class], call.input_bytes)
+        skipped = [type(block).__name__ for name, block in trials.blocks.items() if name not in ran]
+        self._reserves = trials.ranks.gather(sum(inputs.get(name, 0) for name in skipped))
+        if skipped:
+            self._notes.append(f"{len(skipped)} blocks did not run in this step. They are replayed if they do.")
 
     def _trace(self, heads: tuple[str, ...]) -> tuple[_Traced, list[str]]:
         """Also every rank's reason, if any, why the loss was not chunked."""
@@ -187,7 +199,7 @@ class _Fitting:
 
     def _solve(self, traced: _Traced, exact: bool) -> Plan:
         table, steady = self._tables(traced)
-        target = self._budgets[0] - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
+        target = self._budgets[0] - max(self._reserves) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
         for correction in range(_CORRECTIONS if target >= steady.floor_bytes() else 0):
             if (solution := table.solve(target, self._objective)) is None:
                 break
@@ -204,7 +216,8 @@ class _Fitting:
     def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
         trials = self._trials
         behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
-        return trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
+        peaks = trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
+        return [peak + reserve for peak, reserve in zip(peaks, self._reserves)]
 
     def _block_plans(self, solution: Solution) -> tuple[BlockPlan, ...]:
         return block_plans(self._trials.blocks, solution, self._tier, self._trials.copy_inputs)
@@ -240,7 +253,8 @@ class _Fitting:
         owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.ways))[worst].items())
         held = "; ".join(f"{format_bytes(nbytes)} is {owner}" for owner, nbytes in owners[:3])
         message = (
-            f"no plan fits in {format_bytes(self._budgets[worst])}{f' on rank {worst}' if len(peaks) > 1 else ''}. "
+            f"no plan fits in {format_bytes(self._budgets[worst])} ({self._budgets[worst]} bytes)"
+            f"{f' on rank {worst}' if len(peaks) > 1 else ''}. "
             f"The smallest needs {format_bytes(peaks[worst])} ({peaks[worst]} bytes), of which {held}."
         )
         notes = list(self._notes)

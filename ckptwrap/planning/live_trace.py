@@ -1,6 +1,6 @@
 """Traces a step of the user's own loop, whose backward is called from code that we do not surround."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -40,15 +40,14 @@ class LiveTrace:
         except BaseException:
             self.close()
             raise
-        outputs = [tensor for tensor in _tensors_in(result) if tensor.grad_fn is not None]
-        if not any(tensor.numel() == 1 for tensor in outputs):
-            self._loss_bytes = _LOSS_COPIES * 4 * max((tensor.numel() for tensor in outputs), default=0)
-        seen, pending = set(), [tensor.grad_fn for tensor in outputs]
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending += [following for following, _ in node.next_functions]
-                self._watch(node)
+        outputs = [tensor for tensor in leaves_in(result) if isinstance(tensor, Tensor) and tensor.grad_fn is not None]
+        in_losses = _nodes_behind([tensor for tensor in outputs if tensor.numel() == 1])
+        largest = max(outputs, key=Tensor.numel, default=None)
+        # An auxiliary loss beside the logits does not mean that the main one is inside the model.
+        if largest is not None and largest.grad_fn not in in_losses:
+            self._loss_bytes = _LOSS_COPIES * 4 * largest.numel()
+        for node in _nodes_behind(outputs):
+            self._watch(node)
         return result
 
     def _watch(self, node: Any) -> None:
@@ -83,9 +82,26 @@ class LiveTrace:
             self._hooks.pop().remove()
 
 
-def _tensors_in(result: Any) -> list[Tensor]:
-    leaves = _compat.tree_leaves(result)
-    nested = [
-        value for leaf in leaves if not isinstance(leaf, Tensor) for value in getattr(leaf, "__dict__", {}).values()
-    ]
-    return [leaf for leaf in (*leaves, *nested) if isinstance(leaf, Tensor)]
+def _nodes_behind(tensors: list[Tensor]) -> set:
+    seen, pending = set(), [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return seen
+
+
+def leaves_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """What a batch or a model's output holds, through mappings, sequences and plain objects."""
+    parts: Iterable | None = None
+    if isinstance(value, Mapping):
+        parts = value.values()
+    elif isinstance(value, (list, tuple)):
+        parts = value
+    elif hasattr(value, "__dict__") and not isinstance(value, (Tensor, nn.Module, type)):
+        parts = vars(value).values()
+    if parts is None:
+        yield value
+    elif depth:
+        for part in parts:
+            yield from leaves_in(part, depth - 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -17,7 +18,8 @@ T = TypeVar("T")
 class Ranks:
     """Without DDP or FSDP it is this process alone, even in a distributed job: pipeline stages plan separately."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._device = device
         groups = [group for module in model.modules() if (group := _compat.data_parallel_group(module)) is not None]
         self.group = max(groups, key=dist.get_world_size, default=None)
 
@@ -33,7 +35,8 @@ class Ranks:
         if self.group is None:
             return [value]
         values: list[Any] = [None] * dist.get_world_size(self.group)
-        dist.all_gather_object(values, value, group=self.group)
+        with torch.accelerator.device_index(self._device.index):  # NCCL goes by the current device
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def in_step(self, work: Callable[[], T]) -> T:

@@ -105,7 +105,7 @@ def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None 
         for own in turns.values()
         if len(own) == 1
         for i, turn in own.items()
-        if not turn.call.is_opaque
+        if not (turn.call.is_opaque or _stores_results(turn.call))
     }
     for first in links:
         rows[calls[first].block].update(_chains(links, first, max(8, 2 * math.isqrt(len(calls)))))
@@ -113,9 +113,19 @@ def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None 
     return Table(rows, int(outside))
 
 
+def _stores_results(call: Call) -> bool:
+    """As in a key-value cache. Later calls, if replayed whole, would hold them for longer than the trace shows."""
+    return any(
+        r.died > call.end and not r.is_output and call.operators[r.operator].reads for r in call.results.values()
+    )
+
+
 def _rows(turns: list[_Turn], menu: Menu, tier: Tier | None) -> dict[Way, Row]:
     rows = {}
-    for way in (UNWRAPPED, WHOLE, *(Way(keep=keep) for keep in menu.get(turns[0].call.block, ()))):
+    ways = [Way(keep=keep) for keep in menu.get(turns[0].call.block, ())]
+    if not (ways and _stores_results(turns[0].call)):
+        ways.insert(0, WHOLE)
+    for way in (UNWRAPPED, *ways):
         measured = [turn.measure(way) for turn in turns]
         rows[way] = _in_turn([item.row for item in measured])
         if tier is not None and way.wrapped:

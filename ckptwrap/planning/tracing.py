@@ -61,9 +61,10 @@ class Tracer:
             seconds = time.perf_counter() - start
             return result, lambda: seconds
         before, after = (torch.Event(self._device, enable_timing=True) for _ in range(2))
-        before.record()
+        stream = torch.accelerator.current_stream(self._device)
+        before.record(stream)
         result = func(*args, **kwargs)
-        after.record()
+        after.record(stream)
         return result, lambda: before.elapsed_time(after) / 1000
 
     def pool(self, func: Any, args: Any, operator: Operator | None, seconds: Callable[[], float]) -> None:
@@ -231,7 +232,7 @@ class _TracingRecorder(Recorder):
     def __init__(self, tracer: Tracer, call: Call, *args: Any) -> None:
         super().__init__(*args)
         self.tracer, self.call = tracer, call
-        self._held: dict[int, weakref.ref] = {}
+        self._held: dict[int, tuple[weakref.ref, weakref.ref]] = {}  # storage and value
         self._storages: dict[int, weakref.ref] = {}
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -261,7 +262,7 @@ class _TracingRecorder(Recorder):
             if cell.holder is not None or value.packed is not None:
                 self.call.kept |= {value.index}
             if cell.holder is not None:
-                self._held[value.index] = cell.storage
+                self._held[value.index] = cell.storage, weakref.ref(value)
             self._storages[value.index] = cell.storage
             self.tracer.note_death(storage, results[value.index])
         operator = Operator(
@@ -284,8 +285,9 @@ class _TracingRecorder(Recorder):
         for index, reference in self._storages.items():
             self.call.results[index].is_output = id(reference()) in returned
         last_use = {index: op.time + 1 for op in self.call.operators for index in (*op.results, *op.reads)}
-        for index, reference in self._held.items():
-            if (storage := reference()) is None or not _compat.has_other_holders(storage):
+        for index, (reference, value) in self._held.items():
+            own = value() is not None  # then the tape has a tensor on it
+            if (storage := reference()) is None or _compat.tensors_on(storage) <= own:
                 self.call.results[index].died = last_use[index]
 
 

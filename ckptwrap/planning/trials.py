@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from ckptwrap import _compat, chunked, patching
 from ckptwrap.blocks import Selector, find_blocks, is_callable
@@ -47,13 +49,18 @@ class Trials:
     def __init__(self, model: nn.Module, step: Step, selector: Selector | None) -> None:
         self.model, self._sandbox = model, Sandbox(model, step)
         self.parts, self.blocks = named_parts(model), blocks_to_plan(model, selector)
-        self.device, self.ranks = device_of(model), Ranks(model)
+        self.device = device_of(model)
+        self.ranks = Ranks(model, self.device)
+        self._is_cold = self.device.type != "cpu"
         self.copy_inputs = False
         self.on_step: Callable[[], object] = lambda: None
         self._rebuilds_buckets = False
 
     def trace(self, heads: tuple[str, ...] = ()) -> tuple[Trace, chunked.Report]:
         """With every block checkpointed and these heads chunked."""
+        if self._is_cold:  # an accelerator's first step allocates workspaces and tries out kernels
+            self._is_cold = False
+            self.trace(heads)
         while True:
             meter = meter_for(self.device)
             tracer = Tracer(self.model, meter, self.device)
@@ -98,21 +105,37 @@ class Trials:
         with ExitStack() as stack:
             stack.enter_context(patching.attached((part, behaviours.get(id(part))) for part in self.model.modules()))
             stack.enter_context(enable_checkpointing())
-            own: set[int] = set()
-            if is_distributed():  # a reducer needs real gradients
-                stack.enter_context(self._sandbox.gradients_set_aside(allocated=True))
-                own = set(map(id, self.model.parameters()))
+            # A reducer needs real gradients. Without one they are dropped as they arrive, which takes no memory.
+            stack.enter_context(self._sandbox.gradients_set_aside(allocated=is_distributed()))
+            if not is_distributed():
+                weights = (p for p in self.model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
+                with torch.enable_grad():
+                    stack.enter_context(gradients_discarded([get_gradient_edge(weight).node for weight in weights]))
             stack.enter_context(self._sandbox.trial())
             if gc.isenabled():  # it would free other steps' tensors during this one, at no fixed moment
                 gc.disable()
                 stack.callback(gc.enable)
             stack.enter_context(meter.running())
-            with around_forward:
-                loss = loss_of(self._sandbox.forward())
+            try:
+                with around_forward:
+                    loss = loss_of(self._sandbox.forward())
+            except StopIteration as error:
+                raise ValueError(
+                    "step runs several times and must use the same batch, but its data ran out."
+                ) from error
             leaves = leaves_of(loss)
-            if own:
+            if is_distributed():
                 leaves = [node for node in leaves if not isinstance(node.variable, nn.Parameter)]
             with gradients_discarded(leaves):
-                loss.backward()
+                _backward(loss)
             del loss, leaves
         self.on_step()
+
+
+def _backward(loss: torch.Tensor) -> None:
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        if "backward through the graph a second time" not in str(error):
+            raise
+        raise ValueError("step must build its whole graph anew and return the loss, and not call backward.") from error

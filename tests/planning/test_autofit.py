@@ -1,3 +1,4 @@
+import collections
 import copy
 import pickle
 import random
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch import nn
 from torch.testing import assert_close
 
 import ckptwrap
@@ -164,3 +166,34 @@ def test_the_trainer_gets_the_same_losses_and_resumes(tmp_path, lora, options):
     assert sum(seen) > 1
     resumed = ckptwrap.autofit(llama(lora), 0.5)
     assert train(resumed, tmp_path / "again", str(tmp_path / "ours" / "checkpoint-3"), **options) == expected
+
+
+class TakesAMapping(Net):
+    def forward(self, batch):
+        return super().forward(batch["tokens"]), self.embed.weight.square().mean()
+
+
+def test_a_batch_in_a_mapping_and_an_auxiliary_loss_beside_the_logits():
+    model = TakesAMapping(classes=512)
+
+    def step(length=128):
+        tokens = torch.zeros(2, length, dtype=torch.long)
+        logits, auxiliary = model(collections.UserDict(tokens=tokens))
+        return F.cross_entropy(logits.flatten(0, 1), tokens.flatten()) + auxiliary
+
+    budget = int(0.65 * peak(model, step))
+    ckptwrap.autofit(model, budget)
+    assert max(peak(model, lambda n=n: step(n)) for n in (16, 16, 128, 128)) <= budget
+
+
+def test_a_loop_that_bypasses_the_model_gets_one_warning():
+    model = ckptwrap.autofit(Net(), "100 MB")
+    with pytest.warns(UserWarning, match="module that your loop calls") as caught:
+        nn.Sequential(*model.blocks)(torch.randn(2, 8, 32)).sum().backward()
+    assert len(caught) == 1
+
+
+def test_data_parallel_replicas_are_refused():
+    replica = ckptwrap.autofit(Net(), "100 MB")._replicate_for_data_parallel()
+    with pytest.raises(ckptwrap.CheckpointError, match="DataParallel"):
+        replica(torch.zeros(1, 4, dtype=torch.long))

@@ -1,5 +1,7 @@
 import copy
+import functools
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -279,3 +281,48 @@ def test_progress_is_shown(capsys):
     model = Net(depth=2)
     ckptwrap.fit(model, step_for(model), 0.9)
     assert "planning" in capsys.readouterr().err
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def test_blocks_of_operators_that_cannot_be_repeated_are_replayed_whole():
+    model, x = nn.Sequential(*(Recurrent(16, 16) for _ in range(4))), torch.randn(32, 4, 16)
+    budget = int(0.7 * peak(model, lambda: model(x).sum()))
+    fit(model, lambda: model(x).sum(), budget, blocks=Recurrent)
+    assert peak(model, lambda: model(x).sum()) <= budget
+
+
+def test_blocks_that_the_traced_step_skipped_are_allowed_for():
+    model, x = Net(), torch.randn(2, 128, 32, requires_grad=True)
+
+    def step(count=4):
+        return nn.Sequential(*model.blocks[:count])(x).sum()
+
+    budget = int(1.05 * peak(model, step))
+    assert "2 blocks did not run" in str(fit(model, step, budget))
+    assert peak(model, lambda: step(6)) <= 1.5 * budget
+    assert wrapped_names(model)[-2:] == ["blocks.4", "blocks.5"]
+
+
+@pytest.mark.parametrize("habit", ["zeroes gradients", "reentrant checkpoint", "calls backward"])
+def test_gradients_survive_a_step_that_touches_them(habit):
+    model, x = Net(depth=3), torch.randn(2, 128, 32, requires_grad=True)
+    model.head.bias.grad = kept = torch.ones(16)
+
+    def step():
+        if habit == "zeroes gradients":
+            model.zero_grad()
+        hidden = nn.Sequential(*model.blocks)(x)
+        reentrant = functools.partial(torch.utils.checkpoint.checkpoint, model.head, use_reentrant=True)
+        loss = (reentrant if habit == "reentrant checkpoint" else model.head)(hidden).square().sum()
+        if habit == "calls backward":
+            loss.backward()
+        return {"loss": loss}
+
+    with pytest.raises(ValueError, match="not call backward") if habit == "calls backward" else nullcontext():
+        fit(model, step, 0.8)
+    assert [name for name, weight in model.named_parameters() if weight.grad is not None] == ["head.bias"]
+    assert model.head.bias.grad is kept and kept.eq(1).all()
