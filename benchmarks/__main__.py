@@ -4,7 +4,7 @@ import argparse
 import json
 import time
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import torch
 
@@ -40,31 +40,37 @@ def measure(bench: Bench, options: argparse.Namespace) -> list[dict]:
             for share in COMPILE_BUDGETS:
                 add(f"torch.compile {share}", name, bench.compiled(share, options.backend), against="torch.compile 1.0")
             continue
+        timed = name == "unwrapped" or options.timed is None or name in options.timed
         try:
-            peer = add(name, "fairscale" if name == "fairscale" else "torch", bench.peer(name))
+            peer = add(name, "fairscale" if name == "fairscale" else "torch", bench.peer(name), timed=timed)
         except RuntimeError as error:
             print(f"{bench.name}: {name} fails: {str(error).splitlines()[0]}")
             continue
         if name in ("unwrapped", "fairscale"):
             continue
         for minimize in options.minimize if name in (HALF, THREE_QUARTERS) else options.minimize[:1]:
+            if minimize == "time" and not timed:
+                continue
             start = time.perf_counter()
             workload, _ = bench.fitted(peer["peak_bytes"], minimize=minimize)
             planning = {"planning_seconds": time.perf_counter() - start, "peer": name}
             add(f"fit ({minimize}) at {name}", f"fit ({minimize})", workload, timed=minimize == "time", **planning)
-    timings = seconds(steps, options.rounds, bench.device) if options.rounds else {}
-    return [row | {"seconds": timings.get(row["name"])} for row in rows]
+    samples = [seconds(steps, 0, bench.device) for _ in range(options.rounds + 1 if options.rounds else 0)]
+    for row in rows:
+        own = [sample[row["name"]] for sample in samples if row["name"] in sample]
+        row |= {"seconds": min(own, default=None), "median_seconds": median(own) if own else None, "samples": own}
+    return rows
 
 
 def report(rows: list[dict]) -> None:
     for row in rows:
-        figures = [added(row, rows, figure) for figure in ("peak_bytes", "seconds", "flops")]
-        slower, replayed = ("" if figure is None else f"{figure:+.1%}" for figure in figures[1:])
+        figures = [added(row, rows, figure) for figure in ("peak_bytes", "seconds", "median_seconds", "flops")]
+        slower, typical, replayed = ("" if figure is None else f"{figure:+.1%}" for figure in figures[1:])
         planning = f"planned in {row['planning_seconds']:.0f} s" if "peer" in row else ""
         step = f"step {row['seconds']:.2f} s" if row["name"] == row["against"] and row["seconds"] else ""
         print(
             f"{row['workload']:13}{row['name']:40}{row['peak_bytes'] / 2**20:7.0f} MiB {1 + figures[0]:6.3f}"
-            f"  time {slower:>7}  FLOPs {replayed:>7}  {planning}{step}",
+            f"  time {slower:>7} (median {typical:>7})  FLOPs {replayed:>7}  {planning}{step}",
             flush=True,
         )
 
@@ -73,6 +79,7 @@ def summarise(rows: list[dict]) -> None:
     by_name = {(row["workload"], row["name"]): row for row in rows}
     for family, peer, figure in (
         ("time", HALF, "seconds"),
+        ("time", HALF, "median_seconds"),
         ("flops", HALF, "flops"),
         ("flops", THREE_QUARTERS, "flops"),
     ):
@@ -89,6 +96,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, help="of timing; 0 measures only peaks and FLOPs")
     parser.add_argument("--peers", nargs="+", default=[*list(peers.PEERS)[1:], "fairscale", "torch.compile"])
+    parser.add_argument("--timed", nargs="+", help="the torch peers that are also timed; by default all")
     parser.add_argument("--minimize", nargs="+", default=["time", "flops"], choices=["time", "flops"])
     parser.add_argument("--backend", help="of torch.compile: inductor, or aot_eager with --quick")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="gets .json and .png added")

@@ -13,6 +13,7 @@ from benchmarks import peers, workloads, yardstick
 
 
 def seconds(steps: dict[str, yardstick.Step], rounds: int, device: str) -> dict[str, float]:
+    """The best of `rounds` + 1 interleaved steps."""
     if device == "cpu":
         return yardstick.seconds(steps, rounds)
     return yardstick.seconds({name: functools.partial(_synchronised, step) for name, step in steps.items()}, rounds)

@@ -120,9 +120,7 @@ class Trials:
                 with around_forward:
                     loss = loss_of(self._sandbox.forward())
             except StopIteration as error:
-                raise ValueError(
-                    "step runs several times and must use the same batch, but its data ran out."
-                ) from error
+                raise ValueError("step runs several times and must reuse one batch, but its data ran out.") from error
             leaves = leaves_of(loss)
             if is_distributed():
                 leaves = [node for node in leaves if not isinstance(node.variable, nn.Parameter)]
