@@ -85,7 +85,10 @@ def summarise(rows: list[dict]) -> None:
     ):
         ours = [row for row in rows if row["name"] == f"fit ({family}) at {peer}" and row["workload"] != "resnet50"]
         pairs = [(added(row, rows, figure), added(by_name[row["workload"], peer], rows, figure)) for row in ours]
-        if ratios := [own / theirs for own, theirs in pairs if own is not None and theirs]:
+        pairs = [(own, theirs) for own, theirs in pairs if own is not None and theirs is not None]
+        if any(theirs <= 0 for _, theirs in pairs):
+            print(f"added {figure} over that of '{peer}': lost in noise; use more rounds or deeper models")
+        elif ratios := [own / theirs for own, theirs in pairs]:
             print(f"added {figure} over that of '{peer}', mean of {len(ratios)} transformers: {mean(ratios):.2f}")
 
 
