@@ -129,17 +129,20 @@ def loss_of(result: Any) -> Tensor:
     return loss
 
 
+def nodes_behind(tensors: list[Tensor]) -> dict[Any, None]:
+    """Every autograd node that these tensors depend on, in an order that is the same on every run."""
+    seen: dict[Any, None] = {}
+    pending = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = None
+            pending += [following for following, _ in node.next_functions]
+    return seen
+
+
 def leaves_of(loss: Tensor) -> list[Any]:
     """The nodes that would accumulate into a `.grad`."""
-    seen, pending, leaves = set(), [loss.grad_fn], []
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.append(node)
-    return leaves
+    return [node for node in nodes_behind([loss]) if hasattr(node, "variable")]
 
 
 @contextmanager

@@ -4,7 +4,6 @@ An operator is named by the submodule that calls it and its turn there, `mlp.up_
 results by a suffix, `norm:native_layer_norm#0.1`. No shape is involved, so a name outlives a change of batch size.
 """
 
-import difflib
 import fnmatch
 import functools
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from ckptwrap import _compat
+from ckptwrap.blocks import suggest
 
 KINDS = ("attention", "matmul", "convolution", "random")
 
@@ -37,10 +37,9 @@ def normalise(keep: str | Iterable[str], module: nn.Module) -> frozenset[str]:
             raise TypeError(f"keep takes a string or a collection of strings, not {type(entry).__name__}.")
         path = entry.partition(":")[0]
         if entry not in KINDS and not fnmatch.filter(paths, path):
-            close = difflib.get_close_matches(path, [*KINDS, *paths])
             raise ValueError(
                 f"keep={entry!r} is neither one of {', '.join(KINDS)} nor names a submodule of "
-                f"{type(module).__name__}." + (f" Did you mean {' or '.join(map(repr, close))}?" if close else "")
+                f"{type(module).__name__}." + suggest(path, [*KINDS, *paths])
             )
     return frozenset(entries)
 

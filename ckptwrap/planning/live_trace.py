@@ -11,6 +11,7 @@ from ckptwrap import _compat
 from ckptwrap.planning.meter import meter_for
 from ckptwrap.planning.trace import Trace
 from ckptwrap.planning.tracing import Tracer
+from ckptwrap.sandbox import nodes_behind
 
 # A loss outside the model cannot be watched. A cross-entropy holds this many fp32 copies of the outputs at once.
 _LOSS_COPIES = 3
@@ -41,12 +42,12 @@ class LiveTrace:
             self.close()
             raise
         outputs = [tensor for tensor in leaves_in(result) if isinstance(tensor, Tensor) and tensor.grad_fn is not None]
-        in_losses = _nodes_behind([tensor for tensor in outputs if tensor.numel() == 1])
+        in_losses = nodes_behind([tensor for tensor in outputs if tensor.numel() == 1])
         largest = max(outputs, key=Tensor.numel, default=None)
         # An auxiliary loss beside the logits does not mean that the main one is inside the model.
         if largest is not None and largest.grad_fn not in in_losses:
             self._loss_bytes = _LOSS_COPIES * 4 * largest.numel()
-        for node in _nodes_behind(outputs):
+        for node in nodes_behind(outputs):
             self._watch(node)
         return result
 
@@ -80,15 +81,6 @@ class LiveTrace:
         self._done, self.tracer.is_open = None, False
         while self._hooks:
             self._hooks.pop().remove()
-
-
-def _nodes_behind(tensors: list[Tensor]) -> set:
-    seen, pending = set(), [tensor.grad_fn for tensor in tensors]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return seen
 
 
 def leaves_in(value: Any, depth: int = 4) -> Iterator[Any]:
