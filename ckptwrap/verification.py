@@ -13,11 +13,16 @@ from ckptwrap import _compat, patching
 from ckptwrap.blocks import require_module
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing
 from ckptwrap.errors import CheckpointError
-from ckptwrap.sandbox import Sandbox, Step, leaves_of, loss_of
+from ckptwrap.sandbox import Sandbox, Step, is_distributed, leaves_of, loss_of
 
 # With a chunked loss the order of sums changes. Allowed difference as a share of the norm, by precision.
 _TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _FULL_PRECISION_TOLERANCE = 1e-5
+
+_UNREPEATABLE = (
+    ", but two steps without it differ too. Use the same batch and outside state each time, and on a GPU call "
+    "torch.use_deterministic_algorithms(True)"
+)
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,21 @@ def verify(model: nn.Module, step: Step) -> Verification:
     # A gradient that cancels to nearly nothing, such as a key's bias, is all rounding.
     norms = [_norm(value) for what, value in expected.items() if what.startswith("gradient") and not exact]
     slack = tolerance * 1e-3 * max(norms, default=0.0)
+    difference = _first_difference(found, expected, tolerance, slack)
+    if difference is not None and not is_distributed():  # a step on one rank alone would hang
+        del found
+        with disable_checkpointing():
+            again, _ = _observe(model, sandbox, exact)
+        if _first_difference(again, expected, tolerance, slack) is not None:
+            difference += _UNREPEATABLE
+    return Verification(difference, len(expected), exact)
+
+
+def _first_difference(found: dict[str, Any], expected: dict[str, Any], tolerance: float, slack: float) -> str | None:
     for what in {**expected, **found}:
         if (how := _difference(found.get(what), expected.get(what), tolerance, slack)) is not None:
-            return Verification(f"{what} {how}", len(expected), exact)
-    return Verification(None, len(expected), exact)
+            return f"{what} {how}"
+    return None
 
 
 def _observe(model: nn.Module, sandbox: Sandbox, exact: bool) -> tuple[dict[str, Any], set[torch.dtype]]:

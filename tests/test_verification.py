@@ -1,5 +1,7 @@
 """`verify` reports the first difference, and leaves the model as it was."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -43,7 +45,7 @@ def test_it_names_what_differs(report):
     model = checkpoint_wrapper(Custom(body, {"seen": torch.zeros(1)}))
     x = batch(model)
     result = verify(model, lambda: model(x)["main"].sum())
-    assert not result and report in str(result)
+    assert not result and report in str(result) and "differ too" not in str(result)
 
 
 def test_a_chunked_loss_need_only_agree_to_rounding():
@@ -57,3 +59,10 @@ def test_a_chunked_loss_need_only_agree_to_rounding():
 def test_a_step_must_return_its_loss():
     with pytest.raises(TypeError, match="must return the loss"):
         verify(block(), lambda: None)
+
+
+def test_a_step_that_does_not_repeat_itself_is_named_as_the_cause():
+    model = checkpoint_wrapper(block())
+    x, turns = batch(model), itertools.count(1)
+    result = verify(model, lambda: model(x).sum() * next(turns))
+    assert not result and "two steps without it differ too" in str(result)
