@@ -8,6 +8,7 @@ from statistics import mean, median
 
 import torch
 
+import ckptwrap
 from benchmarks import peers, workloads, yardstick
 from benchmarks.figures import added, draw
 from benchmarks.rivals import Bench, restart_with_steady_malloc, seconds
@@ -51,9 +52,15 @@ def measure(bench: Bench, options: argparse.Namespace) -> list[dict]:
         for minimize in options.minimize if name in (HALF, THREE_QUARTERS) else options.minimize[:1]:
             if minimize == "time" and not timed:
                 continue
-            start = time.perf_counter()
-            workload, _ = bench.fitted(peer["peak_bytes"], minimize=minimize)
-            planning = {"planning_seconds": time.perf_counter() - start, "peer": name}
+            workload, start = bench.fresh(), time.perf_counter()
+            try:
+                plan = ckptwrap.fit(
+                    workload.model, workload.step, peer["peak_bytes"], minimize=minimize, progress=False
+                )
+            except ckptwrap.BudgetError as error:
+                print(f"{bench.name}: fit fails at the peak of {name}: {error}")
+                continue
+            planning = {"planning_seconds": time.perf_counter() - start, "peer": name, "predicted": plan.slowdown}
             add(f"fit ({minimize}) at {name}", f"fit ({minimize})", workload, timed=minimize == "time", **planning)
     samples = [seconds(steps, 0, bench.device) for _ in range(options.rounds + 1 if options.rounds else 0)]
     for row in rows:
@@ -66,8 +73,8 @@ def report(rows: list[dict]) -> None:
     for row in rows:
         figures = [added(row, rows, figure) for figure in ("peak_bytes", "seconds", "median_seconds", "flops")]
         slower, typical, replayed = ("" if figure is None else f"{figure:+.1%}" for figure in figures[1:])
-        planning = f"planned in {row['planning_seconds']:.0f} s" if "peer" in row else ""
-        step = f"step {row['seconds']:.2f} s" if row["name"] == row["against"] and row["seconds"] else ""
+        planning = f"planned in {row['planning_seconds']:.1f} s" if "peer" in row else ""
+        step = f"step {row['seconds']:.3g} s" if row["name"] == row["against"] and row["seconds"] else ""
         print(
             f"{row['workload']:13}{row['name']:40}{row['peak_bytes'] / 2**20:7.0f} MiB {1 + figures[0]:6.3f}"
             f"  time {slower:>7} (median {typical:>7})  FLOPs {replayed:>7}  {planning}{step}",
@@ -97,6 +104,8 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"NAME or NAME:DEPTH, of {', '.join(workloads.WORKLOADS)}")
     parser.add_argument("--quick", action="store_true", help="fewer and shallower workloads: about ten minutes")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies every batch")
+    parser.add_argument("--bf16", action="store_true", help="run under autocast")
     parser.add_argument("--rounds", type=int, help="of timing; 0 measures only peaks and FLOPs")
     parser.add_argument("--peers", nargs="+", default=[*list(peers.PEERS)[1:], "fairscale", "torch.compile"])
     parser.add_argument("--timed", nargs="+", help="the torch peers that are also timed; by default all")
@@ -111,7 +120,8 @@ def main() -> None:
     options.output.parent.mkdir(parents=True, exist_ok=True)
     rows: list[dict] = []
     for name, _, depth in (choice.partition(":") for choice in chosen):
-        report(measured := measure(Bench(name, int(depth) if depth else None, options.device), options))
+        bench = Bench(name, int(depth) if depth else None, options.device, options.scale, options.bf16)
+        report(measured := measure(bench, options))
         rows += measured
         options.output.with_suffix(".json").write_text(json.dumps(rows, indent=1))
     summarise(rows)

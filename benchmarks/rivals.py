@@ -31,13 +31,17 @@ class Bench:
     name: str
     depth: int | None
     device: str = "cpu"
+    scale: int = 1
+    bf16: bool = False
 
     def __post_init__(self) -> None:
         self._weights: list[nn.Parameter] | None = None
 
     def fresh(self) -> workloads.Workload:
         with torch.device(self.device):
-            workload = workloads.build(self.name, self.depth)
+            workload = workloads.build(self.name, self.depth, self.scale)
+        if self.bf16:
+            workload = workload._replace(step=torch.autocast(self.device, torch.bfloat16)(workload.step))
         self._weights = self._weights or list(workload.model.parameters())
         for own, shared in zip(workload.model.parameters(), self._weights):
             own.data = shared.data
