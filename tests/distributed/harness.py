@@ -27,6 +27,11 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def on_gpus():
+    return torch.cuda.is_available()
+
+
+def over_nccl():
+    """NCCL refuses two ranks on one GPU, so there they share it through gloo."""
     return torch.cuda.device_count() >= 2 and dist.is_nccl_available()
 
 
@@ -35,7 +40,7 @@ def rank():
 
 
 def device():
-    return torch.device("cuda", rank()) if on_gpus() else torch.device("cpu")
+    return torch.device("cuda", rank() % torch.cuda.device_count()) if on_gpus() else torch.device("cpu")
 
 
 class RankFailed(AssertionError):
@@ -101,11 +106,11 @@ def _serve(index, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
     if on_gpus():
-        torch.cuda.set_device(index)
-    else:
+        torch.cuda.set_device(index % torch.cuda.device_count())
+    if not over_nccl():
         os.environ["ENABLE_NCCL_BASE_COLLECTIVES"] = "0"  # fairscale reads it on import
     dist.init_process_group(
-        "nccl" if on_gpus() else "gloo",
+        "nccl" if over_nccl() else "gloo",
         store=dist.FileStore(os.path.join(folder, "store"), 2),
         rank=index,
         world_size=2,

@@ -110,9 +110,10 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_fit_holds_a_budget_exactly(model_type):
+def test_fit_holds_a_budget_exactly(model_type, device):
     head, options, make_batch, block_class = ARCHITECTURES[model_type]
-    model, batch = head.from_config(hf.AutoConfig.for_model(model_type, **options)).train(), make_batch()
+    model = head.from_config(hf.AutoConfig.for_model(model_type, **options)).train().to(device)
+    batch = {name: tensor.to(device) for name, tensor in make_batch().items()}
 
     def step():
         return model(**batch).loss

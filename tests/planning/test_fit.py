@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import ckptwrap
 from benchmarks import peers, yardstick
+from ckptwrap import _compat
 from tests.planning.models import Block, Net, assert_exact, fit, floor_of, outcome, peak, step_for, wrapped_names
 
 
@@ -28,8 +29,8 @@ def test_every_budget_from_the_floor_up_is_held(device, minimize):
 
 
 @pytest.mark.parametrize("budget", [1.0, "auto", "100 MB", None])
-def test_nothing_is_wrapped_if_the_unwrapped_step_fits(budget):
-    model = Net()
+def test_nothing_is_wrapped_if_the_unwrapped_step_fits(budget, device):
+    model = Net().to(device)
     unwrapped = peak(model, step_for(model))
     ckptwrap.apply_checkpointing(model)
     plan = fit(model, step_for(model), budget or unwrapped)
@@ -43,15 +44,15 @@ def test_a_share_is_of_the_unwrapped_peak():
 
 
 @pytest.mark.parametrize("peer", [name for name in peers.PEERS if name != "unwrapped"])
-def test_replays_no_more_than_a_peer_at_its_peak(peer):
-    model, rival = Net(), Net()
+def test_replays_no_more_than_a_peer_at_its_peak(peer, device):
+    model, rival = Net().to(device), Net().to(device)
     peers.PEERS[peer](list(rival.blocks))
     fit(model, step_for(model), peak(rival, step_for(rival)), minimize="flops")
     assert yardstick.flops(step_for(model)) <= yardstick.flops(step_for(rival))
 
 
-def test_flops_plans_are_repeatable_and_their_flops_are_true():
-    model = Net()
+def test_flops_plans_are_repeatable_and_their_flops_are_true(device):
+    model = Net().to(device)
     step = step_for(model)
     plain = yardstick.flops(step)
     plan = fit(model, step, 0.35, minimize="flops")
@@ -75,8 +76,8 @@ def test_chains_reach_below_every_block_wrapped():
     assert_exact(model, lambda m: lambda: m(x).sum())
 
 
-def test_offload_lowers_the_floor(tmp_path):
-    model = Net(depth=16)
+def test_offload_lowers_the_floor(tmp_path, device):
+    model = Net(depth=16).to(device)
     step = step_for(model, batch=4)
     floor = floor_of(model, step, offload=tmp_path)
     assert floor < 0.9 * floor_of(model, step)
@@ -155,12 +156,12 @@ def test_the_model_is_left_as_it_was(failure):
     assert bool(wrapped_names(model)) == (failure is None)
 
 
-def test_another_size_or_branch_stays_exact():
+def test_another_size_or_branch_stays_exact(device):
     class Branching(Block):
         def forward(self, x):
             return super().forward(x if x.shape[1] > 64 else self.out(x).relu_())
 
-    model = Net(block=Branching)
+    model = Net(block=Branching).to(device)
     fit(model, step_for(model), 0.5)
     assert_exact(model, lambda m: step_for(m, length=17, batch=3))
 
@@ -209,10 +210,14 @@ class Doubling(nn.Module):
         return self.mlp(x * 2)
 
 
-class WritesWithNumpy(Doubling):
+class WritesUnseen(Doubling):
     def forward(self, x):
         hidden = self.mlp[0](x)
-        hidden.detach().numpy()[:] *= 0.5
+        if hidden.is_cpu:
+            hidden.detach().numpy()[:] *= 0.5
+        else:
+            with _compat.no_dispatch_modes():  # as unseen as a Triton kernel's write
+                hidden.data.mul_(0.5)
         return self.mlp[1:](hidden)
 
 
@@ -222,14 +227,14 @@ LAYOUTS = {
     "flat": (lambda: nn.Sequential(*(f() for _ in range(16) for f in (lambda: nn.Linear(32, 32), nn.GELU))), (512, 32)),
     "no blocks": (lambda: Block(), (8, 128, 32)),
     "input changed in place": (lambda: AddsInPlace(block=Doubling), (2, 128, 32)),
-    "hidden write": (lambda: nn.Sequential(*(WritesWithNumpy(32) for _ in range(6))), (256, 32)),
+    "hidden write": (lambda: nn.Sequential(*(WritesUnseen(32) for _ in range(6))), (256, 32)),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_other_layouts(layout):
+def test_other_layouts(layout, device):
     build, shape = LAYOUTS[layout]
-    model, x = build(), torch.randn(shape)
+    model, x = build().to(device), torch.randn(shape, device=device)
 
     def make_step(m):
         return lambda: m(x).square().mean()
@@ -246,11 +251,11 @@ def test_blocks_can_be_named():
     assert [block.name for block in plan.blocks] == [f"blocks.{index}.mlp" for index in range(6)]
 
 
-def test_autocast_stays_exact():
+def test_autocast_stays_exact(device):
     def make_step(m):
-        return torch.autocast("cpu", torch.bfloat16)(step_for(m, length=64))
+        return torch.autocast(device.type, torch.bfloat16)(step_for(m, length=64))
 
-    model = Net()
+    model = Net().to(device)
     plan = fit(model, make_step(model), 0.5)
     assert peak(model, make_step(model)) <= plan.budget_bytes
     assert_exact(model, make_step)
@@ -288,8 +293,8 @@ class Recurrent(nn.LSTM):
         return super().forward(x)[0]
 
 
-def test_blocks_of_operators_that_cannot_be_repeated_are_replayed_whole():
-    model, x = nn.Sequential(*(Recurrent(16, 16) for _ in range(4))), torch.randn(32, 4, 16)
+def test_blocks_of_operators_that_cannot_be_repeated_are_replayed_whole(device):
+    model, x = nn.Sequential(*(Recurrent(16, 16) for _ in range(4))).to(device), torch.randn(32, 4, 16, device=device)
     budget = int(0.7 * peak(model, lambda: model(x).sum()))
     fit(model, lambda: model(x).sum(), budget, blocks=Recurrent)
     assert peak(model, lambda: model(x).sum()) <= budget

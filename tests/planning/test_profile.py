@@ -12,8 +12,8 @@ from tests.planning.models import Net, peak, step_for, wrapped_names
 @pytest.mark.parametrize(
     "wrap", [lambda m: m, ckptwrap.apply_checkpointing, lambda m: ckptwrap.apply_checkpointing(m, keep="matmul")]
 )
-def test_peak_is_the_yardsticks_and_its_owners_add_up(wrap):
-    plain, model = Net(), wrap(Net())
+def test_peak_is_the_yardsticks_and_its_owners_add_up(wrap, device):
+    plain, model = Net().to(device), wrap(Net().to(device))
     wrapped = wrapped_names(model)
     profile = ckptwrap.profile(model, step_for(model))
     assert profile.peak_bytes == pytest.approx(peak(model, step_for(model)), rel=0.002)
