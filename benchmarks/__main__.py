@@ -15,6 +15,7 @@ from benchmarks.rivals import Bench, restart_with_steady_malloc, seconds
 
 QUICK = ("t5_small:2", "vit_base:4")
 HALF, THREE_QUARTERS = "half of the blocks", "three quarters"
+CONTROL = "unwrapped, timed again"  # how far it is from "unwrapped" is the noise
 COMPILE_BUDGETS = (1.0, 0.5, 0.2)
 
 
@@ -38,7 +39,7 @@ def measure(bench: Bench, options: argparse.Namespace) -> list[dict]:
 
     for name in ("unwrapped", *options.peers):
         if name == "torch.compile":
-            for share in COMPILE_BUDGETS:
+            for share in COMPILE_BUDGETS[: 2 if options.quick else None]:
                 add(f"torch.compile {share}", name, bench.compiled(share, options.backend), against="torch.compile 1.0")
             continue
         timed = name == "unwrapped" or options.timed is None or name in options.timed
@@ -62,6 +63,8 @@ def measure(bench: Bench, options: argparse.Namespace) -> list[dict]:
                 continue
             planning = {"planning_seconds": time.perf_counter() - start, "peer": name, "predicted": plan.slowdown}
             add(f"fit ({minimize}) at {name}", f"fit ({minimize})", workload, timed=minimize == "time", **planning)
+    rows.append(rows[0] | {"name": CONTROL, "family": "control"})
+    steps[CONTROL] = steps["unwrapped"]
     samples = [seconds(steps, 0, bench.device) for _ in range(options.rounds + 1 if options.rounds else 0)]
     for row in rows:
         own = [sample[row["name"]] for sample in samples if row["name"] in sample]
