@@ -1,4 +1,4 @@
-"""Every private or version-dependent call into torch, fairscale and the interpreter."""
+"""Every private or version-dependent call into torch, fairscale, transformers and the interpreter."""
 
 import copy
 import copyreg
@@ -88,6 +88,11 @@ def in_transform() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """While torch 2.11 compiles, its public function says yes whether or not this is an export."""
+    return torch.compiler._is_exporting_flag
+
+
 # Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
 never_compiled: Any = torch._disable_dynamo
 
@@ -103,6 +108,12 @@ MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 def _class_runs_apart(cls: type) -> bool:
     compiled = _derives_from(cls, "torch._dynamo.eval_frame", "OptimizedModule")
     return compiled or is_sharding(cls) or issubclass(cls, torch.jit.ScriptModule)
+
+
+def checkpoints_in_call(cls: type) -> bool:
+    """Whether it is a layer of a transformers release, such as 5.17, that checkpoints around `forward`, not in it."""
+    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", nn.Module)
+    return cls.__call__ is layer.__call__ is not nn.Module.__call__
 
 
 def slot_names(cls: type) -> list[str]:
@@ -480,8 +491,8 @@ def parallel_trial(model: nn.Module) -> Iterator[None]:
 def _abandon_step(root: Any) -> None:
     cls: type = type(root)
     if is_fsdp2(cls):
-        if hasattr(root, "reset_iter_state") and root._get_fsdp_state()._is_root:
-            root.reset_iter_state()
+        if root._get_fsdp_state()._is_root:
+            _abandon_fsdp2_step(root)
     elif is_fairscale_fsdp(cls):
         if root._is_root:
             _abandon_fairscale_step(root)
@@ -490,6 +501,20 @@ def _abandon_step(root: Any) -> None:
             sys.modules["torch.distributed.fsdp._runtime_utils"]._post_backward_final_callback(root, root)
     elif root.static_graph:
         root.reducer._reset_state()
+
+
+def _abandon_fsdp2_step(root: Any) -> None:
+    if hasattr(root, "reset_iter_state"):  # torch 2.11 lacks it
+        root.reset_iter_state()
+        return
+    state = root._get_fsdp_state()
+    for group in filter(None, (unit._fsdp_param_group for unit in state._state_ctx.all_states)):
+        for weight in group.fsdp_params:  # with no gradient left, ending the step needs no collective
+            weight.unsharded_accumulated_grad = None
+            if hasattr(weight, "_unsharded_param"):
+                weight._unsharded_param.grad = None
+    state._root_post_backward_final_callback()
+    state._state_ctx.iter_forward_root = None
 
 
 def _abandon_fairscale_step(root: Any) -> None:

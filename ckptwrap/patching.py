@@ -106,6 +106,9 @@ def _subclass(base: Any) -> type:
             return original(self, *args, **kwargs)
         return behaviour.call(self, original, args, kwargs)
 
+    def call_past_own_checkpoint(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (base if behaviour_of(self) is None else nn.Module).__call__(self, *args, **kwargs)
+
     def reduce(self: nn.Module, protocol: int) -> Any:
         build, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
@@ -117,6 +120,8 @@ def _subclass(base: Any) -> type:
     members.update({name: _reattaching(base, name) for name in ("__copy__", "__deepcopy__") if hasattr(base, name)})
     if issubclass(base, fx.GraphModule):
         members["recompile"] = _recompile
+    if _compat.checkpoints_in_call(base):
+        members["__call__"] = call_past_own_checkpoint
     cls = type(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
     # Set afterwards, so that a base's `__init_subclass__` does not decorate it.
     cls.forward = functools.update_wrapper(forward, base.forward, updated=())

@@ -94,7 +94,7 @@ def _count_forward(module: nn.Module, change: int) -> None:
 
 def _hand_to_compiler(function: Callable[..., Any], args: tuple, name: str) -> Any:
     """The compiler cannot trace saved-tensor hooks, but it knows torch's checkpoint."""
-    if contexts.state.disabled or torch.compiler.is_exporting():
+    if contexts.state.disabled or _compat.is_exporting():
         return function(*args)
 
     def body(*inner: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import parametrizations, parametrize
 
-from ckptwrap import checkpoint_wrapper, remove_checkpointing
+from ckptwrap import checkpoint_wrapper, is_checkpointing, remove_checkpointing
 from ckptwrap.engine.world import World
 from tests.oracle import WIDTH, agree, backward, batch, block, counted, every_keep, frozen, train
 
@@ -106,3 +106,21 @@ def test_a_model_pickled_by_the_first_release_loads():
         backward(each(x))
     assert frozen([p.grad for p in model.parameters()]) == frozen([p.grad for p in plain.parameters()])
     assert (replays(model), replays(plain), model[0]._checkpoint_fwd_counter) == (1, 0, 0)
+
+
+def test_a_transformers_layer_that_checkpoints_around_its_call_gives_way(monkeypatch):
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    def around(self, x):
+        return torch.utils.checkpoint.checkpoint(nn.Module.__call__, self, x, use_reentrant=False)
+
+    class Layer(GradientCheckpointingLayer):
+        def forward(self, x):
+            runs.append(is_checkpointing())
+            return x.sin().sin()
+
+    monkeypatch.setattr(GradientCheckpointingLayer, "__call__", around)
+    runs, layer, x = [], checkpoint_wrapper(Layer()), torch.ones(3, requires_grad=True)
+    layer(x).sum().backward()
+    remove_checkpointing(layer)(x).sum().backward()
+    assert runs == [True, True, False, False]

@@ -29,6 +29,18 @@ def test_a_full_graph_is_exact_and_still_recomputed(device):
     assert flops[1] == flops[0] + 2 * 5 * WIDTH * WIDTH
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_is_that_of_the_unwrapped_model(strict):
+    def operators():
+        graph = torch.export.export(model, (batch(model),), strict=strict).graph
+        return [node.target for node in graph.nodes if node.op == "call_function"]
+
+    model = nn.Sequential(block())
+    expected = operators()
+    checkpoint_wrapper(model[0])
+    assert operators() == expected
+
+
 def test_a_graph_break_inside_the_block_updates_buffers_once(device):
     def body(self, x):
         hidden = self.norm(self.first(x))

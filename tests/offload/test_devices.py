@@ -38,7 +38,7 @@ class FarDevice(TorchDispatchMode):
         out = op(*tree_map_only(Far, lambda tensor: tensor.held, args), **kwargs)
         if was_far and not far:
             self.bytes_out += out.nbytes
-        if torch.Tag.inplace in op.tags:
+        if op.overloadpacket.__name__.endswith("_"):
             return args[0]
         return tree_map_only(torch.Tensor, Far, out) if far else out
 
