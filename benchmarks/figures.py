@@ -1,8 +1,11 @@
-"""The benchmark's rows as shares of their baselines, and as a plot."""
+"""The benchmark's rows as shares of their baselines, in a table and as a plot."""
 
 from pathlib import Path
+from statistics import mean
 
 from matplotlib.figure import Figure
+
+from benchmarks.peers import HALF, THREE_QUARTERS
 
 STYLES = {
     "fit (time)": {"color": "#1f77b4", "marker": "o", "linestyle": "-"},
@@ -15,8 +18,42 @@ STYLES = {
 
 def added(row: dict, rows: list[dict], figure: str) -> float | None:
     """As a share of the baseline's."""
-    base = next(other for other in rows if (other["workload"], other["name"]) == (row["workload"], row["against"]))
-    return None if row[figure] is None or base[figure] is None else row[figure] / base[figure] - 1
+    base = _row(rows, row["workload"], row["against"])
+    return None if row.get(figure) is None or base.get(figure) is None else row[figure] / base[figure] - 1
+
+
+def _row(rows: list[dict], workload: str, name: str) -> dict:
+    return next(row for row in rows if (row["workload"], row["name"]) == (workload, name))
+
+
+def report(rows: list[dict]) -> None:
+    for row in rows:
+        peak, *costs = (added(row, rows, figure) for figure in ("peak_bytes", "slowdown", "flops"))
+        slower, replayed = ("" if cost is None else f"{cost:+.1%}" for cost in costs)
+        note = f"step {row['seconds']:.3g} s" if "seconds" in row else ""
+        if "peer" in row:
+            note = f"predicted {row['predicted'] - 1:+.1%}, planned in {row['planning_seconds']:.1f} s"
+            note += ", OVER BUDGET" * (row["peak_bytes"] > _row(rows, row["workload"], row["peer"])["peak_bytes"])
+        print(
+            f"{row['workload']:13}{row['name']:38}{row['peak_bytes'] / 2**20:6.0f} MiB {1 + peak:6.3f}"
+            f"  time {slower:>7}  FLOPs {replayed:>7}  {note}",
+            flush=True,
+        )
+
+
+def summarise(rows: list[dict]) -> None:
+    for minimize, peer, figure in (
+        ("time", HALF, "slowdown"),
+        ("flops", HALF, "flops"),
+        ("flops", THREE_QUARTERS, "flops"),
+    ):
+        ours = [row for row in rows if row["name"] == f"fit ({minimize}) at {peer}" and row["workload"] != "resnet50"]
+        pairs = [(added(row, rows, figure), added(_row(rows, row["workload"], peer), rows, figure)) for row in ours]
+        pairs = [(own, theirs) for own, theirs in pairs if own is not None and theirs is not None]
+        if any(theirs <= 0 for _, theirs in pairs):
+            print(f"added {minimize} over that of '{peer}': lost in noise; use more rounds or deeper models")
+        elif ratios := [own / theirs for own, theirs in pairs]:
+            print(f"added {minimize} over that of '{peer}', mean of {len(ratios)} transformers: {mean(ratios):.2f}")
 
 
 def draw(rows: list[dict], path: Path) -> None:
@@ -26,7 +63,7 @@ def draw(rows: list[dict], path: Path) -> None:
     for column, (name, depth) in enumerate(names):
         grid[0, column].set_title(name + (f", depth {depth}" if depth else ""), fontsize=10)
         grid[1, column].set_xlabel("peak / unwrapped")
-        for axes, measure in zip(grid[:, column], ("seconds", "flops")):
+        for axes, measure in zip(grid[:, column], ("slowdown", "flops")):
             for family, style in STYLES.items():
                 own = [row for row in rows if (row["workload"], row["family"]) == (name, family)]
                 shares = [(added(row, rows, "peak_bytes"), added(row, rows, measure)) for row in own]

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import ckptwrap
-from benchmarks.rivals import Bench, restart_with_steady_malloc, seconds
+from benchmarks.rivals import Bench, restart_with_steady_malloc
+from benchmarks.timing import seconds
 
 
 def blocks(count: int, width: int) -> nn.Sequential:
@@ -52,7 +53,8 @@ def time_on_gpu(width: int = 4096) -> None:
     from fairscale.nn.checkpoint import checkpoint_wrapper
 
     x = torch.randn(16384, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    plain, ours, fairscale = (blocks(8, width).to(x) for _ in range(3))
+    with torch.device("cuda"):
+        plain, ours, fairscale = (blocks(8, width).to(x) for _ in range(3))
     ckptwrap.apply_checkpointing(plain)
     ckptwrap.apply_checkpointing(ours, offload_to_cpu=True)
     for block in fairscale:

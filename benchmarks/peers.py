@@ -52,10 +52,11 @@ def selective(blocks: Sequence[nn.Module], every: int = 1) -> None:
         _patch(block, context_fn=contexts)
 
 
+HALF, THREE_QUARTERS = "half of the blocks", "three quarters"
 PEERS: dict[str, Callable[[Sequence[nn.Module]], None]] = {
     "unwrapped": lambda blocks: None,
-    "half of the blocks": functools.partial(whole_blocks, share=0.5),
-    "three quarters": functools.partial(whole_blocks, share=0.75),
+    HALF: functools.partial(whole_blocks, share=0.5),
+    THREE_QUARTERS: functools.partial(whole_blocks, share=0.75),
     "all blocks": whole_blocks,
     "selective": selective,
     "selective, every other": functools.partial(selective, every=2),

@@ -9,21 +9,7 @@ import torch
 from torch import nn
 
 import ckptwrap
-from benchmarks import peers, workloads, yardstick
-
-
-def seconds(steps: dict[str, yardstick.Step], rounds: int, device: str) -> dict[str, float]:
-    """The best of `rounds` + 1 interleaved steps."""
-    if device == "cpu":
-        return yardstick.seconds(steps, rounds)
-    return yardstick.seconds({name: functools.partial(_synchronised, step) for name, step in steps.items()}, rounds)
-
-
-def _synchronised(step: yardstick.Step) -> torch.Tensor:
-    """Runs the whole step and waits for the GPU, leaving the yardstick an empty backward."""
-    step().backward()
-    torch.cuda.synchronize()
-    return torch.zeros((), device="cpu", requires_grad=True)
+from benchmarks import peers, workloads
 
 
 @dataclass
