@@ -4,6 +4,7 @@ import copy
 import copyreg
 import ctypes
 import functools
+import math
 import operator
 import random
 import sys
@@ -56,6 +57,11 @@ no_autocast = _C._DisableAutocast
 backward_id = _C._current_graph_task_id  # -1 outside backward
 backward_retains_graph = _C._autograd._get_current_graph_task_keep_graph
 current_node = _C._current_autograd_node
+
+
+def node_unpacks_once() -> bool:
+    """Whether backward is in one of torch's own nodes. A custom Function may ask for its saved tensors again."""
+    return not isinstance(current_node(), torch.autograd.function.BackwardCFunction)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -519,7 +525,8 @@ def _abandon_fsdp2_step(root: Any) -> None:
 
 def _abandon_fairscale_step(root: Any) -> None:
     if root._reducer is not None:
-        root._reducer.flush()
+        with torch.cuda.stream(root._streams["post_backward"]):
+            root._reducer.flush()
         root._reducer.teardown()
     root._post_backward_callback_queued = False
     root._output_pre_backward_hook_registered.clear()
@@ -646,6 +653,16 @@ def finish_allocation_log() -> list[int | None]:
     ]
 
 
+def take_allocator_stats(device: torch.device) -> dict[str, Any]:
+    """An accelerator's figures, whose peaks then start anew. The public function is slow: it sorts them."""
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    if not _C._accelerator_isAllocatorInitialized():
+        torch.empty(1, device=device)
+    stats = _C._accelerator_getDeviceStats(index)
+    _C._accelerator_resetPeakStats(index)
+    return stats
+
+
 def tensors_on(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
@@ -673,10 +690,15 @@ def flops_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     from torch.utils import flop_counter
 
     packet = getattr(func, "overloadpacket", None)
-    if packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:  # torch has no formula for it
-        return int(flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3])))
+    name = getattr(packet, "__name__", "")
+    if name.startswith("_scaled_dot_product") and "backward" not in name and not args[0].is_nested:
+        query, key, value = args[:3]  # torch has no formula for the CPU's, and 2.11 refuses grouped heads
+        return int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1]))
     formula = flop_counter.flop_registry.get(packet)
-    return 0 if formula is None else int(formula(*args, **kwargs, out_val=result))
+    try:
+        return 0 if formula is None else int(formula(*args, **kwargs, out_val=result))
+    except (AssertionError, RuntimeError, TypeError, ValueError):  # shapes that the formula does not foresee
+        return 0
 
 
 below_autograd = _C._AutoDispatchBelowADInplaceOrView

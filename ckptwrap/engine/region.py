@@ -173,7 +173,8 @@ class Region:
         if self._dropped:
             if (backward := _compat.backward_id()) == -1:
                 self._forget()
-            elif _compat.backward_retains_graph():  # else the handle dies with its node
+            # Else the handle dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
+            elif _compat.backward_retains_graph() or (not tensor.is_cpu and _compat.node_unpacks_once()):
                 handle.tensor, handle.opened_in = None, backward
         return tensor
 

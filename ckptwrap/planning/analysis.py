@@ -6,12 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ckptwrap.planning import footprint
-from ckptwrap.planning.costs import Cost
 from ckptwrap.planning.table import UNWRAPPED, Way
 from ckptwrap.planning.tabulation import footprint_of
 from ckptwrap.planning.trace import Trace
 
-_BACKWARD_PER_FORWARD = 2  # two products for each of forward's
 _CURVE_POINTS = 200
 
 
@@ -62,9 +60,6 @@ class Analysis:
         for call in self.trace.calls:
             held[call.block] += footprint.unwrapped(call).at(self.trace.backward_start)
         return dict(held)
-
-    def slowdown(self, cost: Cost) -> float:
-        return 1 + cost.seconds / max((1 + _BACKWARD_PER_FORWARD) * self.trace.forward_seconds, 1e-9)
 
     def curve(self, ways: Mapping[str, Way]) -> tuple[int, ...]:
         memory = self.memory(ways)

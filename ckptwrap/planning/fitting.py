@@ -1,6 +1,7 @@
 """`fit`: trace, solve, measure, and tighten until the measured peak is within the budget."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
 from ckptwrap.planning.ranks import worst_case
 from ckptwrap.planning.table import UNWRAPPED, WHOLE, Solution, Table, Tier
 from ckptwrap.planning.tabulation import table_for
+from ckptwrap.planning.trace import Operator
 from ckptwrap.planning.trials import Trials
 from ckptwrap.planning.units import format_bytes
 from ckptwrap.sandbox import Step
@@ -186,12 +188,13 @@ class _Fitting:
         """Every way, and those that owe nothing to timings. The floor is theirs, so it is the same on every run."""
         ranks, trace = self._trials.ranks, traced.analysis.trace
 
-        def menu_of(*objectives: costs.Objective) -> Menu:
+        def menu_of(*objectives: Callable[[Operator], float]) -> Menu:
             return ranks.gather(ranks.in_step(lambda: menu_for(trace.calls, objectives) if ranks.is_first else {}))[0]
 
-        steady = menu = menu_of(costs.FLOPS, costs.BYTES)
+        steady = menu = menu_of(costs.FLOPS.of_operator, costs.bytes_moved)
         if self._objective is costs.TIME:
-            menu = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in menu_of(costs.TIME).items()}
+            timed = menu_of(costs.TIME.of_operator)
+            menu = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in timed.items()}
         tier = tier_model(self._tier, self._trials.device)
         own = ranks.in_step(lambda: table_for(trace, menu, traced.analysis.baseline, tier))
         table = worst_case(ranks.gather(own), self._budgets)
@@ -204,13 +207,13 @@ class _Fitting:
             if (solution := table.solve(target, self._objective)) is None:
                 break
             peaks = self._measure(solution, traced.heads)
-            if (excess := self._excess(peaks)) <= 0:
+            if (excess := self._excess(peaks) + solution.drift_bytes) <= 0:
                 return self._finish(traced, solution, peaks, table)
-            target = solution.peak_bytes - excess * 2**correction
+            target = solution.peak_bytes + solution.slack_bytes - excess * 2**correction
         solution = steady.lowest()
         peaks = self._measure(solution, traced.heads)
         if self._excess(peaks) > 0:
-            raise self._out_of_reach(traced, solution, peaks, exact)
+            raise self._out_of_reach(traced, solution, [peak + solution.drift_bytes for peak in peaks], exact)
         return self._finish(traced, solution, peaks, table)
 
     def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
@@ -230,6 +233,7 @@ class _Fitting:
 
     def _finish(self, traced: _Traced, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
         analysis, model = traced.analysis, self._trials.model
+        pace = costs.Pace.of(analysis.trace)
         points = [] if table is None else table.trade_off(self._objective, _TRADE_OFF_POINTS)
         return Plan(
             Identity.of(model),
@@ -239,12 +243,12 @@ class _Fitting:
             budget_bytes=max(self._budgets),
             unwrapped_peak_bytes=None if self._plain is None else self._plain.unwrapped_peak_bytes,
             resident_bytes=resident_bytes(model),
-            slowdown=analysis.slowdown(solution.cost),
+            slowdown=pace.slowdown(solution.cost),
             replayed_flops=int(solution.cost.flops),
             notes=tuple(self._notes),
             memory_before=(self._plain or traced).analysis.curve({}),
             memory_after=analysis.curve(solution.ways),
-            trade_off=tuple((max(point.peak_bytes, 0), analysis.slowdown(point.cost)) for point in points),
+            trade_off=tuple((max(point.peak_bytes, 0), pace.slowdown(point.cost)) for point in points),
         )
 
     def _out_of_reach(self, traced: _Traced, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptwrap.planning.costs import Cost
-from ckptwrap.planning.table import Row, Table
+from ckptwrap.planning.table import LARGE_BYTES, Row, Table
 
 Shapes = tuple[tuple[int, ...], ...]  # of a batch's tensors
 
@@ -66,6 +66,7 @@ def blend(first: Table, a: float, second: Table, b: float) -> Table:
 
     def row(x: Row, y: Row) -> Row:
         cost = Cost(*(a * p + b * q for p, q in zip(x.cost, y.cost)))
+        cost = cost._replace(forward_launches=x.cost.forward_launches, backward_launches=x.cost.backward_launches)
         moved = mix(x.offloaded_bytes, y.offloaded_bytes)
         return Row(mix(x.held_bytes, y.held_bytes), mix(x.peak_bytes, y.peak_bytes), cost, moved)
 
@@ -75,4 +76,8 @@ def blend(first: Table, a: float, second: Table, b: float) -> Table:
         for block, ways in first.rows.items()
         if (others := second.rows.get(block)) is not None
     }
-    return Table(rows, mix(first.outside_peak_bytes, second.outside_peak_bytes))
+    pace = first.pace._replace(forward_seconds=a * first.pace.forward_seconds + b * second.pace.forward_seconds)
+    typical = mix(first.typical_large_bytes, second.typical_large_bytes)
+    return Table(
+        rows, mix(first.outside_peak_bytes, second.outside_peak_bytes), pace, typical and max(typical, LARGE_BYTES)
+    )

@@ -24,7 +24,7 @@ class LiveTrace:
     """`done` gets the trace when backward ends. If none comes, `close()` removes the hooks."""
 
     def __init__(self, model: nn.Module, device: torch.device, done: Callable[[Trace], None]) -> None:
-        self._meter = meter_for(device, in_pieces=True)
+        self._meter = meter_for(device, in_pieces=True, repeatable=True)
         self.tracer = Tracer(model, self._meter, device)
         self._done: Callable[[Trace], None] | None = done
         self._hooks: list[Any] = []

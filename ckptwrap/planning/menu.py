@@ -15,7 +15,7 @@ from typing import NamedTuple
 import networkx
 from networkx.algorithms.flow import boykov_kolmogorov
 
-from ckptwrap.planning import costs, footprint
+from ckptwrap.planning import footprint
 from ckptwrap.planning.trace import Call, Operator
 
 Menu = dict[str, list[frozenset[str]]]  # per block
@@ -32,7 +32,7 @@ class _Point(NamedTuple):
     kept: frozenset[int]
 
 
-def menu_for(calls: list[Call], objectives: Sequence[costs.Objective]) -> Menu:
+def menu_for(calls: list[Call], objectives: Sequence[Callable[[Operator], float]]) -> Menu:
     kinds = collections.defaultdict(list)
     for call in calls:
         if not call.is_opaque and call.saves:
@@ -42,7 +42,7 @@ def menu_for(calls: list[Call], objectives: Sequence[costs.Objective]) -> Menu:
     menu: Menu = {}
     for members in kinds.values():
         call = members[0]
-        sets = [point.kept for objective in objectives for point in _hull(call, objective.of_operator, cuts)]
+        sets = [point.kept for objective in objectives for point in _hull(call, objective, cuts)]
         sets.append(
             frozenset(i for op in call.operators if op.kind != "other" for i in op.results if _can_keep(call, i))
         )

@@ -56,28 +56,33 @@ class Meter:
 class _AllocatorMeter(Meter):
     """An accelerator's allocator keeps the figures itself."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, repeatable: bool) -> None:
         super().__init__()
-        self._device, self._earlier_peak = device, 0
-        self._start, _, self._allocations = self._read()
+        self._device, self._repeatable = device, repeatable
+        self._start = self._allocations = 0
+        self._read()
+        self._start, self._level, self._peak = self._level, 0, None
 
-    def _read(self) -> tuple[int, int, int]:
-        stats = torch.accelerator.memory_stats(self._device)
-        torch.accelerator.reset_peak_memory_stats(self._device)
-        names = ("allocated_bytes.all.current", "allocated_bytes.all.peak", "allocation.all.allocated")
-        current, peak, allocations = (stats.get(name, 0) for name in names)
-        return current, peak, allocations
+    def _read(self) -> None:
+        stats = _compat.take_allocator_stats(self._device)
+        allocated, requested = stats["allocated_bytes"], stats["requested_bytes"]
+        counted, offset = allocated["all"], -self._start
+        if self._repeatable and requested["all"]["peak"]:  # not every allocator counts requests
+            counted = requested["all"]
+            offset += allocated["small_pool"]["current"] - requested["small_pool"]["current"]
+        peak, allocations = counted["peak"] + offset, stats["allocation"]["all"]["allocated"]
+        if allocations != self._allocations or peak > self._level:
+            self._peak = peak if self._peak is None else max(self._peak, peak)
+        self._level, self._allocations = counted["current"] + offset, allocations
 
     def exempt(self, gradient: Tensor | None) -> None:
         if gradient is not None and gradient.device == self._device:
-            self._earlier_peak = max(self._earlier_peak, self._read()[1] - self._start)
+            self._read()
             self._start += memory.size_of(gradient)
+            self._level -= memory.size_of(gradient)
 
     def _close(self) -> None:
-        current, peak, allocations = self._read()
-        self._level = current - self._start
-        self._peak = max(peak - self._start, self._earlier_peak) if allocations != self._allocations else None
-        self._allocations, self._earlier_peak = allocations, 0
+        self._read()
         super()._close()
 
 
@@ -193,8 +198,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next(iter(devices), torch.device("cpu"))
 
 
-def meter_for(device: torch.device, *, in_pieces: bool = False) -> Meter:
-    """`in_pieces` gives one whose `running()` may be entered many times, also within backward."""
+def meter_for(device: torch.device, *, in_pieces: bool = False, repeatable: bool = False) -> Meter:
+    """`in_pieces` gives one whose `running()` may be entered many times, also within backward.
+
+    `repeatable` leaves out the slack in an accelerator's large blocks, which depends on what it has cached.
+    """
     if device.type != "cpu":
-        return _AllocatorMeter(device)
+        return _AllocatorMeter(device, repeatable)
     return _StorageMeter() if in_pieces or _compat.profiler_is_running() else _LogMeter()

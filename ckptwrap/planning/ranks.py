@@ -67,7 +67,8 @@ def worst_case(tables: list[Table], budgets: list[int]) -> Table:
             for way in known[0][0]
             if all(way in ways for ways, _ in known) and (same_order or not way.chain)
         }
-    return Table(merged, max(table.outside_peak_bytes + shift for table, shift in zip(tables, shifts)))
+    outside = max(table.outside_peak_bytes + shift for table, shift in zip(tables, shifts))
+    return Table(merged, outside, max(table.pace for table in tables), max(t.typical_large_bytes for t in tables))
 
 
 def _worst(rows: list[Row]) -> Row:

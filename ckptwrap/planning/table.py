@@ -1,15 +1,22 @@
 """Every way of running every block, with its bytes and cost, and the best choice among them for a budget."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptwrap.planning import costs, solver
-from ckptwrap.planning.costs import Cost, Objective
+from ckptwrap.planning.costs import Cost, Objective, Pace
 
 _OPTIONS_IN_TRADE_OFF = 15_000
+
+# An accelerator's allocator serves a tensor above this size from a cached block that may be up to this much larger.
+# How much depends on what it has cached, so a step's peak drifts. With n such tensors held, the benchmark's workloads
+# drifted by about the root of n times this size, and their whole slack was up to three times that.
+LARGE_BYTES = 2**20
+_SLACK_PER_DRIFT = 3
 
 
 class Way(NamedTuple):
@@ -40,6 +47,12 @@ class Solution(NamedTuple):
     peak_bytes: int
     cost: Cost
     held_bytes: dict[str, int]
+    slack_bytes: int = 0  # left free for the allocator, above `peak_bytes`
+
+    @property
+    def drift_bytes(self) -> int:
+        """By how much a later step may pass a measured one."""
+        return self.slack_bytes // _SLACK_PER_DRIFT
 
 
 @dataclass
@@ -48,7 +61,9 @@ class Table:
 
     rows: dict[str, dict[Way, Row]]
     outside_peak_bytes: int  # before the first block and after its backward
-    _known_variants: dict[Objective, list] = field(default_factory=dict, repr=False)
+    pace: Pace = field(default_factory=Pace)
+    typical_large_bytes: int = 0  # of the saved tensors that the allocator may round up, if there are any
+    _known_variants: dict[Objective, list] = field(default_factory=dict, init=False, repr=False)
 
     def __getstate__(self) -> dict:
         return {**vars(self), "_known_variants": {}}
@@ -66,11 +81,12 @@ class Table:
             listed = [
                 [item for item in ways.items() if item[1].offloaded_bytes <= reserve] for ways in self.rows.values()
             ]
-            stages = [
-                [solver.Option(r.held_bytes, r.peak_bytes, objective.of_cost(r.cost), w.chain or 1) for w, r in items]
-                for items in listed
-            ]
-            variants.append((reserve, listed, stages))
+            for weights in objective.weights(self.pace):
+                stages = [
+                    [solver.Option(r.held_bytes, r.peak_bytes, r.cost.weighted(weights), w.chain or 1) for w, r in own]
+                    for own in listed
+                ]
+                variants.append((reserve, listed, stages))
         return variants
 
     def only(self, allowed: Callable[[str, Way], bool]) -> "Table":
@@ -79,13 +95,24 @@ class Table:
             block: {way: row for way, row in ways.items() if allowed(block, way)} or {WHOLE: ways[WHOLE]}
             for block, ways in self.rows.items()
         }
-        return Table(rows, self.outside_peak_bytes)
+        return replace(self, rows=rows)
 
     def floor_bytes(self) -> int:
         lowest = min(reserve + solver.floor(stages) for reserve, _, stages in self._variants(costs.FLOPS))
         return max(lowest, self.outside_peak_bytes)
 
     def solve(self, budget_bytes: int, objective: Objective, *, rough: bool = False) -> Solution | None:
+        """Leaves room for the allocator's slack, as far as the floor allows."""
+        if not self.typical_large_bytes:
+            return self._solve(budget_bytes, objective, rough)
+        if (sketch := self._solve(budget_bytes, costs.FLOPS, True)) is None:
+            return None
+        tensors = len(self.rows) + sum(sketch.held_bytes.values()) / self.typical_large_bytes
+        slack = int(LARGE_BYTES * min(tensors, _SLACK_PER_DRIFT * math.sqrt(tensors)))
+        solution = self._solve(max(budget_bytes - slack, self.floor_bytes()), objective, rough) or sketch
+        return solution._replace(slack_bytes=slack)
+
+    def _solve(self, budget_bytes: int, objective: Objective, rough: bool) -> Solution | None:
         if budget_bytes < self.outside_peak_bytes:
             return None
         names, solutions = list(self.rows), []
@@ -100,17 +127,17 @@ class Table:
                 cost = cost.plus(row.cost)
             peak = reserve + solver.peak_of([stages[index][number] for index, number in chosen])
             solutions.append(Solution(ways, max(peak, self.outside_peak_bytes), cost, held))
-        return min(solutions, key=lambda solution: objective.of_cost(solution.cost), default=None)
+        return min(solutions, key=lambda solution: objective.of_step(self.pace, solution.cost), default=None)
 
     def trade_off(self, objective: Objective, points: int) -> list[Solution]:
         """Rough solutions from the floor up to the unwrapped peak. Fewer for a deep model, as each takes longer."""
         unwrapped = [
             solver.Option(row.held_bytes, row.peak_bytes, 0) for row in (w[UNWRAPPED] for w in self.rows.values())
         ]
-        floor, options = self.floor_bytes(), sum(map(len, self.rows.values()))
+        floor, options = self.floor_bytes(), sum(map(len, self.rows.values())) * len(objective.weights(self.pace))
         count = min(points, max(1, _OPTIONS_IN_TRADE_OFF // max(options, 1)))
         budgets = np.linspace(floor, max(floor, solver.peak_of(unwrapped)), count)
-        return [found for budget in budgets if (found := self.solve(int(budget), objective, rough=True)) is not None]
+        return [found for budget in budgets if (found := self._solve(int(budget), objective, True)) is not None]
 
     def lowest(self) -> Solution:
         solution = self.solve(self.floor_bytes(), costs.FLOPS)

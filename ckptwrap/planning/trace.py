@@ -88,3 +88,4 @@ class Trace:
     backward_start: int
     forward_seconds: float  # in operators
     forward_flops: int
+    launch_seconds: float | None = None  # of the host, per tiny operator on an accelerator

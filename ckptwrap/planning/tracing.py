@@ -18,6 +18,7 @@ from ckptwrap.engine.recorder import Cell, Recorder
 from ckptwrap.engine.region import Options, Region
 from ckptwrap.engine.tape import Saved, Tape
 from ckptwrap.engine.values import Step
+from ckptwrap.planning import clock
 from ckptwrap.planning.meter import Meter
 from ckptwrap.planning.trace import NEVER, Call, Operator, Outside, Result, Save, Trace
 from ckptwrap.wrapper import Checkpointing, recordable_paths, stands_aside
@@ -30,7 +31,7 @@ class Tracer:
         self.is_open, self.is_recomputing = True, False
         self.ddp: nn.Module | None = None  # one that the step turned out to run under
         self._paths = {id(module): path for path, module in model.named_modules()}
-        self._device = device
+        self.device = device
         self._has_children = {path: any(True for _ in module.children()) for path, module in model.named_modules()}
         self._outside: list[Outside] = []
         self._by_storage: dict[int, Outside] = {}
@@ -52,20 +53,6 @@ class Tracer:
                 record.died = tracer.meter.now if tracer.is_recomputing else tracer.mark()
 
         self._watches.append(weakref.ref(storage, died))
-
-    def timed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Callable[[], float]]:
-        """The result, and a function that tells the seconds once the step is over."""
-        if self._device.type == "cpu":
-            start = time.perf_counter()
-            result = func(*args, **kwargs)
-            seconds = time.perf_counter() - start
-            return result, lambda: seconds
-        before, after = (torch.Event(self._device, enable_timing=True) for _ in range(2))
-        stream = torch.accelerator.current_stream(self._device)
-        before.record(stream)
-        result = func(*args, **kwargs)
-        after.record(stream)
-        return result, lambda: before.elapsed_time(after) / 1000
 
     def pool(self, func: Any, args: Any, operator: Operator | None, seconds: Callable[[], float]) -> None:
         shapes = tuple((arg.dtype, arg.shape) for arg in args if isinstance(arg, Tensor) and not arg.is_nested)
@@ -123,7 +110,7 @@ class Tracer:
 
     def run_outside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         born = self.mark()
-        result, seconds = self.timed(func, args, kwargs)
+        result, seconds = clock.timed(self.device, func, args, kwargs)
         self.pool(func, args, None, seconds)
         self._outside_flops += _compat.flops_of(func, args, kwargs, result)
         inputs = {id(tensor.untyped_storage()): tensor for tensor in memory.dense_tensors((args, kwargs))}
@@ -154,8 +141,8 @@ class Tracer:
         self._watches.clear()
         self.meter.finish()
         peaks, levels = self.meter.peaks, self.meter.levels
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
         seconds = sum(call.opaque_seconds for call in self.calls)
         for timings in self._timings.values():  # one timing is noise, and the first is cold
             typical = sorted(read() for _, read in timings)[(len(timings) - 1) // 3]
@@ -170,7 +157,8 @@ class Tracer:
         for item in self._inputs:
             item.credit()
         flops = self._outside_flops + sum(operator.flops for call in self.calls for operator in call.operators)
-        return Trace(self.calls, self._outside, peaks, levels, self._backward_start, seconds, flops)
+        launch = clock.launch_seconds(self.device)
+        return Trace(self.calls, self._outside, peaks, levels, self._backward_start, seconds, flops, launch)
 
 
 @dataclass
@@ -237,7 +225,7 @@ class _TracingRecorder(Recorder):
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._time = self.tracer.mark()
-        result, self._seconds = self.tracer.timed(func, args, kwargs)
+        result, self._seconds = clock.timed(self.tracer.device, func, args, kwargs)
         self.tracer.mark()
         return result
 

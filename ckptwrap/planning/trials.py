@@ -1,6 +1,7 @@
 """Runs the user's step for the planner: traced, or under a candidate plan to measure its peak."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -60,9 +61,12 @@ class Trials:
         """With every block checkpointed and these heads chunked."""
         if self._is_cold:  # an accelerator's first step allocates workspaces and tries out kernels
             self._is_cold = False
-            self.trace(heads)
+            self._trace(heads, Meter)
+        return self._trace(heads, functools.partial(meter_for, self.device, repeatable=True))
+
+    def _trace(self, heads: tuple[str, ...], new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
         while True:
-            meter = meter_for(self.device)
+            meter = new_meter()
             tracer = Tracer(self.model, meter, self.device)
             behaviours: dict[int, Any] = {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
             for name, block in self.blocks.items():

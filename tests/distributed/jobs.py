@@ -202,7 +202,7 @@ class Run:
 def train(model, *, micro_batches=1, no_sync=False, before=None, loss=loss_of):
     """Two optimizer steps, an evaluation, and one more step. `before(step, micro_batch)` may interfere."""
     run, start = Run(), collectives()
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1, foreach=False)
     for step in range(STEPS + 1):
         if step == STEPS:
             with torch.no_grad():

@@ -10,10 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptwrap import checkpoint, checkpoint_wrapper, verify
 from tests.distributed import jobs
-from tests.distributed.harness import device, rank
+from tests.distributed.harness import device, on_gpus, over_nccl, rank
 from tests.distributed.jobs import DEPTH, WIDTH, WRAPS, Block, Net, compare, new
 
 every_wrap = pytest.mark.parametrize("how", WRAPS)
+not_on_a_shared_gpu = pytest.mark.skipif(on_gpus() and not over_nccl(), reason="gloo cannot do this with CUDA tensors")
 
 
 class WithSpare(Block):
@@ -108,7 +109,7 @@ def tensor_parallel(how, style):
 
 
 @every_wrap
-@pytest.mark.parametrize("style", ["tensor", "sequence"])
+@pytest.mark.parametrize("style", ["tensor", pytest.param("sequence", marks=not_on_a_shared_gpu)])
 def test_tensor_parallelism(pair, how, style):
     pair.run(tensor_parallel, how, style)
 
@@ -123,6 +124,7 @@ def verify_split():
     jobs.assert_same(jobs.train(model, micro_batches=2, before=before), expected)
 
 
+@not_on_a_shared_gpu
 def test_verify_under_tensor_parallelism(pair):
     pair.run(verify_split)
 
@@ -168,6 +170,7 @@ def pipelined(how, name):
 
 @every_wrap
 @pytest.mark.parametrize("name", ["Schedule1F1B", "ScheduleInterleavedZeroBubble"])
+@not_on_a_shared_gpu
 def test_pipeline(pair, how, name):
     pair.run(pipelined, how, name)
 

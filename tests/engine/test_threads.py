@@ -40,7 +40,7 @@ def test_threads_that_draw_in_turn_replay_their_own_masks(keep, device):
     def body(self, x):
         for _ in range(3):
             x = F.dropout(x)
-            if local.waits:
+            if getattr(local, "waits", 0):  # a GPU replays on a thread of its own
                 local.waits -= 1
                 barrier.wait()
         return x

@@ -294,7 +294,10 @@ class Recurrent(nn.LSTM):
 
 
 def test_blocks_of_operators_that_cannot_be_repeated_are_replayed_whole(device):
-    model, x = nn.Sequential(*(Recurrent(16, 16) for _ in range(4))).to(device), torch.randn(32, 4, 16, device=device)
+    model, x = (
+        nn.Sequential(*(Recurrent(16, 16) for _ in range(4))).to(device),
+        torch.randn(*{"cpu": (32, 4), "cuda": (256, 256)}[device.type], 16, device=device),
+    )
     budget = int(0.7 * peak(model, lambda: model(x).sum()))
     fit(model, lambda: model(x).sum(), budget, blocks=Recurrent)
     assert peak(model, lambda: model(x).sum()) <= budget

@@ -1,0 +1,108 @@
+"""What planning does differently where work is queued and the allocator caches, checked without such a device."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ckptwrap
+from ckptwrap import _compat
+from ckptwrap.planning import costs
+from ckptwrap.planning.analysis import Analysis
+from ckptwrap.planning.menu import menu_for
+from ckptwrap.planning.meter import meter_for
+from ckptwrap.planning.tabulation import table_for
+from ckptwrap.planning.trials import Trials
+from tests.planning.models import Net, peak, step_for
+
+MIB = 2**20
+
+
+class Allocator:
+    """Serves each request from a block that is `slack` bytes larger."""
+
+    def __init__(self, slack, counts=True):
+        self.slack, self.counts = slack, counts
+        self.allocations, self.requested, self.allocated = 0, [10 * MIB] * 2, [10 * MIB] * 2
+
+    def change(self, nbytes):
+        self.allocations += nbytes > 0
+        for figures, size in ((self.requested, nbytes), (self.allocated, nbytes + self.slack * (-1) ** (nbytes < 0))):
+            figures[0] += size
+            figures[1] = max(figures)
+
+    def take_stats(self, _):
+        def pools(figures, shown=True):
+            stats = {"current": figures[0] * shown, "peak": figures[1] * shown}
+            figures[1] = figures[0]
+            return {"all": stats, "small_pool": {"current": 0}}
+
+        return {
+            "allocated_bytes": pools(self.allocated),
+            "requested_bytes": pools(self.requested, self.counts),
+            "allocation": {"all": {"allocated": self.allocations * self.counts}},
+        }
+
+
+@pytest.mark.parametrize(("repeatable", "counts", "slack"), [(False, True, 7), (True, True, 0), (True, False, 7)])
+def test_the_meter_follows_the_allocator_also_below_its_start(monkeypatch, repeatable, counts, slack):
+    allocator = Allocator(7, counts)
+    monkeypatch.setattr(_compat, "take_allocator_stats", allocator.take_stats)
+    meter = meter_for(torch.device("cuda", 0), repeatable=repeatable)
+    for changes in ([3 * MIB, -3 * MIB], [-5 * MIB], [2 * MIB, -2 * MIB]):
+        for nbytes in changes:
+            allocator.change(nbytes)
+        meter.mark()
+    assert meter.peaks == [3 * MIB + slack, -5 * MIB - slack, -3 * MIB]
+    assert meter.finish() == 3 * MIB + slack
+
+
+def table_at(launch_seconds, batch=2):
+    model = Net(depth=8)
+    trace = Trials(model, step_for(model, batch=batch), None).trace()[0]
+    for operator in (operator for call in trace.calls for operator in call.operators):
+        operator.seconds = 1e-9 * (operator.flops + operator.moved_bytes)
+    seconds = sum(operator.seconds for call in trace.calls for operator in call.operators)
+    analysis = Analysis(dataclasses.replace(trace, launch_seconds=launch_seconds, forward_seconds=seconds))
+    menu = menu_for(trace.calls, [costs.TIME.of_operator])
+    return table_for(analysis.trace, menu, analysis.baseline), int(analysis.memory({}).max())
+
+
+def test_a_slow_host_gets_few_wrapped_blocks_and_a_fast_one_few_replayed_operators():
+    fast, slow = (table.solve(int(0.6 * full), costs.TIME) for table, full in map(table_at, (1e-9, 1e-2)))
+    assert sum(way.wrapped for way in slow.ways.values()) < sum(way.wrapped for way in fast.ways.values())
+    assert fast.cost.seconds < slow.cost.seconds
+
+
+def test_large_tensors_leave_the_allocator_room_down_to_the_floor():
+    table, full = table_at(1e-5, batch=64)
+    solution = table.solve(budget := full // 2, costs.TIME)
+    assert solution.drift_bytes > MIB and solution.peak_bytes + solution.slack_bytes <= budget
+    assert table.solve(table.floor_bytes(), costs.TIME).peak_bytes == table.floor_bytes()
+    assert table_at(None, batch=64)[0].solve(budget, costs.TIME).slack_bytes == 0
+
+
+def test_attention_with_grouped_heads_has_the_flops_of_its_queries(device):
+    class Grouped(torch.nn.Linear):
+        def forward(self, x):
+            query = super().forward(x)
+            return F.scaled_dot_product_attention(query, query[:, :2], query[:, :2], enable_gqa=True)
+
+    model, x = Grouped(16, 16).to(device, torch.bfloat16), torch.randn(3, 4, 32, 16).to(device, torch.bfloat16)
+    (block,) = ckptwrap.profile(model, lambda: model(x).sum()).blocks
+    assert [op.flops for op in block.operators if "attention" in op.name] == [4 * 3 * 4 * 32 * 32 * 16]
+
+
+@pytest.mark.cuda
+def test_a_budget_holds_whatever_the_allocator_has_cached():
+    model = Net(depth=8, width=200).cuda()
+    step = step_for(model, length=333, batch=8)
+    step().backward()
+    budget = peak(model, step) // 2
+    plan = ckptwrap.fit(model, step, budget, minimize="flops", progress=False)
+    for size in (0, 2.9, 9.1):
+        torch.cuda.empty_cache()
+        del [torch.empty(int(size * MIB), dtype=torch.uint8, device="cuda") for _ in range(8)][::2]
+        assert peak(model, step) <= budget
+    assert ckptwrap.fit(model, step, budget, minimize="flops", progress=False).blocks == plan.blocks
