@@ -45,12 +45,14 @@ def _select_gpu(index: int | None) -> None:
         torch.cuda.set_device(index)
 
 
+_OF_ELEMENTWISE: list[Setting] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),  # it changes the order of sums
+]
+
+
 def _of_kernels() -> list[Setting]:
-    return [
-        (torch.get_default_dtype, torch.set_default_dtype),
-        (torch.get_num_threads, torch.set_num_threads),  # it changes the order of sums
-        *_compat.kernel_settings(),
-    ]
+    return [*_OF_ELEMENTWISE, *_compat.kernel_settings()]
 
 
 def _of_forward() -> list[Setting]:
@@ -68,5 +70,6 @@ def _of_forward() -> list[Setting]:
     return settings
 
 
+OF_ELEMENTWISE = Settings(_OF_ELEMENTWISE)  # the first few of OF_KERNELS
 OF_KERNELS = Settings(_of_kernels())
 OF_FORWARD = Settings(_of_forward())

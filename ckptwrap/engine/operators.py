@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
+from ckptwrap.engine import ambient
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_int_mm", "_scaled_mm", "_grouped_mm"}
 
@@ -54,6 +55,8 @@ class Facts:
         self.is_plain = self.is_repeatable and not (
             self.writes or self.is_random or self.allocates or self.ignores_first
         )
+        is_elementwise = torch.Tag.pointwise in tags or name == "_to_copy"
+        self.read_settings = (ambient.OF_ELEMENTWISE if is_elementwise else ambient.OF_KERNELS).read
         self.kind = "other"
         if name in _PRODUCTS:
             self.kind = "matmul"

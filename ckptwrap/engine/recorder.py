@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import ambient, generators, masks, memory, messages, operators
+from ckptwrap.engine import generators, masks, memory, messages, operators
 from ckptwrap.engine.habits import Habits
 from ckptwrap.engine.keep import Key, Policy
 from ckptwrap.engine.values import Argument, Step, Value, returned_tensors
@@ -72,7 +72,7 @@ class Recorder(_compat.DispatchMode):
         result = facts.call(*args)
         number = 0
         for position, tensor in enumerate((result,) if type(result) is Tensor else returned_tensors(result)):
-            if not (isinstance(tensor, Tensor) and memory.is_dense(tensor)):
+            if not memory.is_dense(tensor):
                 continue
             storage = tensor.untyped_storage()
             if (cell := self.cells.get(id(storage))) is not None and cell.storage() is storage:
@@ -95,7 +95,7 @@ class Recorder(_compat.DispatchMode):
         described: list = []
         for item in args:
             step.args.append(self._describe(item, step, described) if isinstance(item, _COMPOUND) else item)
-        step.settings = ambient.OF_KERNELS.read()
+        step.settings = facts.read_settings()
         return step if len(described) == len(step.reads) else None
 
     def _record(self, facts: operators.Facts, key: Key, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -110,7 +110,7 @@ class Recorder(_compat.DispatchMode):
             written = [tensor for tensor in written if memory.is_dense(tensor)]
             repeatable = self._before_write(step, facts, written, repeatable)
         if repeatable:
-            step.settings = ambient.OF_KERNELS.read()
+            step.settings = facts.read_settings()
 
         result = self.execute(func, args, kwargs)
 

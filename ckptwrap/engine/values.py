@@ -117,8 +117,8 @@ class Recomputation:
         in_force = settings = self._settings[1]
         try:
             while pending:
-                if pending[-1].settings != in_force:
-                    ambient.OF_KERNELS.write(in_force := pending[-1].settings)
+                if (wanted := pending[-1].settings) != in_force[: len(wanted)]:
+                    ambient.OF_KERNELS.write(in_force := wanted + in_force[len(wanted) :])
                 self._run(pending.pop())
         finally:
             if in_force is not settings:

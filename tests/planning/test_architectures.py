@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import ckptwrap
-from tests.planning.models import fit, peak
+from tests.planning.models import fit, floor_of, peak
 
 SIZES = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 2}
 TEXT = {**SIZES, "vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -119,6 +119,8 @@ def test_fit_holds_a_budget_exactly(model_type, device):
         return model(**batch).loss
 
     budget = int(0.7 * peak(model, step))
+    if device.type == "cuda":  # its kernels' scratch memory can outweigh so small a model
+        budget = max(budget, floor_of(model, step))
     plan = fit(model, step, budget, minimize="flops")
 
     expected = {name for name, module in model.named_modules() if re.fullmatch(block_class, type(module).__name__)}
