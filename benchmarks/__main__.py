@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import peers, workloads
 from benchmarks.comparison import Comparison
-from benchmarks.figures import draw, report, summarise
+from benchmarks.figures import draw, is_over, report, summarise
 from benchmarks.rivals import Bench, restart_with_steady_malloc
 from benchmarks.timing import TIMINGS
 
@@ -40,13 +40,19 @@ def main() -> None:
     chosen = options.workloads or (QUICK if options.quick else workloads.WORKLOADS)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     rows: list[dict] = []
+    failures: list[str] = []
     for name, _, depth in (choice.partition(":") for choice in chosen):
         bench = Bench(name, int(depth) if depth else None, options.device, options.scale, options.bf16)
-        report(measured := Comparison(bench, options).rows())
-        rows += measured
-        options.output.with_suffix(".json").write_text(json.dumps(rows, indent=1))
+        comparison = Comparison(bench, options)
+        report(measured := comparison.rows())
+        rows, failures = rows + measured, failures + comparison.failures
+        options.output.with_suffix(".json").write_text(json.dumps({"rows": rows, "failures": failures}, indent=1))
     summarise(rows)
     draw(rows, options.output.with_suffix(".png"))
+    if failures := failures + [
+        f"{row['workload']}: {row['name']} is over budget" for row in rows if is_over(row, rows)
+    ]:
+        raise SystemExit("\n".join(["failed, and missing from or flattering the means:", *failures]))
 
 
 if __name__ == "__main__":

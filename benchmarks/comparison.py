@@ -48,6 +48,7 @@ class Comparison:
     def __init__(self, bench: Bench, options: argparse.Namespace) -> None:
         self._bench, self._options, self._timing = bench, options, TIMINGS[options.timing]
         self._rows: list[dict] = []
+        self.failures: list[str] = []  # races that could not be run, as when `fit` cannot reach a peer's peak
 
     def rows(self) -> list[dict]:
         """`against` names the row that is a row's unwrapped baseline."""
@@ -57,7 +58,7 @@ class Comparison:
                     try:
                         self._race(name, self._field(name, unwrapped, stack))
                     except (RuntimeError, ckptwrap.CheckpointError) as error:
-                        print(f"{self._bench.name}: at {name}: {str(error).splitlines()[0]}", flush=True)
+                        self.failures.append(f"{self._bench.name}, at {name}: {str(error).splitlines()[0]}")
         return self._rows
 
     def _enter(self, name: str, family: str, prepare: Callable[..., Prepared], *args: Any, **more: str) -> Any:

@@ -26,6 +26,10 @@ def _row(rows: list[dict], workload: str, name: str) -> dict:
     return next(row for row in rows if (row["workload"], row["name"]) == (workload, name))
 
 
+def is_over(row: dict, rows: list[dict]) -> bool:
+    return "peer" in row and row["peak_bytes"] > _row(rows, row["workload"], row["peer"])["peak_bytes"]
+
+
 def report(rows: list[dict]) -> None:
     for row in rows:
         peak, *costs = (added(row, rows, figure) for figure in ("peak_bytes", "slowdown", "flops"))
@@ -33,7 +37,7 @@ def report(rows: list[dict]) -> None:
         note = f"step {row['seconds']:.3g} s" if "seconds" in row else ""
         if "peer" in row:
             note = f"predicted {row['predicted'] - 1:+.1%}, planned in {row['planning_seconds']:.1f} s"
-            note += ", OVER BUDGET" * (row["peak_bytes"] > _row(rows, row["workload"], row["peer"])["peak_bytes"])
+            note += ", OVER BUDGET" * is_over(row, rows)
         print(
             f"{row['workload']:13}{row['name']:38}{row['peak_bytes'] / 2**20:6.0f} MiB {1 + peak:6.3f}"
             f"  time {slower:>7}  FLOPs {replayed:>7}  {note}",

@@ -62,12 +62,7 @@ class BySlice:
         self._child.start()
         theirs.close()
         self._process = psutil.Process(self._child.pid)
-        self.figures = self._receive()
-
-    def _receive(self) -> Any:
-        if isinstance(reply := self._pipe.recv(), Exception):
-            raise reply
-        return reply
+        self.figures = _unless_failed(self._pipe.recv())
 
     def close(self) -> None:
         self._pipe.close()
@@ -92,11 +87,19 @@ class BySlice:
                 is_done = rival._pipe.poll(SLICE_SECONDS)
                 rival._process.suspend()
                 spent[rival] += time.perf_counter() - start
-                rival._receive() if is_done else waiting.append(rival)
+                waiting += [] if is_done else [rival]
         finally:
             for rival in rivals:
                 rival._process.resume()
+        for reply in [rival._pipe.recv() for rival in rivals]:  # all of them, so that the next race starts clean
+            _unless_failed(reply)
         return list(spent.values())
+
+
+def _unless_failed(reply: Any) -> Any:
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
 
 
 def _serve(prepare: Prepare, pipe: Connection) -> None:
