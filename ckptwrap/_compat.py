@@ -61,7 +61,10 @@ current_node = _C._current_autograd_node
 
 def node_unpacks_once() -> bool:
     """Whether backward is in one of torch's own nodes. A custom Function may ask for its saved tensors again."""
-    return not isinstance(current_node(), torch.autograd.function.BackwardCFunction)
+    node = current_node()
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return False
+    return "CppNode" not in (name := node.name()) and "CopySlices" not in name
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -272,14 +275,16 @@ def _precision(backend: str, operation: str) -> Setting:
     )
 
 
+ONEDNN_ENABLED = _flag("_get_mkldnn_enabled", "_set_mkldnn_enabled")
+
+
 def kernel_settings() -> list[Setting]:
-    """Reader and writer of each switch that decides which bits an operator returns."""
+    """Reader and writer of each other switch that decides which bits an operator returns."""
     settings = [
         (
             _C._get_deterministic_algorithms,
             lambda on: _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only()),
         ),
-        _flag("_get_mkldnn_enabled", "_set_mkldnn_enabled"),
         _precision("mkldnn", "matmul"),
         _precision("mkldnn", "conv"),
     ]
@@ -525,8 +530,10 @@ def _abandon_fsdp2_step(root: Any) -> None:
 
 def _abandon_fairscale_step(root: Any) -> None:
     if root._reducer is not None:
-        with torch.cuda.stream(root._streams["post_backward"]):
-            root._reducer.flush()
+        if (stream := root._streams.get("post_backward")) is not None:
+            with torch.cuda.stream(stream):
+                root._reducer.flush()
+            torch.cuda.current_stream().wait_stream(stream)
         root._reducer.teardown()
     root._post_backward_callback_queued = False
     root._output_pre_backward_hook_registered.clear()

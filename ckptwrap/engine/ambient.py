@@ -48,6 +48,7 @@ def _select_gpu(index: int | None) -> None:
 _OF_ELEMENTWISE: list[Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),  # it changes the order of sums
+    _compat.ONEDNN_ENABLED,  # GELU has a kernel there
 ]
 
 

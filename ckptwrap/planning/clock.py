@@ -14,7 +14,9 @@ _SHORTEST_KERNEL_SECONDS = 2e-6
 _LAUNCHES = 50
 
 
-def timed(device: torch.device, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Callable[[], float]]:
+def timed(
+    device: torch.device, func: Any, args: Any, kwargs: dict[str, Any], *, is_operator: bool = True
+) -> tuple[Any, Callable[[], float]]:
     """The result, and a function that tells the seconds once the device has caught up."""
     if device.type == "cpu":
         start = time.perf_counter()
@@ -23,7 +25,7 @@ def timed(device: torch.device, func: Any, args: Any, kwargs: dict[str, Any]) ->
         return result, lambda: seconds
     before, after = (torch.Event(device, enable_timing=True) for _ in range(2))
     stream = torch.accelerator.current_stream(device)
-    is_idle = stream.query()  # then the events also span the wait for the host
+    is_idle = is_operator and stream.query()  # then the events also span the wait for the host
     before.record(stream)
     start = time.perf_counter()
     result = func(*args, **kwargs)

@@ -207,8 +207,11 @@ class _Fitting:
             if (solution := table.solve(target, self._objective)) is None:
                 break
             peaks = self._measure(solution, traced.heads)
-            if (excess := self._excess(peaks) + solution.drift_bytes) <= 0:
+            is_lowest = solution.peak_bytes <= table.floor_bytes()  # then there is no room to make for drift
+            if (excess := self._excess(peaks) + (0 if is_lowest else solution.drift_bytes)) <= 0:
                 return self._finish(traced, solution, peaks, table)
+            if is_lowest:
+                break
             target = solution.peak_bytes + solution.slack_bytes - excess * 2**correction
         solution = steady.lowest()
         peaks = self._measure(solution, traced.heads)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptwrap.planning.costs import Cost
-from ckptwrap.planning.table import LARGE_BYTES, Row, Table
+from ckptwrap.planning.table import Row, Table
 
 Shapes = tuple[tuple[int, ...], ...]  # of a batch's tensors
 
@@ -78,6 +78,4 @@ def blend(first: Table, a: float, second: Table, b: float) -> Table:
     }
     pace = first.pace._replace(forward_seconds=a * first.pace.forward_seconds + b * second.pace.forward_seconds)
     typical = mix(first.typical_large_bytes, second.typical_large_bytes)
-    return Table(
-        rows, mix(first.outside_peak_bytes, second.outside_peak_bytes), pace, typical and max(typical, LARGE_BYTES)
-    )
+    return Table(rows, mix(first.outside_peak_bytes, second.outside_peak_bytes), pace, typical)

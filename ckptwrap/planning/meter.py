@@ -69,6 +69,7 @@ class _AllocatorMeter(Meter):
         counted, offset = allocated["all"], -self._start
         if self._repeatable and requested["all"]["peak"]:  # not every allocator counts requests
             counted = requested["all"]
+            offset -= stats["active_bytes"]["all"]["current"] - allocated["all"]["current"]  # freed, awaiting a stream
             offset += allocated["small_pool"]["current"] - requested["small_pool"]["current"]
         peak, allocations = counted["peak"] + offset, stats["allocation"]["all"]["allocated"]
         if allocations != self._allocations or peak > self._level:

@@ -10,7 +10,7 @@ from ckptwrap import patching
 from ckptwrap.blocks import Selector, require_module
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.engine import keep
-from ckptwrap.planning import footprint, units
+from ckptwrap.planning import footprint, slack, units
 from ckptwrap.planning.analysis import Analysis
 from ckptwrap.planning.budget import resident_bytes
 from ckptwrap.planning.table import Way
@@ -103,7 +103,8 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
         for call in calls
         if isinstance(how := current.get(id(trials.blocks[call.block])), Checkpointing)
     }
-    unwrapped = int(analysis.memory({}).max())
+    room = slack.slack_bytes(analysis.unwrapped_held(), slack.typical_large_bytes(analysis.trace))
+    unwrapped = int(analysis.memory({}).max()) + room
     peak = trials.measure(current) if current else unwrapped
     return Profile(
         peak,

@@ -1,22 +1,15 @@
 """Every way of running every block, with its bytes and cost, and the best choice among them for a budget."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ckptwrap.planning import costs, solver
+from ckptwrap.planning import costs, slack, solver
 from ckptwrap.planning.costs import Cost, Objective, Pace
 
 _OPTIONS_IN_TRADE_OFF = 15_000
-
-# An accelerator's allocator serves a tensor above this size from a cached block that may be up to this much larger.
-# How much depends on what it has cached, so a step's peak drifts. With n such tensors held, the benchmark's workloads
-# drifted by about the root of n times this size, and their whole slack was up to three times that.
-LARGE_BYTES = 2**20
-_SLACK_PER_DRIFT = 3
 
 
 class Way(NamedTuple):
@@ -52,7 +45,7 @@ class Solution(NamedTuple):
     @property
     def drift_bytes(self) -> int:
         """By how much a later step may pass a measured one."""
-        return self.slack_bytes // _SLACK_PER_DRIFT
+        return self.slack_bytes // slack.PER_DRIFT
 
 
 @dataclass
@@ -62,7 +55,7 @@ class Table:
     rows: dict[str, dict[Way, Row]]
     outside_peak_bytes: int  # before the first block and after its backward
     pace: Pace = field(default_factory=Pace)
-    typical_large_bytes: int = 0  # of the saved tensors that the allocator may round up, if there are any
+    typical_large_bytes: int = 0  # see `slack`
     _known_variants: dict[Objective, list] = field(default_factory=dict, init=False, repr=False)
 
     def __getstate__(self) -> dict:
@@ -103,14 +96,10 @@ class Table:
 
     def solve(self, budget_bytes: int, objective: Objective, *, rough: bool = False) -> Solution | None:
         """Leaves room for the allocator's slack, as far as the floor allows."""
-        if not self.typical_large_bytes:
-            return self._solve(budget_bytes, objective, rough)
-        if (sketch := self._solve(budget_bytes, costs.FLOPS, True)) is None:
-            return None
-        tensors = len(self.rows) + sum(sketch.held_bytes.values()) / self.typical_large_bytes
-        slack = int(LARGE_BYTES * min(tensors, _SLACK_PER_DRIFT * math.sqrt(tensors)))
-        solution = self._solve(max(budget_bytes - slack, self.floor_bytes()), objective, rough) or sketch
-        return solution._replace(slack_bytes=slack)
+        if self.typical_large_bytes and (sketch := self._solve(budget_bytes, costs.FLOPS, True)) is not None:
+            room = max(budget_bytes - sketch.slack_bytes, self.floor_bytes())
+            return (self._solve(room, objective, rough) or sketch)._replace(slack_bytes=sketch.slack_bytes)
+        return self._solve(budget_bytes, objective, rough)
 
     def _solve(self, budget_bytes: int, objective: Objective, rough: bool) -> Solution | None:
         if budget_bytes < self.outside_peak_bytes:
@@ -126,7 +115,8 @@ class Table:
                     ways[name], held[name] = way._replace(chain=way.chain and place + 1), max(row.held_bytes, 0)
                 cost = cost.plus(row.cost)
             peak = reserve + solver.peak_of([stages[index][number] for index, number in chosen])
-            solutions.append(Solution(ways, max(peak, self.outside_peak_bytes), cost, held))
+            room = slack.slack_bytes(held, self.typical_large_bytes)
+            solutions.append(Solution(ways, max(peak, self.outside_peak_bytes), cost, held, room))
         return min(solutions, key=lambda solution: objective.of_step(self.pace, solution.cost), default=None)
 
     def trade_off(self, objective: Objective, points: int) -> list[Solution]:
@@ -140,6 +130,6 @@ class Table:
         return [found for budget in budgets if (found := self._solve(int(budget), objective, True)) is not None]
 
     def lowest(self) -> Solution:
-        solution = self.solve(self.floor_bytes(), costs.FLOPS)
+        solution = self._solve(self.floor_bytes(), costs.FLOPS, False)
         assert solution is not None
         return solution

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptwrap.planning import costs, footprint
+from ckptwrap.planning import costs, footprint, slack
 from ckptwrap.planning.costs import Cost
 from ckptwrap.planning.menu import Menu
-from ckptwrap.planning.table import LARGE_BYTES, UNWRAPPED, WHOLE, Row, Table, Tier, Way
+from ckptwrap.planning.table import UNWRAPPED, WHOLE, Row, Table, Tier, Way
 from ckptwrap.planning.trace import NEVER, Call, Trace
 
 
@@ -110,15 +110,7 @@ def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None 
     for first in links:
         rows[calls[first].block].update(_chains(links, first, max(8, 2 * math.isqrt(len(calls)))))
     outside = max(baseline[: starts[0]].max(initial=0), baseline[ends[0] :].max(initial=0))
-    return Table(rows, int(outside), costs.Pace.of(trace), _typical_large_bytes(trace))
-
-
-def _typical_large_bytes(trace: Trace) -> int:
-    if trace.launch_seconds is None:  # the CPU's allocator is exact
-        return 0
-    sizes = (call.results[index].nbytes for call in trace.calls for index in footprint.releases(call))
-    large = [size for size in sizes if size > LARGE_BYTES]
-    return sum(large) // max(len(large), 1)
+    return Table(rows, int(outside), costs.Pace.of(trace), slack.typical_large_bytes(trace))
 
 
 def _stores_results(call: Call) -> bool:

@@ -1,7 +1,6 @@
 """Records a step as a `Trace`. Blocks run checkpointed meanwhile, so the step need not fit unwrapped."""
 
 import collections
-import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -37,6 +36,7 @@ class Tracer:
         self._by_storage: dict[int, Outside] = {}
         self._watches: list[weakref.ref] = []
         self._timings: dict[Hashable, list[tuple[Operator | None, Callable[[], float]]]] = collections.defaultdict(list)
+        self._opaque_timings: list[tuple[Call, Callable[[], float]]] = []
         self._inputs: list[_Input] = []
         self._outputs: list[weakref.ref] = []  # storages, of the latest call
         self._outside_flops = self._backward_start = 0
@@ -97,9 +97,11 @@ class Tracer:
             call.opaque_bytes = nbytes
 
         options = Options(copy_inputs=how.copy_inputs, around_replay=_MarkReplay(self, save), report_bytes=report)
-        start = time.perf_counter()
-        result = Region(how.name_for(module), options).run(forward, (module, *args), kwargs, module)
-        call.opaque_seconds = time.perf_counter() - start
+        run = Region(how.name_for(module), options).run
+        result, seconds = clock.timed(
+            self.device, run, (forward, (module, *args), kwargs, module), {}, is_operator=False
+        )
+        self._opaque_timings.append((call, seconds))
         return result
 
     @contextmanager
@@ -143,6 +145,8 @@ class Tracer:
         peaks, levels = self.meter.peaks, self.meter.levels
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
+        for call, read in self._opaque_timings:
+            call.opaque_seconds = read()
         seconds = sum(call.opaque_seconds for call in self.calls)
         for timings in self._timings.values():  # one timing is noise, and the first is cold
             typical = sorted(read() for _, read in timings)[(len(timings) - 1) // 3]

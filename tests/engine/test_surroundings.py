@@ -91,6 +91,15 @@ def test_settings_in_force_for_forward_only(setting, keep, device):
     agree(Custom(body), run, keep=keep, device=device)
 
 
+def test_gelu_is_recomputed_by_the_kernel_that_forward_used(keep):
+    def run(model):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            y = model(batch(model, 64, WIDTH))
+        backward(y)
+
+    agree(block(), run, keep=keep)
+
+
 def test_default_device_of_forward(keep, device):
     def run(model):
         with torch.device("meta"):

@@ -39,6 +39,7 @@ class Allocator:
             return {"all": stats, "small_pool": {"current": 0}}
 
         return {
+            "active_bytes": {"all": {"current": self.allocated[0]}},
             "allocated_bytes": pools(self.allocated),
             "requested_bytes": pools(self.requested, self.counts),
             "allocation": {"all": {"allocated": self.allocations * self.counts}},
