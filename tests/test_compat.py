@@ -56,3 +56,25 @@ def test_every_kernel_setting_of_a_cuda_build_can_be_written_back(monkeypatch):
 def test_wrappers_are_seen_through():
     layer = nn.Linear(2, 2)
     assert _compat.inside_wrappers(torch.compile(layer, backend="eager")) is layer
+
+
+def test_only_torchs_own_nodes_are_known_to_unpack_once():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    def unpack(tensor):
+        answers.append(_compat.node_unpacks_once())
+        return tensor
+
+    answers = []
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        loss = Square.apply(torch.ones(3, requires_grad=True).sin()).sum()
+    loss.backward()
+    assert answers == [False, True] and not _compat.node_unpacks_once()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptwrap.planning.trace import Call, Operator, Trace
 
-# The host's work, in launches: the time that it takes to issue one tiny operator. Fitted to steps of the benchmark's
+# The host's work, in launches: the time that it takes to issue one tiny operator. Roughly fitted to the benchmark's
 # workloads on a GPU. On a CPU it decides only between choices for very small blocks.
 _EAGER = 4  # per operator of a module's Python forward
 _EAGER_BACKWARD = 6
