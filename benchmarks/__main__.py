@@ -49,9 +49,8 @@ def main() -> None:
         options.output.with_suffix(".json").write_text(json.dumps({"rows": rows, "failures": failures}, indent=1))
     summarise(rows)
     draw(rows, options.output.with_suffix(".png"))
-    if failures := failures + [
-        f"{row['workload']}: {row['name']} is over budget" for row in rows if is_over(row, rows)
-    ]:
+    failures += [f"{row['workload']}: {row['name']} is over budget" for row in rows if is_over(row, rows)]
+    if failures:
         raise SystemExit("\n".join(["failed, and missing from or flattering the means:", *failures]))
 
 

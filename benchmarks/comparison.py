@@ -11,13 +11,11 @@ import ckptwrap
 from benchmarks import yardstick
 from benchmarks.peers import HALF, THREE_QUARTERS
 from benchmarks.rivals import Bench
-from benchmarks.timing import TIMINGS
+from benchmarks.timing import TIMINGS, Prepared
 from benchmarks.workloads import Workload
 
 CONTROL = "unwrapped, a second copy"  # how far its time is from the first's shows the noise
 COMPILE_BUDGETS = (1.0, 0.5, 0.2)
-
-Prepared = tuple[dict, yardstick.Step]
 
 
 def _measured(workload: Workload, *, flops: bool = True) -> Prepared:
@@ -57,7 +55,7 @@ class Comparison:
                 with contextlib.ExitStack() as stack:
                     try:
                         self._race(name, self._field(name, unwrapped, stack))
-                    except (RuntimeError, ckptwrap.CheckpointError) as error:
+                    except RuntimeError as error:  # a BudgetError is one
                         self.failures.append(f"{self._bench.name}, at {name}: {str(error).splitlines()[0]}")
         return self._rows
 
@@ -85,7 +83,8 @@ class Comparison:
             if minimize == "flops" or self._is_timed(name):
                 family = f"fit ({minimize})"
                 ours = enter(f"{family} at {name}", family, _fitted, peer.figures["peak_bytes"], minimize, peer=name)
-                field += [ours] * (minimize == "time")
+                if minimize == "time":
+                    field.append(ours)
         return field
 
     def _is_timed(self, name: str) -> bool:

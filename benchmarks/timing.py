@@ -13,7 +13,8 @@ import torch
 
 from benchmarks import yardstick
 
-Prepare = Callable[[], tuple[dict, yardstick.Step]]
+Prepared = tuple[dict, yardstick.Step]
+Prepare = Callable[[], Prepared]
 
 SLICE_SECONDS = 0.05
 
@@ -87,7 +88,8 @@ class BySlice:
                 is_done = rival._pipe.poll(SLICE_SECONDS)
                 rival._process.suspend()
                 spent[rival] += time.perf_counter() - start
-                waiting += [] if is_done else [rival]
+                if not is_done:
+                    waiting.append(rival)
         finally:
             for rival in rivals:
                 rival._process.resume()

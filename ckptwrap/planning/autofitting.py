@@ -218,10 +218,8 @@ class _Learner:
 
     def learn(self, shapes: Shapes, analysis: Analysis) -> Table:
         if volume(shapes) > _STALE_MENU * self._menu_volume:
-            self._menu, self._menu_volume = (
-                menu_for(analysis.trace.calls, [self._objective.of_operator]),
-                volume(shapes),
-            )
+            self._menu = menu_for(analysis.trace.calls, [self._objective.of_operator])
+            self._menu_volume = volume(shapes)
             self._tables.clear()
 
         def table() -> Table:
