@@ -45,9 +45,9 @@ def test_the_cost_model_works_on_plain_numbers(name):
     assert not [module for module in imports_of(ROOT / "ckptwrap" / "planning" / f"{name}.py") if "torch" in module]
 
 
-def test_private_torch_names_stay_in_one_file():
+def test_private_torch_names_stay_in_one_package():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|(?<!self)\._(version|base|modules|parameters|buffers)\b")
-    assert [path.name for path in SOURCES if private.search(path.read_text())] == ["_compat.py"]
+    assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"_compat"}
 
 
 def test_a_pickled_autofit_model_of_the_first_release_still_trains():

@@ -1,0 +1,62 @@
+"""The autograd engine."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+backward_id = _C._current_graph_task_id  # -1 outside backward
+backward_retains_graph = _C._autograd._get_current_graph_task_keep_graph
+current_node = _C._current_autograd_node
+
+
+def node_unpacks_once() -> bool:
+    """Whether backward is in one of torch's own nodes. A custom Function may ask for its saved tensors again."""
+    node = current_node()
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return False
+    return "CppNode" not in (name := node.name()) and "CopySlices" not in name
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks_active() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def without_post_accumulate_hooks(leaf: Tensor) -> Iterator[None]:
+    """An optimizer that runs in backward lives in these hooks."""
+    hooks = leaf._post_accumulate_grad_hooks or {}
+    earlier = dict(hooks)
+    hooks.clear()
+    try:
+        yield
+    finally:
+        hooks.update(earlier)
+
+
+def in_transform() -> bool:
+    """Whether `torch.func`, forward-mode AD or a tracer is running, none of which can follow a replay."""
+    return (
+        _C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or not _C._autograd._saved_tensors_hooks_is_enabled()
+        or _C._is_tracing()
+    )
+
+
+set_grad_enabled = _C._set_grad_enabled
+push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its preparations for `torch.func`, under which no region runs."""
+    return super(torch.autograd.Function, function).apply

@@ -1,0 +1,46 @@
+"""torch.compile, torch.export and torch.fx."""
+
+import copy
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+_C: Any = torch._C
+
+
+def is_exporting() -> bool:
+    """While torch 2.11 compiles, its public function says yes whether or not this is an export."""
+    return torch.compiler._is_exporting_flag
+
+
+# Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
+never_compiled: Any = torch._disable_dynamo
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None unless `torch.compile` is watching frames
+
+
+def untraced(function: FunctionT) -> FunctionT:
+    """Keep `torch.compile` out of a hook, and of the functions defined in it, at no cost per call.
+
+    Hooks also fire inside compiled submodules, where a traced one would read tensor versions wrongly.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for code in (function.__code__, *function.__code__.co_consts):
+        if isinstance(code, types.CodeType):
+            frames.set_code_exec_strategy(code, skip)
+    return function
+
+
+def fake_tensor_mode(**options: Any) -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(**options)
+
+
+def copy_calling_convention(source: fx.Graph, target: fx.Graph) -> None:
+    """A graph traced with nested arguments flattens them in its generated code."""
+    target.set_codegen(copy.deepcopy(source._codegen))

@@ -1,0 +1,98 @@
+"""DDP and the three FSDPs. A package that is not imported yet cannot have made a module."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+def derives_from(cls: type, package: str, name: str) -> bool:
+    parent = getattr(sys.modules.get(package), name, None)
+    return parent is not None and issubclass(cls, parent)
+
+
+def is_fsdp2(cls: type) -> bool:
+    return derives_from(cls, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_fairscale_fsdp(cls: type) -> bool:
+    return derives_from(cls, "fairscale.nn.data_parallel", "FullyShardedDataParallel")
+
+
+def is_fsdp_wrapper(cls: type) -> bool:
+    return derives_from(cls, "torch.distributed.fsdp", "FullyShardedDataParallel") or is_fairscale_fsdp(cls)
+
+
+def is_sharding(cls: type) -> bool:
+    return is_fsdp2(cls) or is_fsdp_wrapper(cls)
+
+
+def inside_fsdp_wrapper(module: nn.Module) -> nn.Module:
+    """The user's module in an FSDP wrapper, or `module` itself."""
+    while is_fsdp_wrapper(type(module)):
+        # fairscale's has a flattening wrapper in between.
+        module = module.module.module if is_fairscale_fsdp(type(module)) else module.module  # type: ignore[assignment, union-attr]
+    return module
+
+
+def is_moved_by_fsdp(attributes: dict | None) -> bool:
+    """Whether a parameter with these attributes is one whose `.data` fairscale points at its shard after forward."""
+    return attributes is not None and "_fp32_shard" in attributes
+
+
+@contextmanager
+def fairscale_replay(fsdp: Any) -> Iterator[None]:
+    """fairscale's `FSDP.forward` resets its state machine, so a replay only gathers the weights and goes inside."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        from fairscale.nn.data_parallel.fully_sharded_data_parallel import cast_floats_to_right_precision as cast
+
+        if fsdp._is_root and fsdp.mixed_precision:
+            args, kwargs = cast(True, True, *args, **kwargs)
+        if fsdp.force_input_to_fp32 and not fsdp.mixed_precision:
+            args, kwargs = cast(False, False, *args, **kwargs)
+        fsdp._rebuild_full_params()
+        return fsdp._fsdp_wrapped_module(*args, **kwargs)
+
+    earlier = vars(fsdp).get("forward")
+    vars(fsdp)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(fsdp)["forward"]
+        if earlier is not None:
+            vars(fsdp)["forward"] = earlier
+
+
+def is_replica(module: nn.Module) -> bool:
+    return bool(getattr(module, "_is_replica", False))
+
+
+def active_ddp() -> nn.Module | None:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def data_parallel_group(module: nn.Module) -> Any:
+    """The widest process group that this module's wrapper spans, or None if it is no data-parallel wrapper."""
+    if is_fsdp2(type(module)):
+        meshes = [weight.device_mesh for weight in module.parameters() if hasattr(weight, "device_mesh")]
+        mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
+        return None if mesh is None else mesh.get_group(mesh.ndim - 1)
+    if isinstance(module, nn.parallel.DistributedDataParallel) or is_fsdp_wrapper(type(module)):
+        return module.process_group
+    return None
+
+
+def inside_wrappers(module: Any) -> nn.Module:
+    """The user's module in DDP, FSDP or torch.compile's wrapper, or `module` itself."""
+    while True:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif is_fsdp_wrapper(type(module)):
+            module = inside_fsdp_wrapper(module)
+        elif derives_from(type(module), "torch._dynamo.eval_frame", "OptimizedModule"):
+            module = module._orig_mod
+        else:
+            return module
