@@ -18,8 +18,10 @@ from torch.nn.utils import parametrize
 from ckptwrap import _compat
 
 # Pickled models hold these two names and refer to `_unpickle` and `_rebuild`, so none of the four may be renamed.
-_BEHAVIOUR = "_ckptwrap"
+BEHAVIOUR = "_ckptwrap"
 _OWN_FORWARD = "_ckptwrap_forward"
+
+CACHE = "_ckptwrap_cache"
 
 _subclasses: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
 
@@ -32,14 +34,15 @@ class Behaviour(Protocol):
 
 
 def behaviour_of(module: nn.Module) -> Behaviour | None:
-    return module.__dict__.get(_BEHAVIOUR)
+    return module.__dict__.get(BEHAVIOUR)
 
 
 def attach(module: nn.Module, behaviour: Behaviour | None) -> None:
     """Give `module` this behaviour in place of any earlier one. None makes it a plain module again."""
     state = module.__dict__
     if behaviour is None:
-        state.pop(_BEHAVIOUR, None)
+        state.pop(BEHAVIOUR, None)
+        state.pop(CACHE, None)
         # If another tool has since put its own `forward` in front of ours, it still calls ours.
         if "forward" not in state and _is_patched(type(module)):
             module.__class__ = _without_patch(type(module))
@@ -50,7 +53,26 @@ def attach(module: nn.Module, behaviour: Behaviour | None) -> None:
         module.__class__ = _with_patch(module)
         if "forward" in state:
             state[_OWN_FORWARD] = state.pop("forward")
-    state[_BEHAVIOUR] = behaviour
+    state[BEHAVIOUR] = behaviour
+    cache_of(module)
+
+
+class _Cache(dict):
+    """It may refer to submodules, which a table outside the module would keep alive. Copies and pickles leave it out."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+
+    def __reduce__(self) -> tuple:
+        return tuple, ()
+
+
+def cache_of(module: nn.Module) -> dict:
+    """What the engine has worked out about a module that has a behaviour."""
+    cache = module.__dict__.get(CACHE)
+    if type(cache) is not _Cache or cache.module() is not module:  # a shallow copy has the original's
+        cache = module.__dict__[CACHE] = _Cache(module)
+    return cache
 
 
 @contextmanager
@@ -101,7 +123,7 @@ def _subclass(base: Any) -> type:
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         original = _call_own_forward if _OWN_FORWARD in self.__dict__ else inherited
-        behaviour = self.__dict__.get(_BEHAVIOUR)
+        behaviour = self.__dict__.get(BEHAVIOUR)
         if behaviour is None:
             return original(self, *args, **kwargs)
         return behaviour.call(self, original, args, kwargs)

@@ -1,60 +1,84 @@
 """Trial steps that leave no trace on weights, gradients, buffers, attributes or generators."""
 
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import generators, memory, operators
-from ckptwrap.engine.blueprint import Build
-from ckptwrap.engine.habits import Habits
-from ckptwrap.engine.slots import Slots
-from ckptwrap.engine.survey import Survey
-from ckptwrap.engine.world import enclosed
+from ckptwrap.engine import operators
+from ckptwrap.snapshot import generators, memory
+from ckptwrap.snapshot.call import enclosed
+from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.nodes import Rewind
+from ckptwrap.snapshot.objects import ModuleState
+from ckptwrap.snapshot.tensors import Found, StandIn
+from ckptwrap.snapshot.walk import Walk
 
 Step = Callable[[], Tensor]
 
 
-class _StateSlots(Slots):
-    """Small buffers are copied. Larger ones and weights stay themselves, and `_WriteGuard` looks after them."""
+class _Tensors(Found):
+    """Every tensor stays on its own memory, and the sandbox puts back what a trial writes there."""
 
     def __init__(self) -> None:
-        super().__init__(Habits(), None)
-        self.guarded: dict[int, Tensor] = {}
+        super().__init__(History())
+        self.dense: list[Tensor] = []
 
     def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError(f"'{name}' of a lazy module has no shape yet. Run one forward first.")
         self.devices[tensor.device] = None
-        if not (tensor.requires_grad or memory.is_weight(tensor)) and memory.size_of(tensor) <= memory.SMALL_BYTES:
-            return super().add(tensor, name, False)
-        if memory.is_dense(tensor):
-            self.guarded[id(tensor.untyped_storage())] = tensor
-        return tensor
-
-    def add_parameter(self, weight: Tensor, name: str) -> Any:
-        return self.add(weight, name, False)
+        is_buffer = not (tensor.requires_grad or memory.is_weight(tensor))
+        if not memory.is_dense(tensor):
+            return super().add(tensor, name, False) if is_buffer else tensor
+        self.dense.append(tensor)
+        return StandIn(tensor) if is_buffer else tensor
 
 
-class _WriteGuard(_compat.DispatchMode):
-    """Copies a guarded storage before the first operator that writes it."""
+class _Backups(_compat.DispatchMode):
+    """Copies in host memory of the storages that a trial may write.
 
-    def __init__(self, guarded: dict[int, Tensor], copies: dict[int, Any]) -> None:
+    Buffers and small weights are copied beforehand, since a kernel may write them by address. As a mode, this copies a
+    large weight before the first operator that writes it.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
-        self._guarded, self._copies = guarded, copies
+        self._guarded = {weakref.ref(tensor.untyped_storage()) for tensor in tensors}
+        self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, np.ndarray]] = {}
+        for tensor in tensors:
+            if memory.size_of(tensor) <= memory.SMALL_BYTES or not memory.is_weight(tensor):
+                self._copy(tensor.untyped_storage())
+
+    def _copy(self, storage: torch.UntypedStorage) -> None:
+        if (key := weakref.ref(storage)) in self._guarded and key not in self._copies:
+            self._copies[key] = storage, _on_host(storage, storage.nbytes())
 
     @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for tensor in operators.facts_of(func).written(args, kwargs):
-            key = id(storage := tensor.untyped_storage()) if memory.is_dense(tensor) else 0
-            if key in self._guarded and key not in self._copies:
-                self._copies[key] = storage, memory.copy_of(storage)
-        return func(*args, **kwargs)
+        for tensor in memory.dense_tensors(operators.facts_of(func).written(args, kwargs or {})):
+            self._copy(tensor.untyped_storage())
+        return func(*args, **(kwargs or {}))
+
+    def put_back(self) -> None:
+        """Every trial runs the same step, so what the first has left alone needs no copy any more."""
+        is_first, self._guarded = bool(self._guarded), set()
+        for key, (storage, copy) in list(self._copies.items()):
+            if not np.array_equal(copy, _on_host(storage, len(copy))):
+                memory.bytes_of(storage)[: len(copy)].copy_(torch.from_numpy(copy))
+            elif is_first and len(copy) > memory.SMALL_BYTES:
+                del self._copies[key]
+
+
+def _on_host(storage: torch.UntypedStorage, nbytes: int) -> np.ndarray:
+    with _compat.no_dispatch_modes(), _compat.no_function_modes():
+        copy = np.empty(min(nbytes, storage.nbytes()), dtype=np.uint8)
+        torch.from_numpy(copy).copy_(memory.bytes_of(storage)[: len(copy)])
+    return copy
 
 
 class Sandbox:
@@ -64,44 +88,43 @@ class Sandbox:
         if not callable(step):
             raise TypeError(f"step must be a function that runs forward and returns the loss, not {step!r}.")
         self._model, self._step = model, step
-        self._copies: dict[int, Any] = {}  # of the guarded storages that the step is known to write
-        self._guard: _WriteGuard | None = None
-        self._has_run = False
+        self._backups: _Backups | None = None
+        self.has_run = False
         self.sources: list[generators.Source] = []
 
     @contextmanager
     def trial(self) -> Iterator[None]:
         """What happens to the model inside this block is undone. Wrap and unwrap modules outside it."""
         _compat.start_fsdp(self._model)
-        slots = _StateSlots()
-        survey = Survey(slots)
-        blueprints = [survey.describe(value, "the step") for value in (self._model, *enclosed(self._step))]
-        self.sources = survey.generators + generators.global_sources(slots.devices)
+        walk = Walk(found := _Tensors())
+        walk.pushes_back = True
+        for value in (self._model, *enclosed(self._step)):
+            walk.describe(value, "the step")
+        if walk.lazy is not None:
+            raise ValueError(f"'{walk.lazy}' of a lazy module has no shape yet. Run one forward first.")
+        self.sources = walk.generators + generators.global_sources(found.devices)
         # FSDP moves its weights between storages, and no forward writes to them.
-        sharded = any(module.sharded for module in survey.modules)
-        guarded = {key: t for key, t in slots.guarded.items() if not (sharded and memory.is_weight(t))}
-        self._guard = None if self._has_run else _WriteGuard(guarded, self._copies)
-        with Build({}, is_replay=False) as build:
-            build.callback(generators.write_states, self.sources, generators.read_states(self.sources))
-            build.callback(self._put_back, [(tensor, tensor.data) for tensor in guarded.values()])
-            for blueprint in blueprints:
-                build(blueprint)
-            build.enter_context(torch.enable_grad())
-            build.enter_context(_compat.parallel_trial(self._model))
-            yield
-        self._has_run = True
-
-    def _put_back(self, data: list[tuple[Tensor, Tensor]]) -> None:
-        for storage, copy in self._copies.values():
-            memory.bytes_of(storage)[: copy.nbytes()].copy_(memory.bytes_of(copy))
-        for tensor, own in data:
-            if not tensor.is_set_to(own):
-                tensor.data = own
+        is_sharded = any(isinstance(state, ModuleState) and state.sharded for state in walk.states)
+        tensors = [tensor for tensor in found.dense if not (is_sharded and memory.is_weight(tensor))]
+        if not self.has_run or self._backups is None:
+            self._backups = _Backups(tensors)
+        rewind = Rewind({}, is_replay=False)
+        with closing(rewind):
+            rewind.on_close(generators.write_states, self.sources, generators.read_states(self.sources))
+            rewind.on_close(self._backups.put_back)
+            rewind.on_close(_put_data_back, [(tensor, tensor.data) for tensor in tensors])
+            versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+            rewind.on_close(_compat.set_versions, versioned, _compat.versions(versioned))
+            for state in walk.states:
+                state.lend(rewind)
+            with torch.enable_grad(), _compat.parallel_trial(self._model):
+                yield
+        self.has_run = True
 
     def forward(self) -> Any:
-        if self._guard is None:
+        if self.has_run or self._backups is None:
             return self._step()
-        with self._guard:
+        with self._backups:
             return self._step()
 
     @contextmanager
@@ -116,6 +139,12 @@ class Sandbox:
                 stack.enter_context(_compat.without_post_accumulate_hooks(parameter))
                 parameter.grad = torch.zeros_like(parameter) if allocated and parameter.requires_grad else None
             yield
+
+
+def _put_data_back(data: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, own in data:
+        if not tensor.is_set_to(own):
+            tensor.data = own
 
 
 def loss_of(result: Any) -> Tensor:

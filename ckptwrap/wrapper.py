@@ -14,14 +14,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts, patching
 from ckptwrap.blocks import Selector, find_blocks, is_callable, require_module
-from ckptwrap.engine import keep as keeping
-from ckptwrap.engine.habits import habits_of
-from ckptwrap.engine.modules import FORWARD_COUNTER
-from ckptwrap.engine.recorder import Recorder
-from ckptwrap.engine.region import Options, Region
-from ckptwrap.engine.tape import Tape
-from ckptwrap.engine.world import unbind
+from ckptwrap.engine import regions
+from ckptwrap.engine.calls import keep as keeping
+from ckptwrap.engine.options import Options
 from ckptwrap.offload import resolve_tier
+from ckptwrap.snapshot.call import unbind
+from ckptwrap.snapshot.history import share_warnings
+from ckptwrap.snapshot.objects import FORWARD_COUNTER
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -60,16 +59,15 @@ class Checkpointing:
 
     def _run(self, module: nn.Module, forward: Callable, args: tuple, kwargs: dict, report_bytes: Any) -> Any:
         if stands_aside():
+            if self.keep and contexts.state.recording:
+                regions.warn_of_unused_keep(self.name_for(module), module, "the `keep` of an enclosing module decides")
             return forward(module, *args, **kwargs)
-        name, on_release = self.name_for(module), None
+        on_release = None
         if self.counts_forwards and not contexts.state.recomputing:
             _count_forward(module, +1)
             on_release = functools.partial(_count_forward, module, -1)
-        options = Options(self.tier, self.chain, self.copy_inputs, report_bytes=report_bytes)
-        if self.keep is not None and (paths := recordable_paths(module)) is not None:
-            recorder = Recorder(name, paths, keeping.policy_for(self.keep), habits_of(module))
-            return Tape(recorder, options, on_release).run(forward, (module, *args), kwargs)
-        return Region(name, options, on_release).run(forward, (module, *args), kwargs, module)
+        options = Options(self.tier, self.chain, self.copy_inputs, report_bytes=report_bytes, on_release=on_release)
+        return regions.run(self.name_for(module), options, self.keep, forward, (module, *args), kwargs, module)
 
     def name_for(self, module: nn.Module) -> str:
         return f"'{self.path}' ({type(module).__name__})" if self.path else type(module).__name__
@@ -78,13 +76,6 @@ class Checkpointing:
 def stands_aside() -> bool:
     state = contexts.state
     return state.disabled or state.recording or torch.is_inference_mode_enabled() or _compat.in_transform()
-
-
-def recordable_paths(module: nn.Module) -> dict[int, str] | None:
-    """None where single results cannot be kept, so that the whole forward is replayed."""
-    if contexts.state.checkpointing or habits_of(module).hides_writes:
-        return None
-    return keeping.survey_paths(module)
 
 
 def _count_forward(module: nn.Module, change: int) -> None:
@@ -184,6 +175,7 @@ def apply_checkpointing(
     checked = [_checked(b, offload_to_cpu, maintain_forward_counter, keep, offload, path) for path, b in found.items()]
     for block, how in zip(found.values(), checked):
         wrap(block, how)
+    share_warnings(found.values())
     return model
 
 
@@ -229,4 +221,4 @@ def _checkpoint_eagerly(function: Callable, args: tuple, kwargs: dict[str, Any],
         return function(*args, **kwargs)
     function, args, kwargs = unbind(function, args, kwargs)
     name = name or getattr(function, "__qualname__", type(function).__name__)
-    return Region(name, options).run(function, args, kwargs)
+    return regions.run(name, options, None, function, args, kwargs, None)

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from ckptwrap import checkpoint_wrapper
-from ckptwrap.engine.keep import KINDS
-from ckptwrap.engine.tape import Tape
-from ckptwrap.engine.values import Recomputation
-from ckptwrap.engine.world import World
+from ckptwrap.engine.calls.keep import KINDS
+from ckptwrap.engine.calls.region import RecordedRegion
+from ckptwrap.engine.calls.values import Recomputation
+from ckptwrap.snapshot.call import Snapshot
 
 WIDTH = 6
 every_keep = pytest.mark.parametrize("keep", [None, (), KINDS], ids=["replay", "keep_nothing", "keep_kinds"])
@@ -108,7 +108,11 @@ def agree(model, run=train, *, at=("",), keep=None, device="cpu", steps=3, repla
     expected = history(plain, run, steps)
     for path in at:
         (wrap or checkpoint_wrapper)(model.get_submodule(path), keep=keep, **options)
-    with counted(World, "enter") as replayed, counted(Tape, "open") as opened, counted(Recomputation, "_run") as ran:
+    with (
+        counted(Snapshot, "rewind") as replayed,
+        counted(RecordedRegion, "open_first") as opened,
+        counted(Recomputation, "_run") as ran,
+    ):
         found = history(model, run, steps)
     assert [what for what in expected if found[what] != expected[what]] == []
     assert not replays or replayed or (opened if keep else ran), "nothing was replayed"

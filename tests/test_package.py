@@ -19,7 +19,19 @@ SOURCES = sorted((ROOT / "ckptwrap").rglob("*.py"))
 
 # Each imports only from those before it.
 LAYERS = [
-    *("errors", "_compat", "contexts", "patching", "blocks", "offload", "engine", "wrapper", "sandbox", "chunked"),
+    *(
+        "errors",
+        "_compat",
+        "contexts",
+        "patching",
+        "blocks",
+        "offload",
+        "snapshot",
+        "engine",
+        "wrapper",
+        "sandbox",
+        "chunked",
+    ),
     *("verification", "planning", "strategies", "nn", "plotting", "loading", "__init__", "__main__"),
 ]
 

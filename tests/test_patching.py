@@ -12,12 +12,12 @@ from torch import fx, nn
 from torch.nn.utils import parametrizations, parametrize
 
 from ckptwrap import checkpoint_wrapper, is_checkpointing, remove_checkpointing
-from ckptwrap.engine.world import World
+from ckptwrap.snapshot.call import Snapshot
 from tests.oracle import WIDTH, agree, backward, batch, block, counted, every_keep, frozen, train
 
 
 def replays(model):
-    with counted(World, "enter") as calls:
+    with counted(Snapshot, "rewind") as calls:
         train(model)
     return len(calls)
 

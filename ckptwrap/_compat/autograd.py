@@ -1,5 +1,6 @@
 """The autograd engine."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -60,3 +61,19 @@ pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
 def direct_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its preparations for `torch.func`, under which no region runs."""
     return super(torch.autograd.Function, function).apply
+
+
+def after_optimizer_steps(hook: Callable[..., None]) -> None:
+    """torch hides the module that defines this function."""
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
+
+
+# Inside `Function.forward` this is off as well as grad, which tells that place from `no_grad`.
+forward_grad_enabled = _C._is_fwd_grad_enabled
+
+
+def comes_from_custom_function(tensor: Tensor) -> bool:
+    node = tensor.grad_fn
+    return node is not None and (
+        isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+    )

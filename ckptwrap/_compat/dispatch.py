@@ -1,12 +1,14 @@
 """Operators, and the modes that intercept them."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 _C: Any = torch._C
 
@@ -64,3 +66,58 @@ def flops_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
 
 
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
+
+
+def default_devices() -> tuple | None:
+    """The devices that `torch.device` contexts have set. None if any other function mode is on."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return tuple(mode.device for mode in modes) if all(type(mode) is DeviceContext for mode in modes) else None
+
+
+@contextmanager
+def without_dispatch_modes(cls: type = DispatchMode) -> Iterator[None]:
+    """By default the user's own stay, since their unwrapped model would run under those too."""
+    modes = [_pop_mode() for _ in range(_C._len_torch_dispatch_stack())][::-1]
+    try:
+        with ExitStack() as stack:
+            for mode in modes:
+                if not isinstance(mode, cls):
+                    _push_mode(mode)
+                    stack.callback(_pop_mode)
+            yield
+    finally:
+        for mode in modes:
+            _push_mode(mode)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Of either kind. Unlike under `no_dispatch_modes` and `no_function_modes`, new ones work."""
+    with without_dispatch_modes(object), ExitStack() as stack:
+        while _C._len_torch_function_stack():
+            stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
+        yield
+
+
+def overloads_of(func: Any) -> list[Any]:
+    """For one of `torch.ops`; empty for anything else."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return [getattr(func, name) for name in func.overloads()]
+    return [func] if isinstance(func, torch._ops.OpOverload) else []
+
+
+def is_torch_function(func: Any) -> bool:
+    """Whether it is torch's own function or tensor method of that name."""
+    if getattr(func, "__objclass__", None) is _C.TensorBase:
+        return True
+    return str(getattr(func, "__module__", "")).partition(".")[0] == "torch" and "distributed" not in func.__module__
+
+
+def is_called_by_a_collective() -> bool:
+    """For a function mode's handler, one call down."""
+    return sys._getframe(3).f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+
+
+def sharing_versions() -> AbstractContextManager:
+    """In a dispatch mode's handler, views and `detach` otherwise get a version counter of their own."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)

@@ -1,7 +1,6 @@
 """The insides of `nn.Module`."""
 
 import copyreg
-import functools
 import operator
 import sys
 from typing import Any
@@ -10,8 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ckptwrap._compat.parallel import derives_from, is_sharding
-from ckptwrap._compat.tensors import _PYTHON_KEY
+from ckptwrap._compat.parallel import derives_from
 
 _C: Any = torch._C
 
@@ -19,12 +17,6 @@ PARAMETER_TABLE = "_parameters"
 MODULE_TABLES = (PARAMETER_TABLE, "_buffers", "_modules")
 HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name and "state_dict" not in name)
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-
-
-@functools.lru_cache(maxsize=1024)
-def _class_runs_apart(cls: type) -> bool:
-    compiled = derives_from(cls, "torch._dynamo.eval_frame", "OptimizedModule")
-    return compiled or is_sharding(cls) or issubclass(cls, torch.jit.ScriptModule)
 
 
 def checkpoints_in_call(cls: type) -> bool:
@@ -58,27 +50,30 @@ module_tables = operator.itemgetter(*MODULE_TABLES)
 hook_tables = operator.itemgetter(*HOOK_TABLES)
 
 
-def recordable_children(module: nn.Module, is_entered: bool) -> dict[str, Any] | None:
-    """None if calling it does more than its operators show, or a parameter, such as a DTensor, is made of tensors."""
-    state = module.__dict__
-    if not is_entered and (state.get("_compiled_call_impl") or _class_runs_apart(type(module))):  # type: ignore[arg-type]
-        return None
-    for weight in state["_parameters"].values():
-        if type(weight) is not nn.Parameter and weight is not None and _C._dispatch_keys(weight).has(_PYTHON_KEY):
-            return None
-    return state["_modules"]
-
-
 def parametrization_cache() -> dict | None:
     """What `parametrize.cached()` holds, or None outside it."""
     return parametrize._cache if parametrize._cache_enabled else None
 
 
-def swap_parametrization_cache(depth: int, cache: dict) -> tuple[int, dict]:
-    earlier = parametrize._cache_enabled, parametrize._cache
+def parametrization_state() -> tuple[int, dict]:
+    return parametrize._cache_enabled, parametrize._cache
+
+
+def set_parametrization_cache(depth: int, cache: dict) -> None:
     parametrize._cache_enabled, parametrize._cache = depth, cache
-    return earlier
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    compiled = derives_from(type(module), "torch._dynamo.eval_frame", "OptimizedModule")
+    return compiled or vars(module).get("_compiled_call_impl") is not None
 
 
 def has_output_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+children_of = operator.attrgetter("_modules")

@@ -1,11 +1,10 @@
 """DDP and the three FSDPs. A package that is not imported yet cannot have made a module."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def derives_from(cls: type, package: str, name: str) -> bool:
@@ -37,13 +36,12 @@ def inside_fsdp_wrapper(module: nn.Module) -> nn.Module:
     return module
 
 
-def is_moved_by_fsdp(attributes: dict | None) -> bool:
-    """Whether a parameter with these attributes is one whose `.data` fairscale points at its shard after forward."""
-    return attributes is not None and "_fp32_shard" in attributes
+def is_moved_by_fsdp(weight: Tensor) -> bool:
+    """Whether fairscale points its `.data` at its shard after forward."""
+    return "_fp32_shard" in vars(weight)
 
 
-@contextmanager
-def fairscale_replay(fsdp: Any) -> Iterator[None]:
+def fairscale_replay_forward(fsdp: Any) -> Callable[..., Any]:
     """fairscale's `FSDP.forward` resets its state machine, so a replay only gathers the weights and goes inside."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -56,14 +54,7 @@ def fairscale_replay(fsdp: Any) -> Iterator[None]:
         fsdp._rebuild_full_params()
         return fsdp._fsdp_wrapped_module(*args, **kwargs)
 
-    earlier = vars(fsdp).get("forward")
-    vars(fsdp)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(fsdp)["forward"]
-        if earlier is not None:
-            vars(fsdp)["forward"] = earlier
+    return forward
 
 
 def is_replica(module: nn.Module) -> bool:

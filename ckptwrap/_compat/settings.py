@@ -23,10 +23,36 @@ def _cublas_reduction(kind: str) -> Setting:
 
 
 def _precision(backend: str, operation: str) -> Setting:
-    return (
-        functools.partial(_C._get_fp32_precision_getter, backend, operation),
-        functools.partial(_C._set_fp32_precision_setter, backend, operation),
-    )
+    read = functools.partial(_C._get_fp32_precision_getter, backend, operation)
+
+    def write(value: str) -> None:
+        """The reader does not say whether a value is inherited. Where it can be, it is left so."""
+        _C._set_fp32_precision_setter(backend, operation, "none")
+        if read() != value:
+            _C._set_fp32_precision_setter(backend, operation, value)
+
+    return read, write
+
+
+def _older_precision(getter: str, setter: str) -> Setting:
+    """torch refuses to read one of these once it disagrees with the newer settings. It is then left alone."""
+    get, put = _flag(getter, setter)
+
+    def read() -> Any:
+        try:
+            return get()
+        except RuntimeError:
+            return None
+
+    return read, lambda value: None if None in (value, read()) else put(value)
+
+
+def general_precision_settings() -> list[Setting]:
+    """Those that no kernel reads, but that change the ones in `kernel_settings`, and so are written first."""
+    settings = [_older_precision("_get_float32_matmul_precision", "_set_float32_matmul_precision")]
+    if torch.backends.cuda.is_built():
+        settings.append(_older_precision("_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32"))
+    return [*settings, _precision("generic", "all"), _precision("cuda", "matmul")]
 
 
 ONEDNN_ENABLED = _flag("_get_mkldnn_enabled", "_set_mkldnn_enabled")
@@ -73,12 +99,14 @@ def _write_interceptors(wanted: tuple | None) -> None:
         table.update(items)
 
 
-def routing_settings() -> list[Setting]:
-    """Reader and writer of each switch that decides which operators a forward calls."""
+INTERCEPTORS: Setting = _read_interceptors, _write_interceptors
+
+
+def attention_settings() -> list[Setting]:
+    """Reader and writer of each switch that decides which operators attention calls."""
     kernels = ("flash", "math", "mem_efficient", "cudnn", "overrideable")
     return [
         *(_flag(f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in kernels),
-        _flag("_get_sdp_priority_order", "_set_sdp_priority_order"),
+        (lambda: tuple(_C._get_sdp_priority_order()), _C._set_sdp_priority_order),
         _flag("_get_math_sdp_allow_fp16_bf16_reduction", "_set_math_sdp_allow_fp16_bf16_reduction"),
-        (_read_interceptors, _write_interceptors),
     ]

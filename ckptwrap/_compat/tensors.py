@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 _C: Any = torch._C
 
@@ -17,6 +19,29 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return 0
+
+
+_version_of = operator.attrgetter("_version")
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return [*map(_version_of, tensors)]
+    except RuntimeError:
+        return [*map(version, tensors)]
+
+
+def set_versions(tensors: list[Tensor], versions: list[int]) -> None:
+    _C._autograd._unsafe_set_version_counter(tensors, versions)
+
+
+def has_own_memory(cls: Any) -> bool:
+    """Whether operators run on this subclass's storage as on any tensor's, and not on other tensors behind it."""
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and not issubclass(cls, UninitializedTensorMixin)
+
+
+unchecked_version = _version_of  # raises for an inference tensor, which autograd never saves
+base_or_none = operator.attrgetter("_base")
 
 
 def base(tensor: Tensor) -> Tensor:
@@ -30,12 +55,6 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
-
-
-def version_and_base(tensor: Tensor) -> tuple[int, Tensor]:
-    """For a tensor that autograd is saving, which is never an inference tensor."""
-    base = tensor._base
-    return tensor._version, tensor if base is None else base
 
 
 def is_lent_out(tensor: Tensor) -> bool:
@@ -83,4 +102,11 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
-_PYTHON_KEY = _C.DispatchKey.Python
+JAGGED_VALUES = "_values"
+
+
+def with_offsets_of(jagged: Tensor) -> Callable[[Any], Tensor]:
+    """A function that gives another jagged tensor's values these offsets. torch tells lengths apart by that object."""
+    parts, assemble = flatten_subclass(jagged)
+    del parts[JAGGED_VALUES]
+    return lambda other: assemble({**parts, JAGGED_VALUES: other._values.detach()})

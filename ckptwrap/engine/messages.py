@@ -60,12 +60,22 @@ def storage_freed(name: str) -> ReplayError:
     )
 
 
-def hidden_write(name: str, operator: str) -> ReplayError:
-    return HiddenWrite(
-        f"checkpointed {name} changes the result of '{operator}' in place with code that torch cannot see, such as "
-        "a compiled or Triton kernel or NumPy, so single results cannot be kept. Wrap it without `keep`."
+def data_assigned(name: str) -> ReplayError:
+    return ReplayError(
+        f"checkpointed {name} assigns the `.data` of an activation that autograd has saved, and what backward then "
+        "reads cannot be replayed. Compute a new tensor instead, or leave this module unwrapped."
     )
 
 
-class HiddenWrite(ReplayError):
-    """A forward's operators do not tell the whole story."""
+def draws_differ(name: str, operator: object) -> ReplayError:
+    return ReplayError(
+        f"the replay of {name} draws other random numbers than its forward ({operator}). {_OUTSIDE_STATE}"
+    )
+
+
+def generator_shared(name: str) -> ReplayError:
+    return ReplayError(
+        f"the replay of checkpointed {name} drew other random numbers than its forward, since another thread drew from "
+        "torch's generator meanwhile. Give that thread a torch.Generator of its own, or run the step again: this module "
+        "keeps its random results from now on."
+    )

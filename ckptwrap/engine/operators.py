@@ -1,12 +1,14 @@
 """What the engine needs to know about an operator, worked out once from its schema and tags."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ckptwrap import _compat
-from ckptwrap.engine import ambient
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_int_mm", "_scaled_mm", "_grouped_mm"}
 
@@ -16,12 +18,13 @@ _SHAPE_ONLY |= {"new_zeros", "new_ones", "new_full"}
 _OVERWRITES = {"bernoulli_", "uniform_", "normal_", "exponential_", "random_", "fill_", "zero_", "copy_"}
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
-# The schemas of these do not say that they update their running statistics.
+# The schemas of these do not say that they update their running statistics, which their results do not depend on.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 _UNDECLARED_WRITES |= {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 
-# Ties may fall differently the second time.
-_UNREPEATABLE = {"topk", "kthvalue", "median", "mode", "resize_", "resize_as_"}
+# From the documentation of `torch.use_deterministic_algorithms`, and of each operator for its ties.
+_UNREPEATABLE = {"topk", "kthvalue", "median", "nanmedian", "mode", "index_put", "put", "index_copy", "resize"}
+_UNREPEATABLE_ON_A_GPU = {"index_add", "index_reduce", "scatter", "scatter_add", "scatter_reduce", "cumsum"}
 
 
 class Facts:
@@ -34,29 +37,24 @@ class Facts:
         self.is_builtin = namespace == "aten"
         self.positions = {parameter.name: index for index, parameter in enumerate(parameters)}
         self.defaults = {parameter.name: parameter.default_value for parameter in parameters}
+        self.updates_statistics = name in _UNDECLARED_WRITES
         self.writes = [
             parameter.name
             for parameter in parameters
             if (parameter.alias_info is not None and parameter.alias_info.is_write)
-            or (name in _UNDECLARED_WRITES and parameter.name in ("running_mean", "running_var"))
+            or (self.updates_statistics and parameter.name in ("running_mean", "running_var"))
         ]
-        self.is_view = name not in _UNREPEATABLE and (
+        self.is_view = not name.startswith("resize") and (
             getattr(operator, "is_view", False) or torch.Tag.inplace_view in tags or name == "_unsafe_view"
         )
-        self.is_in_place = name.endswith("_")
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_mask = name == "bernoulli_"
         self.allocates = name in _ALLOCATES
         self.ignores_first = name in _SHAPE_ONLY
         self.overwrites_first = name in _OVERWRITES
-        # Collectives and other packages' operators may have effects, and are run once.
-        self.is_repeatable = self.is_builtin and name not in _UNREPEATABLE and "rnn" not in name
-        # It only reads its arguments, all of them, and returns new tensors.
-        self.is_plain = self.is_repeatable and not (
-            self.writes or self.is_random or self.allocates or self.ignores_first
-        )
-        is_elementwise = torch.Tag.pointwise in tags or name == "_to_copy"
-        self.read_settings = (ambient.OF_ELEMENTWISE if is_elementwise else ambient.OF_KERNELS).read
+        self._stem = name.removesuffix("_")
+        self._is_repeatable = self.is_builtin and not self.allocates and torch.Tag.nondeterministic_bitwise not in tags
+        self._depends_on_data = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
         self.kind = "other"
         if name in _PRODUCTS:
             self.kind = "matmul"
@@ -77,7 +75,7 @@ class Facts:
         """The tensors that this call changes in place."""
         if not self.writes or self.is_view:
             return []
-        if self.name in _UNDECLARED_WRITES and self.argument("training", args, kwargs) is False:
+        if self.updates_statistics and self.argument("training", args, kwargs) is False:
             return []
         values = [self.argument(name, args, kwargs) for name in self.writes]
         return [leaf for leaf in _compat.tree_leaves(values) if isinstance(leaf, Tensor)]
@@ -86,9 +84,57 @@ class Facts:
         """Whether this call uses a generator. Attention is tagged as random even without dropout."""
         return self.is_random and self.argument("dropout_p", args, kwargs) != 0
 
+    def repeats(self, args: Any, kwargs: dict[str, Any], device: torch.device) -> bool:
+        """Whether the same arguments and generator state give the same bits again."""
+        if not self._is_repeatable or (self.is_random and self.argument("generator", args, kwargs) is not None):
+            return False
+        if self._stem in _UNREPEATABLE:
+            return self._stem == "index_put" and all(index.dtype is torch.bool for index in _indices(args))
+        if device.type == "cpu":
+            return True
+        return not (self._stem in _UNREPEATABLE_ON_A_GPU or self.argument("transposed", args, kwargs))
 
-known: dict[int, Facts] = {}  # by id, since an operator's own hash is written in Python
+    def depends_on_data(self, args: Any) -> bool:
+        """Whether its results' shapes, or the operators that follow, may differ for other values."""
+        if self.name == "index":
+            return any(index.dtype in (torch.bool, torch.uint8) for index in _indices(args))
+        return self._depends_on_data
+
+
+def _indices(args: Any) -> list[Tensor]:
+    return [index for index in args[1] if index is not None]
+
+
+def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
+    """Where an operator's results are made."""
+    return torch.device(kwargs.get("device") or next((arg.device for arg in args if isinstance(arg, Tensor)), "cpu"))
+
+
+_known: dict[int, Facts] = {}  # by id, since an operator's own hash is written in Python
 
 
 def facts_of(operator: Any) -> Facts:
-    return known.get(id(operator)) or known.setdefault(id(operator), Facts(operator))
+    return _known.get(id(operator)) or _known.setdefault(id(operator), Facts(operator))
+
+
+class _Unwatched(TorchFunctionMode):
+    @_compat.untraced
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not notices_modes(func):
+            return func(*args, **(kwargs or {}))
+        with _compat.without_dispatch_modes():
+            return func(*args, **(kwargs or {}))
+
+
+def notices_modes(func: Any) -> bool:
+    """Under any dispatch mode, torch computes these with the vectors that a gradient would need, and other rounding."""
+    return getattr(func, "__name__", "").startswith("linalg_") or func in (torch.norm, torch.nuclear_norm, Tensor.norm)
+
+
+@contextlib.contextmanager
+def watching(*modes: Any) -> Iterator[None]:
+    """Enter dispatch modes for a forward whose bits count. They miss the calls that would notice them."""
+    with contextlib.ExitStack() as stack:
+        for mode in (*modes, _Unwatched()):
+            stack.enter_context(mode)
+        yield

@@ -28,7 +28,7 @@ from ckptwrap.planning.live_trace import LiveTrace, leaves_in
 from ckptwrap.planning.menu import Menu, menu_for
 from ckptwrap.planning.meter import device_of
 from ckptwrap.planning.plan import Unwrapped
-from ckptwrap.planning.table import WHOLE, Table, Way
+from ckptwrap.planning.table import UNWRAPPED, WHOLE, Table, Way
 from ckptwrap.planning.tabulation import table_for
 from ckptwrap.planning.trace import Trace
 from ckptwrap.planning.tracing import Traced
@@ -160,7 +160,11 @@ class Pilot:
         if not traces:
             return self._steer(run, lambda name: checkpointing(name) if ways.get(name, WHOLE).wrapped else Unwrapped())
         live = self._live = LiveTrace(model, learner.device, functools.partial(self._learn, learner, shapes))
-        return live.forward(lambda: self._steer(run, lambda name: Traced(live.tracer, checkpointing(name))))
+        return live.forward(
+            lambda: self._steer(
+                run, lambda name: Traced(live.tracer, Checkpointing(path=name), ways.get(name, WHOLE).wrapped)
+            )
+        )
 
     def _learn(self, learner: "_Learner", shapes: Shapes, trace: Trace) -> None:
         analysis, share = Analysis(trace), self._settings.limit.share
@@ -218,7 +222,7 @@ class _Learner:
 
     def learn(self, shapes: Shapes, analysis: Analysis) -> Table:
         if volume(shapes) > _STALE_MENU * self._menu_volume:
-            self._menu = menu_for(analysis.trace.calls, [self._objective.of_operator])
+            self._menu = menu_for(analysis.trace, [self._objective.of_operator])
             self._menu_volume = volume(shapes)
             self._tables.clear()
 
@@ -255,5 +259,5 @@ class _Learner:
 
 
 def _traceable(table: Table) -> Table:
-    """Only calls that record their operators can be traced, whatever they keep."""
-    return table.only(lambda _, way: way.keep is not None and not way.offloaded)
+    """A traced call is replayed whole or keeps its activations."""
+    return table.only(lambda _, way: way in (WHOLE, UNWRAPPED))

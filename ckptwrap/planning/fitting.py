@@ -22,7 +22,7 @@ from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
 from ckptwrap.planning.ranks import worst_case
 from ckptwrap.planning.table import UNWRAPPED, WHOLE, Solution, Table, Tier
 from ckptwrap.planning.tabulation import table_for
-from ckptwrap.planning.trace import Operator
+from ckptwrap.planning.trace import HostCosts, Operator
 from ckptwrap.planning.trials import Trials
 from ckptwrap.planning.units import format_bytes
 from ckptwrap.sandbox import Step
@@ -188,8 +188,8 @@ class _Fitting:
         """Every way, and those that owe nothing to timings. The floor is theirs, so it is the same on every run."""
         ranks, trace = self._trials.ranks, traced.analysis.trace
 
-        def menu_of(*objectives: Callable[[Operator], float]) -> Menu:
-            return ranks.gather(ranks.in_step(lambda: menu_for(trace.calls, objectives) if ranks.is_first else {}))[0]
+        def menu_of(*objectives: Callable[[HostCosts, Operator], float]) -> Menu:
+            return ranks.gather(ranks.in_step(lambda: menu_for(trace, objectives) if ranks.is_first else {}))[0]
 
         steady = menu = menu_of(costs.FLOPS.of_operator, costs.bytes_moved)
         if self._objective is costs.TIME:

@@ -45,8 +45,6 @@ def first_opened(call: Call) -> int:
 
 
 def unwrapped(call: Call) -> Footprint:
-    if call.is_opaque:
-        return Footprint([(call.end - 1, first_opened(call), call.opaque_bytes)])
     saved = releases(call)
     spans = [(call.results[index].died, released, call.results[index].nbytes) for index, released in saved.items()]
     return Footprint(spans, kept=list(saved))
@@ -56,10 +54,13 @@ def whole(call: Call) -> Footprint:
     """The Python forward runs again, up to its last save."""
     saved, opened = releases(call), first_opened(call)
     footprint = Footprint([(call.results[index].died, call.end, call.results[index].nbytes) for index in saved])
-    if call.is_opaque or opened == NEVER:
+    if opened == NEVER:
         return footprint
     footprint.spans += [(opened + 1, released, call.results[index].nbytes) for index, released in saved.items()]
-    footprint.replayed = call.operators[: call.saves[-1].operators_before]
+    footprint.replayed = call.operators[: call.saves[-1].operators_before if call.stops_early else None]
+    if call.replay_bytes is not None:
+        footprint.spikes.append((opened, call.replay_bytes))
+        return footprint
     dying = sorted(((result.died, result.nbytes) for i, result in call.results.items() if i not in saved), reverse=True)
     level = peak = 0
     for operator in footprint.replayed:
@@ -88,7 +89,7 @@ def needs(call: Call, kept: frozenset[int]) -> tuple[set[int], set[int]]:
 
 def selective(call: Call, kept: frozenset[int]) -> Footprint:
     """These results are kept, and each saved tensor is computed from them when backward first opens it."""
-    return Footprint() if call.is_opaque else _Backward(call, kept).footprint
+    return _Backward(call, kept).footprint
 
 
 class _Backward:
@@ -110,8 +111,6 @@ class _Backward:
         self.packed: set[int] = set()
         for index in held:
             self._hold(index)
-        for index in call.kept.difference(held) if kept is call.kept else ():
-            self.footprint.spans.append((call.results[index].died, call.end, call.results[index].nbytes))
         self.level = self.peak = 0  # within the current open
         saves = [save for save in call.saves if save.result is not None]
         events = [(save.opened, True, save.result) for save in saves] + [(s.released, False, s.result) for s in saves]
@@ -192,7 +191,7 @@ def baseline(trace: Trace) -> np.ndarray:
     """The step's memory in each interval, less what the calls held and recomputed while they were traced."""
     peaks = np.array(trace.peaks, dtype=np.int64)
     for call in trace.calls:
-        for save in call.saves:
-            if not call.is_opaque and save.opened < len(peaks):
-                peaks[save.opened] = trace.levels[save.opened - 1]
-    return peaks - total([selective(call, call.kept) for call in trace.calls], len(peaks), spikes=False)
+        if call.replayed_at < len(peaks):
+            peaks[call.replayed_at] = trace.levels[call.replayed_at - 1]
+    held = [whole(call) if call.is_dropped else unwrapped(call) for call in trace.calls]
+    return peaks - total(held, len(peaks), spikes=False)

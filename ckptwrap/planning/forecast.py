@@ -66,7 +66,7 @@ def blend(first: Table, a: float, second: Table, b: float) -> Table:
 
     def row(x: Row, y: Row) -> Row:
         cost = Cost(*(a * p + b * q for p, q in zip(x.cost, y.cost)))
-        cost = cost._replace(forward_launches=x.cost.forward_launches, backward_launches=x.cost.backward_launches)
+        cost = Cost(*cost[:3], x.cost.host_forward_seconds, x.cost.host_backward_seconds)  # whatever the size
         moved = mix(x.offloaded_bytes, y.offloaded_bytes)
         return Row(mix(x.held_bytes, y.held_bytes), mix(x.peak_bytes, y.peak_bytes), cost, moved)
 

@@ -6,6 +6,7 @@ the lower convex hull of bytes held against cost replayed.
 """
 
 import collections
+import functools
 import heapq
 import itertools
 import math
@@ -16,7 +17,7 @@ import networkx
 from networkx.algorithms.flow import boykov_kolmogorov
 
 from ckptwrap.planning import footprint
-from ckptwrap.planning.trace import Call, Operator
+from ckptwrap.planning.trace import Call, HostCosts, Operator, Trace
 
 Menu = dict[str, list[frozenset[str]]]  # per block
 
@@ -32,10 +33,11 @@ class _Point(NamedTuple):
     kept: frozenset[int]
 
 
-def menu_for(calls: list[Call], objectives: Sequence[Callable[[Operator], float]]) -> Menu:
+def menu_for(trace: Trace, costs: Sequence[Callable[[HostCosts, Operator], float]]) -> Menu:
+    objectives = [functools.partial(cost, trace.host) for cost in costs]
     kinds = collections.defaultdict(list)
-    for call in calls:
-        if not call.is_opaque and call.saves:
+    for call in trace.calls:
+        if call.is_recordable and call.saves:
             kinds[_kind(call)].append(call)
     size = sum(len(members[0].operators) for members in kinds.values()) * len(objectives)
     cuts = min(_CUTS_PER_KIND, _OPERATORS_IN_ALL_CUTS // max(size, 1))
@@ -60,7 +62,8 @@ def _kind(call: Call) -> tuple:
 
 def _can_keep(call: Call, index: int) -> bool:
     """One that is overwritten later would have to be copied, and the result of that write does as well."""
-    return not call.results[index].overwritten or bool(call.results[index].packed_bytes)
+    result = call.results[index]
+    return result.is_keepable and (not result.overwritten or bool(result.packed_bytes))
 
 
 def _price(call: Call, index: int) -> int:

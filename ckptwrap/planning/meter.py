@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.engine import memory, operators
+from ckptwrap.engine import operators
+from ckptwrap.snapshot import memory
 
 
 class Meter:

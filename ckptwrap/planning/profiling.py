@@ -9,7 +9,7 @@ from torch import nn
 from ckptwrap import patching
 from ckptwrap.blocks import Selector, require_module
 from ckptwrap.chunked import ChunkedHead
-from ckptwrap.engine import keep
+from ckptwrap.engine.calls import keep
 from ckptwrap.planning import footprint, slack, units
 from ckptwrap.planning.analysis import Analysis
 from ckptwrap.planning.budget import resident_bytes
@@ -124,7 +124,7 @@ def _way(call: Call, how: Checkpointing) -> Way:
             call.results[index].name
             for operator in call.operators
             for position, index in enumerate(operator.results)
-            if policy.keeps(keep.key_of(operator.name), operator.kind, position)
+            if operator.repeatable and policy.kept_results(keep.key_of(operator.name), operator.kind) >> position & 1
         )
     return Way(keep=kept, offloaded=how.tier is not None, chain=how.chain)
 
@@ -143,8 +143,8 @@ def _block(call: Call) -> BlockProfile:
     )
     return BlockProfile(
         call.block,
-        call.opaque_bytes + sum(operator.saved_bytes for operator in listed),
-        call.opaque_seconds + sum(operator.seconds for operator in listed),
+        sum(operator.saved_bytes for operator in listed),
+        sum(operator.seconds for operator in listed),
         sum(operator.flops for operator in listed),
         listed,
     )

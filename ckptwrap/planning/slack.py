@@ -16,10 +16,9 @@ PER_DRIFT = 3
 
 def typical_large_bytes(trace: Trace) -> int:
     """The mean of the large tensors that blocks hold. Zero without any, and on the CPU, whose allocator is exact."""
-    if trace.launch_seconds is None:
+    if not trace.host.is_queued:
         return 0
     sizes = [call.results[index].nbytes for call in trace.calls for index in footprint.releases(call)]
-    sizes += [call.input_bytes for call in trace.calls if call.is_opaque]  # what it saves is known only as a sum
     large = [size for size in sizes if size > LARGE_BYTES]
     return sum(large) // max(len(large), 1)
 

@@ -11,13 +11,22 @@ from ckptwrap.planning import costs, footprint, slack
 from ckptwrap.planning.costs import Cost
 from ckptwrap.planning.menu import Menu
 from ckptwrap.planning.table import UNWRAPPED, WHOLE, Row, Table, Tier, Way
-from ckptwrap.planning.trace import NEVER, Call, Trace
+from ckptwrap.planning.trace import NEVER, Call, HostCosts, Trace
+
+
+def _as_it_runs(call: Call, way: Way) -> Way:
+    """The engine takes the other means where one cannot be exact."""
+    if not (way.wrapped and (call.is_recordable or call.is_replayable)):
+        return UNWRAPPED
+    if not call.is_recordable:
+        return WHOLE
+    return way if call.is_replayable else Way(keep=way.keep or frozenset())
 
 
 def footprint_of(call: Call, way: Way) -> footprint.Footprint:
-    if not way.wrapped:
+    if (way := _as_it_runs(call, way)) == UNWRAPPED:
         return footprint.unwrapped(call)
-    if way.keep is None or call.is_opaque:
+    if way.keep is None:
         return footprint.whole(call)
     return footprint.selective(call, frozenset(i for i, result in call.results.items() if result.name in way.keep))
 
@@ -32,8 +41,17 @@ class _Measured(NamedTuple):
 class _Turn:
     """The intervals in which one call is at work: up to the next call's forward, and from the end of its backward."""
 
-    def __init__(self, call: Call, forward: range, backward: range, waiting: int, baseline: np.ndarray, known: dict):
-        self.call, self._forward, self._backward = call, forward, backward
+    def __init__(
+        self,
+        call: Call,
+        host: HostCosts,
+        forward: range,
+        backward: range,
+        waiting: int,
+        baseline: np.ndarray,
+        known: dict,
+    ) -> None:
+        self.call, self.host, self._forward, self._backward = call, host, forward, backward
         self._waiting = waiting  # a time in backward at which later calls are still at work
         parts = [baseline[span.start : span.stop] for span in (forward, backward)]
         self._levels = [int(part[0]) if len(part) else 0 for part in parts]
@@ -56,7 +74,7 @@ class _Turn:
             tuple(
                 (save.result, save.operators_before, place(save.opened), place(save.released)) for save in call.saves
             ),
-            (call.submodules, call.opaque_bytes, call.opaque_seconds, place(call.end)),
+            (call.is_recordable, call.is_replayable, call.stops_early, call.replay_bytes, place(call.end)),
             *(shape.tobytes() for shape in self._shapes),
         )
 
@@ -74,12 +92,12 @@ class _Turn:
         forward, backward = (shape + own.over(span.start, span.stop) for shape, span in zip(self._shapes, spans))
         split = max(min(footprint.first_opened(call), self._backward.stop) - self._backward.start, 0)
         peaks = (int(part.max(initial=-NEVER)) for part in (forward, backward[:split], backward[split:]))
-        if not way.wrapped:
+        if (way := _as_it_runs(call, way)) == UNWRAPPED:
             cost = Cost()
-        elif way.keep is None or call.is_opaque:
-            cost = costs.of_whole(call, own.replayed)
+        elif way.keep is None:
+            cost = costs.of_whole(self.host, call, own.replayed)
         else:
-            cost = costs.of_selective(call, own.replayed, own.kept)
+            cost = costs.of_selective(self.host, call, own.replayed, own.kept)
         movable = [call.results[index].kept_bytes for index in own.kept if call.results[index].died <= call.end]
         return max(own.at(self._forward.stop), own.at(self._waiting)), *peaks, cost, movable
 
@@ -96,7 +114,7 @@ def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None 
     turns: dict[str, dict[int, _Turn]] = collections.defaultdict(dict)
     for i, call in enumerate(calls):
         forward, backward = range(starts[i], starts[i + 1]), range(ends[i + 1], ends[i])
-        turns[call.block][i] = _Turn(call, forward, backward, ends[i + 2], baseline, known)
+        turns[call.block][i] = _Turn(call, trace.host, forward, backward, ends[i + 2], baseline, known)
     rows = {
         block: _rows(list(own.values()), menu, tier) for block, own in sorted(turns.items(), key=lambda x: max(x[1]))
     }
@@ -105,7 +123,7 @@ def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None 
         for own in turns.values()
         if len(own) == 1
         for i, turn in own.items()
-        if not (turn.call.is_opaque or _stores_results(turn.call))
+        if turn.call.is_replayable and not (turn.call.has_counters or _stores_results(turn.call))
     }
     for first in links:
         rows[calls[first].block].update(_chains(links, first, max(8, 2 * math.isqrt(len(calls)))))
@@ -123,7 +141,7 @@ def _stores_results(call: Call) -> bool:
 def _rows(turns: list[_Turn], menu: Menu, tier: Tier | None) -> dict[Way, Row]:
     rows = {}
     ways = [Way(keep=keep) for keep in menu.get(turns[0].call.block, ())]
-    if not (ways and _stores_results(turns[0].call)):
+    if not (ways and turns[0].call.has_counters):
         ways.insert(0, WHOLE)
     for way in (UNWRAPPED, *ways):
         measured = [turn.measure(way) for turn in turns]
@@ -150,7 +168,7 @@ def _in_turn(rows: list[Row]) -> Row:
 
 def _offloaded(call: Call, measured: _Measured, tier: Tier) -> Row:
     nbytes, row = sum(size for size in measured.movable if size >= tier.smallest_bytes), measured.row
-    hidden = sum(operator.seconds for operator in call.operators) + call.opaque_seconds if tier.overlaps else 0.0
+    hidden = sum(operator.seconds for operator in call.operators) if tier.overlaps else 0.0
     cost = row.cost.plus(costs.of_transfer(nbytes, tier.bytes_per_second, hidden))
     return Row(row.held_bytes - nbytes, row.peak_bytes, cost, nbytes)
 
@@ -168,7 +186,7 @@ class _Link(NamedTuple):
         call = turn.call
         saved = (call.results[index] for index in footprint.releases(call))
         filled = sum(result.nbytes for result in saved if not result.is_output)
-        return cls(turn.measure(WHOLE), call.linked_bytes, filled, costs.of_whole(call, call.operators))
+        return cls(turn.measure(WHOLE), call.linked_bytes, filled, costs.of_whole(turn.host, call, call.operators))
 
 
 def _chains(links: dict[int, _Link], first: int, longest: int) -> dict[Way, Row]:

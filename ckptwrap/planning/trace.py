@@ -1,6 +1,7 @@
 """What one traced step did, in plain numbers. Times are the numbers of a meter's intervals."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 NEVER = 1 << 60
 
@@ -15,6 +16,7 @@ class Result:
     packed_bytes: int = 0  # for a mask, which is kept as bits
     died: int = NEVER  # when forward itself let go of it
     overwritten: bool = False
+    is_keepable: bool = False  # by choice: its torch call returns or saves it
     is_output: bool = False
 
     @property
@@ -58,15 +60,17 @@ class Call:
     operators: list[Operator] = field(default_factory=list)
     results: dict[int, Result] = field(default_factory=dict)
     saves: list[Save] = field(default_factory=list)
-    kept: frozenset[int] = frozenset()  # while it was traced
-    submodules: int = 1
     input_bytes: int = 0  # of the inputs that only this call holds on to
     unsaved_input_bytes: int = 0  # the part of those that it would not hold if unwrapped
     linked_bytes: int = 0  # the part that is the previous call's output
-    # A call whose operators cannot be recorded is known only as a whole.
-    is_opaque: bool = False
-    opaque_bytes: int = 0
-    opaque_seconds: float = 0.0
+    is_recordable: bool = True  # so that single results can be kept
+    is_replayable: bool = True  # so that its Python can run again
+    has_counters: bool = False  # which a replay would increase again
+    stops_early: bool = True  # a replay, at the last save
+    # If its activations were dropped while it was traced: when it was replayed, and how far memory rose meanwhile.
+    is_dropped: bool = False
+    replayed_at: int = NEVER
+    replay_bytes: int | None = None
 
 
 @dataclass(slots=True)
@@ -79,6 +83,22 @@ class Outside:
     died: int = NEVER
 
 
+class HostCosts(NamedTuple):
+    """Seconds of the host's work. All but the first two are added to the unwrapped block's."""
+
+    forward_per_operator: float
+    backward_per_operator: float
+    snapshot: float  # of a call that is replayed whole
+    hooks_per_operator: float
+    rewind: float
+    replay_per_operator: float
+    recording: float  # of a call that keeps results
+    recording_per_operator: float
+    opening: float
+    recomputing_per_operator: float
+    is_queued: bool  # whether the device works meanwhile
+
+
 @dataclass
 class Trace:
     calls: list[Call]
@@ -88,4 +108,4 @@ class Trace:
     backward_start: int
     forward_seconds: float  # in operators
     forward_flops: int
-    launch_seconds: float | None = None  # of the host, per tiny operator on an accelerator
+    host: HostCosts

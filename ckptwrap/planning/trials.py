@@ -14,8 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from ckptwrap import _compat, chunked, patching
 from ckptwrap.blocks import Selector, find_blocks, is_callable
 from ckptwrap.contexts import enable_checkpointing
-from ckptwrap.engine.habits import habits_of
-from ckptwrap.engine.messages import ChangedInPlace, HiddenWrite
+from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.planning.identity import named_parts
 from ckptwrap.planning.meter import Meter, device_of, meter_for
 from ckptwrap.planning.ranks import Ranks
@@ -78,9 +77,6 @@ class Trials:
                 if self.copy_inputs or is_distributed():
                     raise
                 self.copy_inputs = True
-            except HiddenWrite:
-                if not self._replay_whole_from_now_on() or is_distributed():
-                    raise
             else:
                 if tracer.ddp is not None:
                     self.ranks.group = self.ranks.group or tracer.ddp.process_group
@@ -88,13 +84,6 @@ class Trials:
                 return tracer.finish(), report
             finally:
                 tracer.is_open = False
-
-    def _replay_whole_from_now_on(self) -> bool:
-        """What one block has shown holds for its class. False if that is no news."""
-        classes = {type(block) for block in self.blocks.values() if habits_of(block).hides_writes}
-        for block in self.blocks.values():
-            habits_of(block).hides_writes |= type(block) in classes
-        return bool(classes)
 
     def measure(self, behaviours: dict[int, Any]) -> int:
         """The step's peak with these behaviours, by module id, and no others."""

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, patching
-from ckptwrap.engine import memory, operators
+from ckptwrap.engine import operators
 from ckptwrap.planning.meter import meter_for
+from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Checkpointing
 
 _WEIGHTS = "_ckptwrap_block_weights"

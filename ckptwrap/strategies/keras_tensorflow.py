@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ckptwrap.engine import generators
+from ckptwrap.snapshot import generators
 from ckptwrap.strategies import keras_private as private
 from ckptwrap.strategies.keras_calls import Call
 
@@ -35,8 +35,9 @@ def run(call: Call, inputs: list) -> list:
         arriving = {index: gradient for index, gradient in zip(returned, gradients) if gradient is not None}
         tensors = _after(list(arriving.values()), entry)
         watched = [tensors[index] for index in followed]
-        earlier = generators.write_states(sources, states)
+        earlier = generators.read_states(sources)
         try:
+            generators.write_states(sources, states)
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(watched)
                 again = call.replay(tensors[:count], dict(zip(map(id, call.read), tensors[count:])))

@@ -6,7 +6,8 @@ import keras
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine import memory, messages
+from ckptwrap.engine import messages
+from ckptwrap.snapshot import memory
 from ckptwrap.strategies import keras_private as private
 from ckptwrap.strategies.keras_calls import Call
 from ckptwrap.wrapper import checkpoint

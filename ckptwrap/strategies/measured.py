@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ckptwrap import contexts
-from ckptwrap.engine import memory
+from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Checkpointing, stands_aside, wrap
 
 

@@ -13,12 +13,12 @@ from torch import nn
 from ckptwrap import patching
 from ckptwrap.blocks import Selector, find_blocks
 from ckptwrap.contexts import enable_checkpointing
-from ckptwrap.engine import memory
 from ckptwrap.errors import BudgetError
 from ckptwrap.planning.budget import Budget, parse_budget
 from ckptwrap.planning.meter import device_of, meter_for
 from ckptwrap.planning.units import format_bytes
 from ckptwrap.sandbox import Sandbox, gradients_discarded, leaves_of
+from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Checkpointing
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ckptwrap import checkpoint_wrapper
-from ckptwrap.engine.world import World
+from ckptwrap.snapshot.call import Snapshot
 from tests.oracle import WIDTH, Custom, agree, backward, batch, block, counted, history, seed, train
 
 
@@ -67,6 +67,6 @@ def test_a_scripted_module_inside_a_region():
         seed(0)
         return block(torch.jit.script(block(nn.BatchNorm1d(WIDTH), nn.Dropout())))
 
-    with torch.jit.optimized_execution(False), counted(World, "enter") as replays:
+    with torch.jit.optimized_execution(False), counted(Snapshot, "rewind") as replays:
         assert history(checkpoint_wrapper(build()), train, 3) == history(build(), train, 3)
     assert len(replays) == 3

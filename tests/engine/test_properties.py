@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ckptwrap import wrapper
-from ckptwrap.engine.keep import KINDS
+from ckptwrap.engine.calls.keep import KINDS
 from tests.oracle import WIDTH, Custom, agree, backward, batch
 
 

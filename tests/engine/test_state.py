@@ -7,7 +7,7 @@ from torch.ao.quantization import FakeQuantize
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from ckptwrap import checkpoint_wrapper, is_recomputing
-from ckptwrap.engine import memory
+from ckptwrap.snapshot import memory
 from tests.oracle import WIDTH, Custom, agree, backward, batch, block, counted, every_keep, train
 
 
@@ -70,7 +70,7 @@ def test_tensors_that_forward_updates(write, rows, keep, device):
 def test_a_large_constant_buffer_is_not_copied_per_call(keep, device):
     model = Custom(lambda self, x: (self.first(x) + self.mask[:5]).sin(), {"mask": torch.randn(4000, WIDTH)})
     train(checkpoint_wrapper(model.to(device), keep=keep))
-    with counted(memory, "copy_of") as copies:
+    with counted(memory, "with_own_storage") as copies:
         train(model)
     assert not copies
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ckptwrap import _compat
 from ckptwrap.blocks import suggest
 
 KINDS = ("attention", "matmul", "convolution", "random")
+_MOST_RESULTS = 16  # of one operator that can be named singly
 
 Key = tuple[str, str, int]  # submodule, operator, turn
 
@@ -44,45 +44,25 @@ def normalise(keep: str | Iterable[str], module: nn.Module) -> frozenset[str]:
     return frozenset(entries)
 
 
-def survey_paths(module: nn.Module) -> dict[int, str] | None:
-    """Each submodule's path by its id. None if the module does work whose operators cannot be recorded."""
-    paths: dict[int, str] = {}
-    pending = [("", module)]
-    while pending:  # `named_modules`, without a generator per module
-        path, part = pending.pop()
-        if id(part) in paths:
-            continue
-        if (children := _compat.recordable_children(part, part is module)) is None:
-            return None
-        paths[id(part)] = path
-        if children:
-            prefix = path + "." if path else ""
-            pending += [(prefix + name, child) for name, child in reversed(children.items()) if child is not None]
-    return paths
-
-
 class Policy:
     def __init__(self, entries: frozenset[str]) -> None:
-        self._entries = entries
+        self.entries = entries
         self._patterns = [entry for entry in entries if ":" in entry and ("#" not in entry or "*" in entry)]
         for entry in entries:
             if ":" not in entry and entry not in KINDS:
                 self._patterns += [f"{entry}:*", f"{entry}.*"]
-        self._decided: dict[tuple[Key, int], bool] = {}
+        self._decided: dict[Key, int] = {}
         self.names_modules = not entries.issubset(KINDS)
-        self.wholly: dict[Key, bool] = {}  # what `keeps_all` has answered
 
-    def keeps_all(self, key: Key, kind: str) -> bool:
-        self.wholly[key] = decided = self.keeps(key, kind, -1)
-        return decided
-
-    def keeps(self, key: Key, kind: str, position: int) -> bool:
-        decided = self._decided.get((key, position))
-        if decided is None:
+    def kept_results(self, key: Key, kind: str) -> int:
+        """A bit for each of the operator's results that is kept; -1 has them all."""
+        if (decided := self._decided.get(key)) is None:
             name = name_of(key)
-            decided = self._decided[key, position] = not self._entries.isdisjoint(
-                (kind, name, f"{name}.{position}")
-            ) or any(fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"{p}#*") for p in self._patterns)
+            is_whole = not self.entries.isdisjoint((kind, name)) or any(
+                fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"{p}#*") for p in self._patterns
+            )
+            named = (1 << number for number in range(_MOST_RESULTS) if f"{name}.{number}" in self.entries)
+            decided = self._decided[key] = -1 if is_whole else sum(named)
         return decided
 
 

@@ -1,7 +1,7 @@
 """The states of random generators, noted before a forward and put back for its replay."""
 
+import functools
 import random
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ _CPU = _torch_source("torch", torch.default_generator.get_state, torch.default_g
 _INTERPRETER = Source("random and numpy.random", _read_interpreter, _write_interpreter)
 
 
+@functools.cache
 def default_source(device: torch.device) -> Source:
     if device.type in ("cpu", "meta"):
         return _CPU
@@ -101,28 +102,7 @@ def read_states(sources: Iterable[Source]) -> list:
     return [source.read() for source in sources]
 
 
-def write_states(sources: Iterable[Source], states: list) -> list:
-    """Put `states` in force and return the ones that were."""
-    earlier = []
+def write_states(sources: Iterable[Source], states: list) -> None:
     for source, state in zip(sources, states):
-        earlier.append(current := source.read())
-        if current is not state:
+        if source.read() is not state:
             source.write(state)
-    return earlier
-
-
-_users: dict[threading.Thread, torch.device | None] = {}
-
-
-def contended(device: torch.device | None) -> bool:
-    """Whether another thread may be drawing from this device's default generator, so that no state describes it."""
-    thread = threading.current_thread()
-    newcomer = thread not in _users
-    _users[thread] = device
-    if newcomer and thread is not threading.main_thread():
-        return True  # its siblings may be about to start
-    if len(_users) == 1:
-        return False
-    for other in [other for other in list(_users) if not other.is_alive()]:
-        _users.pop(other, None)
-    return any(other is not thread and used == device for other, used in list(_users.items()))

@@ -16,20 +16,18 @@ class Settings:
     """A fixed list of settings, read and written together."""
 
     def __init__(self, settings: Sequence[Setting]) -> None:
+        self._settings = settings
         self._readers = [read for read, _ in settings]
-        self._writers = [write for _, write in settings]
 
-    def read(self) -> list:
-        return [*map(_call, self._readers)]
+    def read(self) -> tuple:
+        return (*map(_call, self._readers),)
 
-    def write(self, wanted: list) -> list:
-        """Put `wanted` in force and return what was. Some are process-wide, so equal ones are left alone."""
-        current = self.read()
-        if current != wanted:
-            for write, old, new in zip(self._writers, current, wanted):
-                if old != new:
-                    write(new)
-        return current
+    def write(self, wanted: tuple) -> None:
+        """Some are process-wide, so equal ones are left alone. Each is read anew, since some change later ones."""
+        if self.read() != wanted:
+            for (read, write), value in zip(self._settings, wanted):
+                if read() != value:
+                    write(value)
 
 
 def _autocast(device_type: str) -> list[Setting]:
@@ -45,32 +43,39 @@ def _select_gpu(index: int | None) -> None:
         torch.cuda.set_device(index)
 
 
-_OF_ELEMENTWISE: list[Setting] = [
+_ACCELERATOR = torch.accelerator.current_accelerator()
+_AUTOCAST = [*_autocast("cpu"), *(_autocast(_ACCELERATOR.type) if _ACCELERATOR is not None else ())]
+_ELEMENTWISE: list[Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),  # it changes the order of sums
     _compat.ONEDNN_ENABLED,  # GELU has a kernel there
 ]
 
 
-def _of_kernels() -> list[Setting]:
-    return [*_OF_ELEMENTWISE, *_compat.kernel_settings()]
-
-
 def _of_forward() -> list[Setting]:
     settings: list[Setting] = [
-        *_of_kernels(),
-        *_compat.routing_settings(),
-        *_autocast("cpu"),
+        *_compat.general_precision_settings(),
+        *_ELEMENTWISE,
+        *_compat.kernel_settings(),
+        *_compat.attention_settings(),
+        _compat.INTERCEPTORS,
+        *_AUTOCAST,
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         (_compat.fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     ]
-    if (accelerator := torch.accelerator.current_accelerator()) is not None:
-        settings += _autocast(accelerator.type)
     if torch.backends.cuda.is_built():
         settings.append((lambda: torch.cuda.current_device() if torch.cuda.is_initialized() else None, _select_gpu))
     return settings
 
 
-OF_ELEMENTWISE = Settings(_OF_ELEMENTWISE)  # the first few of OF_KERNELS
-OF_KERNELS = Settings(_of_kernels())
+AUTOCAST = Settings(_AUTOCAST)
+OF_ELEMENTWISE = Settings(_ELEMENTWISE)
+OF_KERNELS = Settings([*_ELEMENTWISE, *_compat.kernel_settings()])
+OF_ATTENTION = Settings([*_ELEMENTWISE, *_compat.kernel_settings(), *_compat.attention_settings()])
 OF_FORWARD = Settings(_of_forward())
+
+
+def clear_autocast_cache_if_outermost() -> None:
+    """Both calls are made from C, so that no interrupt can come between them."""
+    if [*map(_call, (torch.autocast_increment_nesting, torch.autocast_decrement_nesting))][1] == 0:
+        torch.clear_autocast_cache()

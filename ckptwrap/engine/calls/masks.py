@@ -1,5 +1,7 @@
 """Tensors of zeros and ones, such as dropout masks, stored as one bit per element."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,6 +18,11 @@ def pack(flat: Tensor) -> Tensor:
     return flags.view(torch.int64).mul_(_GATHER_BITS).view(torch.uint8)[7::8].clone()
 
 
-def unpack(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values, padded to a multiple of eight."""
-    return _BITS_OF_BYTE.to(bits.device, dtype).index_select(0, bits.int()).view(-1)
+class Packed(NamedTuple):
+    bits: Any  # a tensor, or the ticket of one that is offloaded
+    dtype: torch.dtype
+
+    def __call__(self) -> Tensor:
+        """The values, padded to a multiple of eight."""
+        bits = self.bits if isinstance(self.bits, Tensor) else self.bits.get()
+        return _BITS_OF_BYTE.to(bits.device, self.dtype).index_select(0, bits.int()).view(-1)

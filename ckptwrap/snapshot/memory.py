@@ -15,13 +15,11 @@ SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whethe
 ALWAYS_AUDITED_BYTES = 16 * 2**20
 _SAMPLED_WORDS = 64
 
-Layout = tuple[torch.dtype, int, torch.Size, tuple[int, ...]]
-
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether a storage and a layout say everything about this tensor."""
     return (
-        (type(tensor) is Tensor or type(tensor) is nn.Parameter)
+        (type(tensor) is Tensor or type(tensor) is nn.Parameter or _compat.has_own_memory(type(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj())
     )
@@ -31,14 +29,16 @@ def dense_tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in _compat.tree_leaves(tree) if isinstance(leaf, Tensor) and is_dense(leaf)]
 
 
-def dense_arguments(args: tuple, kwargs: dict) -> list[Tensor]:
-    """`dense_tensors` of a call, walking only the arguments that may be trees."""
+def tensor_arguments(args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors of a call, walking only the arguments that may be trees."""
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
-            found += [value] if is_dense(value) else []
+            found.append(value)
+        elif type(value) is tuple:
+            found += tensor_arguments(value, {})
         elif not (value is None or isinstance(value, (nn.Module, int, float, str))):
-            found += dense_tensors(value)
+            found += [leaf for leaf in _compat.tree_leaves(value) if isinstance(leaf, Tensor)]
     return found
 
 
@@ -48,9 +48,14 @@ def is_weight(tensor: Tensor) -> bool:
     return type(base) is nn.Parameter or (type(base) is not Tensor and isinstance(base, nn.Parameter))
 
 
+def storages_of(tensor: Tensor) -> list[weakref.ref]:
+    """Weak references, which are equal for one storage and never for a later one at the same address."""
+    return [weakref.ref(part.untyped_storage()) for part in _compat.inner_tensors(tensor) if is_dense(part)]
+
+
 def shares_storage(tensor: Tensor, others: list[Tensor]) -> bool:
-    storages = {id(part.untyped_storage()) for part in dense_tensors(_compat.inner_tensors(tensor))}
-    return any(id(part.untyped_storage()) in storages for part in dense_tensors([*map(_compat.inner_tensors, others)]))
+    own = set(storages_of(tensor))
+    return any(not own.isdisjoint(storages_of(other)) for other in others)
 
 
 def size_of(tensor: Tensor) -> int:
@@ -58,37 +63,19 @@ def size_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() if is_dense(tensor) else tensor.numel() * tensor.element_size()
 
 
-def layout_of(tensor: Tensor) -> Layout:
-    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[return-value]
-
-
-def view_of(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
-    dtype, offset, shape, strides = layout
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
-
-
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def on_original(tensor: Tensor, originals: dict[int, Tensor]) -> Tensor:
-    """Forward saved the buffer, not a replay's copy, so plain autograd would see later writes through `.data`."""
-    if is_dense(tensor):
-        storage = tensor.untyped_storage()
-        original = originals.get(id(storage))
-        if original is not None and original.untyped_storage().nbytes() == storage.nbytes():
-            with _compat.no_dispatch_modes():  # one from `context_fn` expects forward's operators only
-                return view_of(original.untyped_storage(), layout_of(tensor))
-    return tensor
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
-def copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+def with_own_storage(tensor: Tensor) -> Tensor:
+    """A detached tensor with the same layout, on a copy of the whole storage."""
     with _compat.no_dispatch_modes():
-        return bytes_of(storage).clone().untyped_storage()
+        copy = whole_storage(tensor.detach()).clone()
+        return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _span(tensor: Tensor) -> int:
@@ -107,7 +94,7 @@ def exact_clone(tensor: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> int | None:
     """Reveals writes that leave the version alone: through `.data`, or by a kernel from outside torch."""
-    if not is_dense(tensor):
+    if not is_dense(tensor) or not tensor.untyped_storage().nbytes():
         return None
     start = tensor.storage_offset() * tensor.element_size()
     return checksum_of(tensor.untyped_storage(), int(start), int(start) + _span(tensor) * tensor.element_size())
@@ -125,6 +112,11 @@ def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None 
         sample = words[:: len(words) // _SAMPLED_WORDS | 1].tolist()
         rest = () if tail - head == len(data) else (*data[:head].tolist(), *data[tail:].tolist())
         return hash((int(words.sum(dtype=torch.int32)), *sample, *rest))
+
+
+def is_always_audited(buffer: Tensor) -> bool:
+    """Large buffers of other types are masks, tables of indices or packed weights."""
+    return buffer.is_cpu and buffer.is_floating_point() and size_of(buffer) <= ALWAYS_AUDITED_BYTES
 
 
 def resident_probe(tensor: Tensor, is_data: bool) -> Callable[[], bool]:

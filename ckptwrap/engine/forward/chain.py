@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptwrap import _compat
-from ckptwrap.engine import memory
-from ckptwrap.engine.slots import Input, Shared
-from ckptwrap.engine.world import World
+from ckptwrap.snapshot import memory
+from ckptwrap.snapshot.call import Snapshot
+from ckptwrap.snapshot.tensors import Input
 
 
 class Replayable(Protocol):
@@ -26,7 +26,7 @@ class Replayable(Protocol):
 class Link(NamedTuple):
     previous: Replayable
     position: int  # among the previous call's outputs
-    slot: Input
+    node: Input
     length: int  # of the run, this call included
 
 
@@ -44,12 +44,11 @@ def _outputs(result: Any) -> list:
     return list(result) if type(result) in (tuple, list) else [result]
 
 
-def offer(region: Replayable, result: Any, world: World) -> None:
+def offer(region: Replayable, result: Any, snapshot: Snapshot) -> None:
     """Let the next call drop any of these outputs."""
-    if world.is_sharded:
+    if snapshot.is_sharded:
         return
-    shared = (slot.tensor for slot in world.slots.all if isinstance(slot, Shared))
-    weights = [weakref.ref(tensor.untyped_storage()) for tensor in shared if memory.is_dense(tensor) and tensor.numel()]
+    weights = [weakref.ref(t.untyped_storage()) for t in snapshot.shared if memory.is_dense(t) and t.numel()]
     for position, output in enumerate(_outputs(result)):
         # A leaf outlives the step, and its offer would keep the region alive.
         if type(output) is Tensor and output.grad_fn is not None:
@@ -66,11 +65,11 @@ def find_link(inputs: dict[Input, Tensor], arguments: Iterable[Any], longest: in
         resident = all((storage := reference()) is not None and storage.nbytes() for reference in found.weights)
         if length > longest or found.version != _compat.version(argument) or not resident:
             continue
-        for slot in inputs:
-            if slot.identity == id(argument):
-                del inputs[slot]
-                slot.recompute()
-                return Link(found.region, found.position, slot, length)
+        for node in inputs:
+            if node.identity == id(argument):
+                del inputs[node]
+                node.recompute()
+                return Link(found.region, found.position, node, length)
     return None
 
 

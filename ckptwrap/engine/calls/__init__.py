@@ -1,0 +1,1 @@
+"""Fills saved tensors from recorded torch calls."""

@@ -1,0 +1,225 @@
+"""Learns a template by watching one call's operators. It is the only dispatch mode in recording, and rarely on."""
+
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.engine import operators
+from ckptwrap.engine.calls.layouts import Undescribable, layout_of
+from ckptwrap.engine.calls.storages import Sources, Storages
+from ckptwrap.engine.calls.templates import Blank, Operator, Parts, Place, Read, Result, Template
+from ckptwrap.engine.calls.values import Value
+from ckptwrap.snapshot import generators, memory
+from ckptwrap.snapshot.settings import Settings
+
+
+def outputs_of(result: Any) -> Any:
+    return result if isinstance(result, (tuple, list)) else (result,)
+
+
+class Decomposer(_compat.DispatchMode):
+    """`sources` are the call's tensors, if it has a signature. The tensors of the slots in `retain` are kept at hand."""
+
+    def __init__(
+        self, storages: Storages, sources: Sources | None, settings: tuple[Settings, tuple], retain: Collection[int]
+    ) -> None:
+        super().__init__()
+        self.template = template = Template()
+        self._storages, self._settings, self._retain = storages, settings, retain
+        self._arguments = [] if sources is None else sources.tensors
+        self.values: list[Value | None] = [] if sources is None else list(sources.values)
+        self._slots = {} if sources is None else {key: slot for slot, key in enumerate(sources.keys)}
+        template.nbytes = [tensor.untyped_storage().nbytes() for tensor in self._arguments]
+        template.is_reusable = sources is not None
+        self.states: dict[Operator, Any] = {}  # of the generator, before each operator that draws
+        self.overwrites_held = False
+        self._unread = {slot for slot, tensor in enumerate(self._arguments) if not tensor.is_floating_point()}
+        self._retained: dict[int, Tensor] = {}
+        self._written: dict[weakref.ref, tuple[int, Tensor]] = {}  # by storage: the source's slot, and a tensor on it
+        self._is_foreign = False  # then a kernel that torch cannot see may add to what an operator has made
+
+    @_compat.untraced
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(hasattr(cls, "__tensor_flatten__") for cls in types):
+            self._is_foreign |= not all(cls.__module__.startswith("torch.") for cls in types)
+            return NotImplemented  # it comes back as operators on plain tensors
+        facts, kwargs = operators.facts_of(func), kwargs or {}
+        if facts.is_view:
+            return func(*args, **kwargs)
+        with _compat.without_subclass_functions(), _compat.sharing_versions():
+            operator, written = self._before(facts, args, kwargs)
+        result = func(*args, **kwargs)
+        with _compat.without_subclass_functions():
+            self._after(operator, outputs_of(result), written)
+        return result
+
+    def _before(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, list[Tensor]]:
+        template, operator, device = self.template, Operator(facts, self._settings), operators.device_of(args, kwargs)
+        written = [tensor for tensor in facts.written(args, kwargs) if memory.is_dense(tensor)]
+        template.is_reusable &= not facts.depends_on_data(args)
+        operator.is_repeatable = facts.repeats(args, kwargs, device) and _compat.forward_grad_enabled()
+        described: dict[int, Any] = {}
+        try:
+            for tensor in written if facts.updates_statistics else args[:1] if self._ignores_first(facts, args) else ():
+                described[id(tensor)] = Blank(layout_of(tensor), tensor.untyped_storage().nbytes())
+            if not facts.allocates:
+                operator.args = [self._describe(item, operator, described) for item in args]
+                operator.kwargs = {name: self._describe(item, operator, described) for name, item in kwargs.items()}
+        except Undescribable:
+            operator.is_repeatable = False
+        if self._is_foreign and (facts.name == "clone" or not operator.reads):
+            operator.is_repeatable = False
+        for tensor in written:
+            self._before_write(tensor, facts.updates_statistics)
+        if facts.updates_statistics:
+            written = []
+        if operator.is_repeatable:
+            operator.writes = [described[id(tensor)] for tensor in written]
+            if facts.draws(args, kwargs):
+                template.is_reusable &= template.draws_on is None  # only the state before the call can be had
+                operator.draws_on = template.draws_on = device
+                self.states[operator] = generators.default_source(device).read()
+        else:
+            operator.reads = []
+        return operator, written
+
+    def _ignores_first(self, facts: operators.Facts, args: Any) -> bool:
+        if not (facts.ignores_first or facts.overwrites_first) or not memory.is_dense(first := args[0]):
+            return False
+        if facts.ignores_first:
+            return True
+        is_whole = first.numel() * first.element_size() == first.untyped_storage().nbytes() and 0 not in first.stride()
+        return is_whole and not memory.shares_storage(first, memory.dense_tensors(args[1:]))
+
+    def _describe(self, item: Any, operator: Operator, described: dict[int, Any]) -> Any:
+        if isinstance(item, (list, tuple)):
+            return [self._describe(part, operator, described) for part in item]
+        if not isinstance(item, Tensor):
+            return item
+        if id(item) not in described:
+            if not memory.is_dense(item):
+                raise Undescribable
+            operator.reads.append(slot := self._slot_of(item))
+            self._unread.discard(slot)
+            described[id(item)] = Read(len(operator.reads) - 1, layout_of(item))
+        return described[id(item)]
+
+    def _slot_of(self, tensor: Tensor) -> int:
+        if (slot := self._slots.get(key := weakref.ref(tensor.untyped_storage()))) is None:
+            value = self._storages.cell_for(tensor, key)[0]  # no argument: a part of one, or autocast's cached cast
+            self.template.is_reusable = False
+            slot = self._new_slot(tensor, value)
+        return slot
+
+    def _new_slot(self, tensor: Tensor, value: Value | None = None) -> int:
+        storage = tensor.untyped_storage()
+        slot = self._slots[weakref.ref(storage)] = len(self.values)
+        self.values.append(value)
+        self.template.nbytes.append(storage.nbytes())
+        return slot
+
+    def _before_write(self, tensor: Tensor, is_statistic: bool) -> None:
+        slot = self._slots.get(key := weakref.ref(tensor.untyped_storage()))
+        if slot in self.template.makers:
+            self._retained.pop(slot, None)
+            return
+        if slot is None:
+            self.template.is_reusable = False
+        else:
+            (self.template.statistics if is_statistic else self.template.written).append(slot)
+            self._unread.discard(slot)
+        is_read = any(slot in operator.reads for operator in self.template.operators)
+        if is_statistic and not is_read:
+            self._storages.release(tensor)
+        elif slot is None or not self._storages.before_write(tensor, key):
+            self._storages.release(tensor)
+            self.overwrites_held = True
+        else:
+            self._written[key] = slot, tensor
+        self.template.is_reusable &= not (is_statistic and is_read)
+
+    def _after(self, operator: Operator, returned: Any, written: list[Tensor]) -> None:
+        made = [
+            (position, tensor)
+            for position, tensor in enumerate(returned)
+            if isinstance(tensor, Tensor) and memory.is_dense(tensor)
+        ]
+        made = [item for item in made if weakref.ref(item[1].untyped_storage()) not in self._slots]
+        for position, tensor in (*made, *zip(range(-1, -1 - len(written), -1), written)):
+            slot = self._new_slot(tensor)
+            self.template.makers[slot] = operator
+            operator.results.append(Result(slot, layout_of(tensor), position))
+            if slot in self._retain or not operator.is_repeatable:
+                self._retained[slot] = tensor
+        reads = [(position, item.layout) for position, item in enumerate(operator.args) if type(item) is Read]
+        is_plain = not (operator.writes or operator.draws_on or any(type(item) is Blank for item in operator.args))
+        if is_plain and len(reads) == len(operator.reads) and not _has_nested_tensors(operator):
+            operator.plain_reads = reads
+        self.template.operators.append(operator)
+
+    def finish(self, result: Any, saved: list[tuple[Tensor, int]]) -> list:
+        """Complete the template, and return the tensors that its places refer to."""
+        template = self.template
+        tensors = [*self._arguments, *outputs_of(result), *(tensor for tensor, _ in saved)]
+        first_saved = len(tensors) - len(saved)
+        # An integer may have been read as a Python number, by no operator.
+        template.is_reusable &= not (
+            self._unread and template.operators and any(self._arguments[s].dim() < 2 for s in self._unread)
+        )
+        outputs = [(position, tensors[position]) for position in range(len(self._arguments), first_saved)]
+        for slot, tensor in self._written.values():
+            outputs.append((slot, tensors[slot]) if slot < len(self._arguments) else (None, tensor))
+        if not template.operators:  # it only made views, unless dispatch modes were switched off
+            template.is_reusable &= all(
+                key in self._slots for _, t in outputs if isinstance(t, Tensor) for key in memory.storages_of(t)
+            )
+        listed = set()
+        for position, output in outputs:
+            for part in _compat.inner_tensors(output) if isinstance(output, Tensor) else ():
+                if (slot := self._made_slot(part)) is not None and slot not in listed:
+                    listed.add(slot)
+                    place = self._place(slot, part, position if part is output else None, tensors)
+                    template.outputs.append((place.position, slot, place.layout))
+        for position, (tensor, version) in enumerate(saved, first_saved):
+            is_stale = _compat.version(tensor) != version
+            template.saves.append(None if is_stale else self._saved(tensor, position, tensors))
+        for slot, tensor in self._retained.items():
+            if slot not in template.places:
+                template.retained[slot] = Place(len(tensors), layout_of(tensor))
+                tensors.append(tensor)
+        return tensors
+
+    def _made_slot(self, tensor: Tensor) -> int | None:
+        slot = self._slots.get(weakref.ref(tensor.untyped_storage())) if memory.is_dense(tensor) else None
+        return slot if slot in self.template.makers else None
+
+    def _place(self, slot: int, tensor: Tensor, position: int | None, tensors: list) -> Place:
+        if position is None:
+            position, self.template.is_reusable = len(tensors), False
+            tensors.append(tensor)
+        return self.template.places.setdefault(slot, Place(position, layout_of(tensor)))
+
+    def _saved(self, tensor: Any, position: int | None, tensors: list) -> tuple[int, Any] | Parts | None:
+        if not isinstance(tensor, Tensor):
+            return None
+        if _compat.is_wrapper_subclass(tensor) and not memory.is_weight(tensor):
+            self.template.is_reusable = False
+            parts, assemble = _compat.flatten_subclass(tensor)
+            # A jagged tensor is known by the very object that holds its offsets.
+            floats = {
+                name: part for name, part in parts.items() if not tensor.is_nested or name == _compat.JAGGED_VALUES
+            }
+            return Parts({name: self._saved(floats.get(name), None, tensors) for name in parts}, assemble)
+        if not memory.is_dense(tensor) or (slot := self._slots.get(weakref.ref(tensor.untyped_storage()))) is None:
+            return None
+        if slot in self.template.makers:
+            self._place(slot, tensor, position, tensors)
+        return slot, layout_of(tensor)
+
+
+def _has_nested_tensors(operator: Operator) -> bool:
+    others = [*(item for item in operator.args if type(item) is list), *operator.kwargs.values()]
+    return any(type(item) in (Read, Blank) for other in others for item in (other if type(other) is list else [other]))

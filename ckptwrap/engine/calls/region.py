@@ -1,0 +1,189 @@
+"""A checkpointed call that keeps chosen results and recomputes the rest from its recorded torch calls.
+
+Backward computes each saved tensor when it is first asked for, from the nearest kept results. None of the module's
+Python runs again, and nothing runs that only feeds a kept result.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat, contexts, offload
+from ckptwrap.engine import messages
+from ckptwrap.engine.calls.keep import Policy
+from ckptwrap.engine.calls.masks import Packed
+from ckptwrap.engine.calls.recorder import Recorder
+from ckptwrap.engine.calls.storages import Saved, Storages
+from ckptwrap.engine.calls.values import Recomputation, Value
+from ckptwrap.engine.options import Options
+from ckptwrap.snapshot import memory, optimizers
+
+_version, _backward_id = _compat.unchecked_version, _compat.backward_id
+
+
+@_compat.untraced
+def _open(saved: Saved) -> Tensor:
+    region = saved.region
+    if region.backward != _backward_id():
+        return region.open_first(saved)
+    if saved.shadows is not None:
+        region.protect_readers(saved.shadows)
+    if (value := saved.value) is None:
+        if saved.parts is not None:
+            return saved.assemble({name: _open(p) if type(p) is Saved else p for name, p in saved.parts.items()})
+        if _version(saved.tensor) != saved.version:
+            raise messages.saved_tensor_changed(region.name)
+        return saved.tensor
+    if value.tensor is None:
+        region.recomputation.bring_back(value)
+    elif value.version is not None and _version(value.tensor) != value.version:
+        raise messages.saved_tensor_changed(region.name)
+    return value.tensor if value.layout is saved.layout else saved.layout.beside(value.tensor)  # type: ignore[arg-type, return-value]
+
+
+class _Borrower(threading.local):
+    """Under a retained graph, only the call that backward is in now keeps what it has recomputed."""
+
+    region: "weakref.ref[RecordedRegion] | None" = None
+
+
+_borrower = _Borrower()
+
+
+class RecordedRegion:
+    def __init__(self, name: str, options: Options, policy: Policy, paths: dict[int, str]) -> None:
+        self.name, self._options, self._on_release = name, options, options.on_release
+        self._policy, self._paths = policy, paths
+        self.backward: int | None = None  # the one that `recomputation` is for
+        self.recomputation: Recomputation
+        self._borrowed: list[Value] = []
+        self._interval = optimizers.now()
+        self._weights: list[weakref.ref] = []  # the storages of those that dropped values are computed from
+        self.holds_results = False
+
+    def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        storages, state = Storages(memory.tensor_arguments(args, kwargs)), contexts.state
+        recorder: Any = Recorder(self.name, self._policy, self._paths, storages, _compat.current_frame())
+        has_saved = has_finished = False
+
+        @_compat.untraced
+        def save(tensor: Tensor) -> Saved:
+            nonlocal has_saved
+            saved, has_saved = Saved(), True
+            saved.region, saved.tensor, saved.version = self, tensor, _version(tensor)
+            recorder.save(saved)
+            return saved
+
+        try:
+            state.checkpointing = state.recording = True
+            with torch.autograd.graph.saved_tensors_hooks(save, _open), recorder:
+                result = function(*args, **kwargs)
+            with _compat.no_function_modes():
+                self._finish(storages)
+            has_finished = True
+            return result
+        finally:
+            state.checkpointing = state.recording = False
+            storages.close()
+            recorder = None
+            if not (has_finished and has_saved):
+                self._release()
+
+    def _finish(self, storages: Storages) -> None:
+        """Settle how each held value waits for backward."""
+        tier, movable = self._options.tier, []
+        self.holds_results = bool(storages.held) or any(
+            key not in storages.arguments for value, key in storages.found if value.is_activation
+        )
+        for value, key in storages.found:
+            if (tensor := value.tensor) is None or not (value.readers or value.is_saved):
+                continue
+            is_weight = not value.is_activation and memory.is_weight(tensor)
+            value.tensor = tensor = tensor.detach()
+            if value.version is None:  # it is a copy already
+                continue
+            if is_weight:
+                self._weights.append(key)
+            if key in storages.arguments:
+                if self._options.copy_inputs:
+                    value.make_private()
+                elif tier is None and tensor.is_cpu and _compat.is_lent_out(tensor):
+                    value.changed = memory.resident_probe(tensor, True)
+            elif not value.is_activation:
+                # The next forward may update it, and small ones are not worth an error if the caller does.
+                if key in storages.written or (not is_weight and memory.size_of(tensor) <= memory.SMALL_BYTES):
+                    value.make_private()
+                continue
+            movable.append(weakref.ref(value))
+        if tier is not None:
+            movable += map(weakref.ref, storages.held)
+            value = tensor = None  # type: ignore[assignment]
+            storages.close()  # from here on, only what backward can need is alive
+            _offload([alive for reference in movable[::-1] if (alive := reference()) is not None], tier)
+
+    def open_first(self, saved: Saved) -> Tensor:
+        """The first saved tensor that a backward asks for, or one that is asked for outside any."""
+        self._release()
+        if self._weights and not self._interval.updated_since().isdisjoint(self._weights):
+            raise messages.changed_before_backward(self.name, "a parameter")
+        backward = _backward_id()
+        is_retained = backward == -1 or _compat.backward_retains_graph() or contexts.state.recording
+        self.backward, self.recomputation = backward, Recomputation(self.name, self._borrowed if is_retained else None)
+        if backward != -1:
+            if is_retained:
+                self._start_borrowing()
+            return _open(saved)
+        try:
+            with _compat.no_function_modes():
+                return _open(saved)
+        finally:
+            self._give_back()
+
+    def protect_readers(self, shadows: "list[weakref.ref[Value]]") -> None:
+        """A custom Function's backward may overwrite what it saved, so values still to be read move off it first."""
+        for reference in shadows:
+            if (value := reference()) is not None and value.readers:
+                if value.tensor is None and value.stored is not None:
+                    self.recomputation.bring_back(value)
+                value.make_private()
+        shadows.clear()
+
+    def _start_borrowing(self) -> None:
+        if _borrower.region is not None and (earlier := _borrower.region()) not in (None, self):
+            earlier._give_back()  # type: ignore[union-attr]
+        _borrower.region = weakref.ref(self)
+        _compat.after_backward(functools.partial(_give_back, _borrower.region))
+
+    def _give_back(self) -> None:
+        self.backward = None
+        while self._borrowed:
+            self._borrowed.pop().tensor = None
+
+    def _release(self) -> None:
+        if self._on_release is not None:
+            callback, self._on_release = self._on_release, None
+            callback()
+
+
+def _give_back(reference: "weakref.ref[RecordedRegion]") -> None:
+    if (region := reference()) is not None:
+        region._give_back()
+
+
+def _offload(held: list[Value], tier: str) -> None:
+    # A view, so that it has the tensor's version, by which the store tells whether it has these bytes already.
+    whole = [(v, v.stored.bits if isinstance(v.stored, Packed) else memory.whole_storage(v.tensor)) for v in held]  # type: ignore[arg-type]
+    moving = [
+        (value, tensor) for value, tensor in whole if offload.would_move(tensor, tier) and not value.has_changed()
+    ]
+    for (value, tensor), ticket in zip(moving, offload.put([tensor for _, tensor in moving], tier)):
+        if isinstance(value.stored, Packed):
+            value.stored = Packed(ticket, value.stored.dtype)
+        else:
+            value.changed = None if value.version is None else memory.version_probe(tensor)
+            value.stored, value.tensor, value.version = ticket.get, None, None

@@ -1,0 +1,287 @@
+"""Which value each storage holds while a forward is recorded, and what becomes of it when something else may write.
+
+The rules look at structure only, on every call. A storage that the recorder has not made is held as it is. One that
+is about to be written unseen is released: earlier readers keep the old contents, by their operator or by a copy, and
+the storage counts as new from then on.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.engine.calls.layouts import Layout, Undescribable, layout_of
+from ckptwrap.engine.calls.values import Value
+from ckptwrap.snapshot import memory
+
+Key = weakref.ref  # to a storage: equal for one storage, and never for a later one at the same address
+Cell = tuple[Value, Callable[[], Any], Layout, int | None]  # and the last tensor seen on it, its layout and version
+
+_ref, _version = weakref.ref, _compat.unchecked_version
+_CONSTANTS = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout})
+_NUMBERS = frozenset({bool, int, float})
+
+
+class NoSignature(Exception):
+    """Equal signatures might not mean equal operators for this call."""
+
+
+class Sources:
+    """A call's signature, and for each storage among its arguments the key, the value and the first tensor."""
+
+    __slots__ = ("keys", "repeated", "signature", "tensors", "values")
+
+    def __init__(self, signature: list) -> None:
+        self.signature = signature
+        self.keys: list[Key] = []
+        self.values: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.repeated: tuple[Tensor, ...] = ()
+
+
+class Saved:
+    """What autograd holds in place of a tensor: a value and a layout, the parts of a subclass, or else the tensor."""
+
+    region: Any
+    tensor: Any
+    version: int | None
+    value: Value | None = None
+    layout: Layout
+    parts: "dict[str, Any] | None" = None
+    assemble: Callable[[dict[str, Any]], Tensor]
+    # For a custom Function, whose backward may overwrite it: the values on its storage that others are computed from.
+    shadows: "list[weakref.ref[Value]] | None" = None
+
+
+class Storages:
+    def __init__(self, arguments: Iterable[Tensor]) -> None:
+        self.cells: dict[Key, Cell] = {}
+        self.saves: list[Saved] = []
+        self.held: list[Value] = []  # results
+        self.found: list[tuple[Value, Key]] = []  # the values of storages that were not made by a recorded call
+        self.arguments = {
+            key for tensor in arguments if not memory.is_weight(tensor) for key in memory.storages_of(tensor)
+        }
+        self.activations = set(self.arguments)  # the storages that are known to be, whatever their tensors look like
+        self.written: set[Key] = set()
+        self._exported: set[Key] = set()
+        self._aliased: set[Key] = set()  # through `.data`, so that their tensors' versions say nothing
+        self._shadows: dict[Key, list[weakref.ref[Value]]] = {}
+        self._watched: list[Key] = []
+
+    def read(self, items: Iterable[Any], sources: Sources) -> None:
+        """Add a call's arguments to `sources`."""
+        signature, keys = sources.signature, sources.keys
+        for item in items:
+            cls = type(item)
+            if cls is Tensor or cls is nn.Parameter:
+                cell = self.cells.get(key := _ref(item.untyped_storage()))
+                if cell is None or cell[3] != _version(item):
+                    cell = self.cell_for(item, key)
+                signature += cell[2] if cell[1]() is item else layout_of(item), item.requires_grad
+                if key in keys:  # attention takes another path if its arguments are one object
+                    earlier = sources.tensors[keys.index(key)], *sources.repeated
+                    signature.append((keys.index(key), *(item is tensor for tensor in earlier)))
+                    sources.repeated += (item,)
+                else:
+                    keys.append(key)
+                    sources.values.append(cell[0])
+                    sources.tensors.append(item)
+            elif cls in _NUMBERS:
+                signature += cls, item or repr(item)  # 1 and 1.0 are equal, and so are 0.0 and -0.0
+            elif cls in _CONSTANTS:
+                signature.append(item)
+            elif cls is tuple or cls is list or cls is torch.Size:
+                signature += cls, len(item)
+                self.read(item, sources)
+            elif cls is slice:
+                signature.append(cls)
+                self.read((item.start, item.stop, item.step), sources)
+            else:
+                raise NoSignature
+
+    def cell_for(self, tensor: Tensor, key: Key) -> Cell:
+        """For a tensor whose contents are about to be relied on."""
+        version = _compat.version(tensor)
+        if (cell := self.cells.get(key)) is not None:
+            if cell[3] == version or key in self._aliased:
+                return cell
+            self._forget(tensor, key, cell[3])  # written by compiled code, or by a Function that says so
+        value, layout = Value(), layout_of(tensor)
+        value.tensor, value.layout = tensor, layout
+        cell = value, _ref(tensor), layout, version
+        if type(tensor) is nn.Parameter or memory.is_weight(tensor):
+            value.is_activation = False
+        elif key in self._exported or (_compat.is_lent_out(tensor) and key not in self.arguments):
+            # Another library can write it at any moment, so each reader needs its own copy, or else a checksum.
+            value.is_activation = False
+            if tensor.untyped_storage().nbytes() <= memory.SMALL_BYTES:
+                value.tensor = memory.with_own_storage(tensor)
+                return cell
+            if key in self._exported:
+                raise Undescribable
+            value.changed = memory.resident_probe(tensor.detach(), True)
+        else:
+            value.is_activation = key in self.activations or tensor.grad_fn is not None
+        if not tensor.is_inference():
+            value.version, self.cells[key] = version, cell
+        self.found.append((value, key))
+        if self._shadows and key in self._shadows:
+            self._shadows[key].append(_ref(value))
+        return cell
+
+    def hold(self, tensor: Tensor, layout: Layout) -> Value:
+        value = Value()
+        value.tensor, value.layout, value.version = tensor.detach(), layout, _version(tensor)
+        self.held.append(value)
+        return value
+
+    def before_write(self, tensor: Tensor, key: Key) -> bool:
+        """Before a recorded write. False if its contents are held, for then so must the new ones be."""
+        if (cell := self.cells.get(key)) is None or cell[0].operator is None:
+            return False
+        if cell[0].is_saved:
+            self._move_saves(cell[0], tensor, _version(tensor))
+        del self.cells[key]
+        return True
+
+    def release(self, tensor: Tensor, *, writes: bool = True, for_good: bool = False) -> None:
+        """Before something that the recorder cannot follow may change `tensor`. `for_good`: also at any later time."""
+        for part in _compat.inner_tensors(tensor):
+            if not memory.is_dense(part):
+                continue
+            value = self._forget(part, key := _ref(part.untyped_storage()), _compat.version(part))
+            if value is not None and value.readers:
+                value.make_private()
+            if writes or not memory.is_weight(part):
+                self.written.add(key)
+            if for_good:
+                self._exported.add(key)
+
+    def drop_operator(self, tensor: Tensor) -> None:
+        """After something that the recorder cannot follow may have changed `tensor`."""
+        for key in memory.storages_of(tensor):
+            if (cell := self.cells.get(key)) is not None and cell[0].operator is not None:
+                self._forget(tensor if memory.is_dense(tensor) else cell[2].on(key()), key, _compat.version(tensor))
+
+    def _forget(self, tensor: Tensor, key: Key, version: int | None) -> Value | None:
+        if (cell := self.cells.pop(key, None)) is None:
+            return None
+        value = cell[0]
+        if value.is_activation:
+            self.activations.add(key)
+        if value.is_saved:
+            self._move_saves(value, tensor, version)
+        if value.tensor is not None:
+            value.tensor = value.tensor.detach()  # its own layout may be about to change
+        return value
+
+    def _move_saves(self, value: Value, tensor: Tensor, version: int | None) -> None:
+        """What autograd saved is the storage, so that is held, and any write is treated as autograd would."""
+        held = self.hold(tensor, layout_of(tensor))
+        held.version, held.is_saved, value.is_saved = version, True, False
+        for saved in self.saves:
+            if saved.value is value:
+                saved.value = held
+
+    def alias(self, tensor: Tensor) -> None:
+        """`.data` makes a view whose writes the recorder sees, and torch does not count."""
+        if memory.is_dense(tensor):
+            self._aliased.add(key := _ref(tensor.untyped_storage()))
+            if (cell := self.cells.get(key)) is not None and cell[0].is_saved:
+                self._move_saves(cell[0], tensor, _compat.version(tensor))
+
+    def before_new_data(self, tensor: Tensor) -> bool:
+        """False if it is an activation that has been saved: autograd follows some of those, and not others."""
+        keys = memory.storages_of(tensor)
+        is_saved = any(cell[0].is_saved for key in keys if (cell := self.cells.get(key)) is not None)
+        is_saved = is_saved or any(
+            saved.value is not None
+            and saved.value.tensor is not None
+            and memory.shares_storage(tensor, [saved.value.tensor])
+            for saved in self.saves
+        )
+        if tensor.grad_fn is not None and is_saved:
+            return False
+        for key in keys:
+            if (cell := self.cells.get(key)) is not None:
+                if cell[0].tensor is not None:
+                    cell[0].tensor = cell[0].tensor.detach()
+                self.cells[key] = cell[0], type(None), cell[2], cell[3]
+        return True
+
+    def bind(self, saved: Saved, value: Value, layout: Layout) -> None:
+        """Have `saved` come from `value`, unless it lies on a weight or buffer, or its writes go uncounted."""
+        tensor = saved.tensor
+        if not value.is_activation or (self._aliased and _ref(tensor.untyped_storage()) in self._aliased):
+            self.hold_saved(saved)
+        else:
+            saved.tensor, saved.value, saved.layout, value.is_saved = None, value, layout, True
+            self.saves.append(saved)
+
+    @staticmethod
+    def hold_saved(saved: Saved) -> None:
+        """Detached: an output held by its own node is a cycle that the collector cannot see."""
+        if saved.tensor.requires_grad and not memory.is_weight(saved.tensor):
+            saved.tensor = saved.tensor.detach()
+
+    def bind_unrecorded(self, saved: Saved, *, by_custom_function: bool) -> None:
+        """For a tensor that no recorded call has saved."""
+        tensor = saved.tensor
+        if memory.is_weight(tensor) or _version(tensor) != saved.version:
+            return self.hold_saved(saved)
+        if by_custom_function:
+            self.drop_operator(tensor)
+            saved.shadows = []
+            for key in memory.storages_of(tensor):
+                saved.shadows = self._shadows.setdefault(key, saved.shadows)
+                if (cell := self.cells.get(key)) is not None:
+                    saved.shadows.append(_ref(cell[0]))
+                    if cell[0].is_saved and type(tensor) is Tensor:
+                        self._move_saves(cell[0], tensor, saved.version)
+        if type(tensor) is not Tensor or not memory.is_dense(tensor):
+            return self.hold_saved(saved)
+        key = _ref(tensor.untyped_storage())
+        if by_custom_function or key in self._exported or key not in self.cells:
+            if key not in self.activations and tensor.grad_fn is None:
+                return self.hold_saved(saved)
+            value = self.hold(tensor, layout_of(tensor))
+        else:
+            value = self.cell_for(tensor, key)[0]
+        self.bind(saved, value, layout_of(tensor))
+
+    def watch(self, storage: torch.UntypedStorage) -> None:
+        """Forward has a storage in its hands. Most code only asks for its size, so it is released on any other use."""
+        if type(storage) is torch.UntypedStorage:
+            _WatchedStorage.owners[key := _ref(storage)] = self
+            self._watched.append(key)
+            storage.__class__ = _WatchedStorage
+
+    def close(self) -> None:
+        for key in self._watched:
+            _WatchedStorage.owners.pop(key, None)
+            if (storage := key()) is not None:
+                storage.__class__ = torch.UntypedStorage
+        for table in (self.cells, self.saves, self.held, self.found, self._shadows):
+            table.clear()
+
+
+class _WatchedStorage(torch.UntypedStorage):
+    owners: ClassVar[dict[Key, Storages]] = {}
+
+
+def _releasing(name: str) -> Callable[..., Any]:
+    def method(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        storage.__class__ = torch.UntypedStorage
+        with _compat.no_function_modes():
+            _WatchedStorage.owners[_ref(storage)].release(memory.bytes_of(storage), for_good=True)
+        return getattr(storage, name)(*args, **kwargs)
+
+    return method
+
+
+for _name in ("data_ptr", "copy_", "fill_", "resize_", "byteswap", "share_memory_", "__getitem__", "__setitem__"):
+    setattr(_WatchedStorage, _name, _releasing(_name))

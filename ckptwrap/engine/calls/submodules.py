@@ -1,0 +1,63 @@
+"""Whether a module's calls can be recorded, and the paths by which `keep=` names its submodules."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptwrap import _compat, patching
+
+_training = operator.attrgetter("training")
+
+
+class Submodules:
+    """It lives on the module, and is made anew when a submodule is added, replaced or switched between modes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        named = list(module.named_modules())
+        self.paths = {id(part): path for path, part in named}
+        self._parts = [part for _, part in named[1:]]
+        self._tables = [_compat.children_of(part) for _, part in named]
+        self._tables[1:] = [table for table in self._tables[1:] if isinstance(table, dict)]  # not TorchScript's
+        self._known = [dict(table.items()) for table in self._tables]
+        self._modes = self._modes_now(module)
+        found = ((path, _obstacle(part, module)) for path, part in named)
+        self.obstacle = next((f"'{path}' {why}" if path else f"it {why}" for path, why in found if why), None)
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Submodules":
+        cache = patching.cache_of(module)
+        known = cache.get(cls)
+        is_current = known is not None and known._tables[0] is _compat.children_of(module)
+        if not (is_current and known._tables == known._known and known._modes == known._modes_now(module)):
+            known = cache[cls] = cls(module)
+        return known
+
+    def _modes_now(self, module: nn.Module) -> list[Any]:
+        return [module.training, *map(_training, self._parts), *map(type, self._parts)]
+
+
+def _obstacle(part: nn.Module, block: nn.Module) -> str | None:
+    if part is not block:  # the block's own hooks and compilation are outside its forward
+        if _compat.is_compiled(part):
+            return "is compiled"
+        if isinstance(part, torch.jit.ScriptModule):
+            return "is a TorchScript module"
+        if _compat.is_sharding(type(part)):
+            return "is an FSDP unit, which frees its weights after forward"
+    if takes_fast_path(part, block):
+        return "is an attention layer in eval mode, whose fast path any recording would switch off"
+    for weight in part.parameters(recurse=False):
+        if not (
+            nn.parameter.is_lazy(weight) or _compat.has_own_memory(type(weight)) or _compat.is_wrapper_subclass(weight)
+        ):
+            return f"has a {type(weight).__name__} for a weight, which does not say what tensors it is made of"
+    return None
+
+
+def takes_fast_path(part: nn.Module, block: nn.Module) -> bool:
+    """torch's fused attention layer runs where no gradient is needed, unless a function mode is on."""
+    if not isinstance(part, nn.MultiheadAttention) or part.training or not part.batch_first:
+        return False
+    return block.training or not any(weight.requires_grad for weight in part.parameters())

@@ -1,0 +1,147 @@
+"""The operators that a torch call consists of, and which of them must be ready to run again.
+
+A template is learnt once per signature: the function, and its arguments' layouts and constants. Its slots number the
+contents of storages, first those that the call is given and then those that its operators make or overwrite. Views
+need no record, since an argument is a slot and a layout.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckptwrap.engine.calls.layouts import Layout
+from ckptwrap.engine.operators import Facts
+from ckptwrap.snapshot.settings import Settings
+
+
+class Read(NamedTuple):
+    """An operator's tensor argument."""
+
+    position: int  # among the slots that the operator reads
+    layout: Layout
+
+
+class Blank:
+    """An argument whose contents do not matter."""
+
+    def __init__(self, layout: Layout, nbytes: int) -> None:
+        self.layout, self.nbytes = layout, nbytes
+
+    def make(self) -> Tensor:
+        return self.layout.on(torch.empty(self.nbytes, dtype=torch.uint8, device=self.layout.device).untyped_storage())
+
+
+class Result(NamedTuple):
+    slot: int
+    layout: Layout
+    position: int  # among what the operator returns, or from -1 downwards among what it writes
+
+
+class Operator:
+    """One operator of a template. `args` and `kwargs` have a `Read` or a `Blank` in place of each tensor."""
+
+    def __init__(self, facts: Facts, settings: tuple[Settings, tuple]) -> None:
+        self.facts, self.call, self.settings = facts, facts.call, settings
+        self.args: list = []
+        self.kwargs: dict[str, Any] = {}
+        self.reads: list[int] = []
+        self.writes: list[Read | Blank] = []
+        self.results: list[Result] = []
+        self.is_repeatable = True
+        self.draws_on: torch.device | None = None
+        # For the common case, in which every tensor is a positional `Read`, and nothing is written or drawn.
+        self.plain_reads: list[tuple[int, Layout]] | None = None
+
+
+class Place(NamedTuple):
+    """Where a slot's contents can be had after the call."""
+
+    position: int  # among its sources, then its outputs, what it saved, and what was retained for it
+    layout: Layout
+
+
+class Parts(NamedTuple):
+    """A saved tensor subclass. Each part is a slot and a layout, more `Parts`, or None for one to hold as it is."""
+
+    parts: dict[str, Any]
+    assemble: Callable[[dict[str, Any]], Tensor]
+
+
+class Selection(NamedTuple):
+    """What one choice of kept results means for a template."""
+
+    held: list[tuple[int, int, Layout]]  # slot, and its place
+    masks: list[tuple[int, int, Layout]]  # the same, for those that are held as bits
+    steps: list[tuple[Operator, list[int]]]  # with the slots that each is needed for
+    hidden: frozenset[int]  # kept, but only to be had by watching the call's operators
+
+
+class Template:
+    def __init__(self) -> None:
+        self.operators: list[Operator] = []
+        self.nbytes: list[int] = []  # by slot
+        self.makers: dict[int, Operator] = {}  # by slot; a source has none
+        self.places: dict[int, Place] = {}  # of the slots that the call returns, writes for its caller, or saves
+        self.retained: dict[int, Place] = {}  # of others, in the one run that this template was learnt from
+        self.outputs: list[tuple[int, int, Layout]] = []  # position, slot, layout
+        self.saves: list[tuple[int, Layout] | Parts | None] = []
+        self.written: list[int] = []  # sources
+        self.statistics: list[int] = []  # sources that it updates, and whose contents it does not depend on
+        self.draws_on: torch.device | None = None
+        self.is_reusable = True  # for another call with the same signature
+        self.selections: dict[Any, Selection | None] = {}
+
+    def select(self, kept: int, has_retained: bool = False) -> Selection | None:
+        """`kept` has a bit for each slot. None if the call's results can neither be held nor computed again."""
+        places = self.places | self.retained if has_retained else self.places
+        wanted = {slot for slot, maker in self.makers.items() if kept >> slot & 1 or not maker.is_repeatable}
+        masks = {slot: noise for slot in wanted if (noise := self.noise_of(slot)) is not None and noise not in wanted}
+        held = {self._visible_after(slot) for slot in wanted - masks.keys()}
+        needed, running = self._needs(held | masks.keys())
+        hidden = frozenset((held & needed) - places.keys())
+        if has_retained and hidden:
+            bits = sum(1 << slot for slot in hidden)
+            return self.select(kept & ~bits, True) if kept & bits else None
+        return Selection(
+            [(slot, *places[slot]) for slot in sorted(held & needed - hidden)],
+            [(slot, *places[noise]) for slot, noise in masks.items() if slot in needed],
+            [(operator, running[operator]) for operator in self.operators if operator in running],
+            hidden,
+        )
+
+    def _needs(self, at_hand: set[int]) -> tuple[set[int], dict[Operator, list[int]]]:
+        needed: set[int] = set()
+        running: dict[Operator, list[int]] = {}
+        pending = list(self.places)
+        while pending:
+            if (slot := pending.pop()) not in needed and (maker := self.makers.get(slot)) is not None:
+                needed.add(slot)
+                if slot not in at_hand:
+                    running.setdefault(maker, []).append(slot)
+                    pending += maker.reads
+        return needed, running
+
+    def _only_reader(self, slot: int) -> Operator | None:
+        readers = [operator for operator in self.operators if slot in operator.reads]
+        return readers[0] if len(readers) == 1 and len(readers[0].results) == 1 else None
+
+    def noise_of(self, slot: int) -> int | None:
+        """For a CPU dropout's mask, the slot that the call scales it into and saves. Its zeros are the mask's."""
+        scaling = self._only_reader(slot) if self.makers[slot].facts.is_mask else None
+        if scaling is None or scaling.facts.name != "div_" or not isinstance(scaling.writes[0], Read):
+            return None
+        noise, layout, _ = scaling.results[0]
+        fills = layout.shape.numel() * layout.dtype.itemsize == self.nbytes[noise] > 0
+        return noise if fills and noise in self.places else None
+
+    def _visible_after(self, slot: int) -> int:
+        """Attention's scores are out of reach, but their softmax is saved, and holding that does at least as well."""
+        later = slot
+        while later not in self.places:
+            reader = self._only_reader(later)
+            if reader is None or self.nbytes[reader.results[0].slot] > self.nbytes[slot]:
+                return slot
+            later = reader.results[0].slot
+        return later

@@ -1,0 +1,1 @@
+"""Fills saved tensors by running the Python forward again."""

@@ -1,0 +1,311 @@
+"""A checkpointed call that is brought back by running its Python forward again.
+
+Forward runs once with grad enabled, under hooks that put a handle in place of each saved tensor, so the autograd
+graph is the ordinary one. The first handle that backward opens starts the replay, which fills them all.
+
+Handles let go of their tensors when forward ends, not before. The replay needs that much memory anyway, and a
+forward that turns out to have destroyed its own input can then simply keep them.
+"""
+
+import contextlib
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, contexts
+from ckptwrap.engine import messages
+from ckptwrap.engine.forward import boundary, chain, draws
+from ckptwrap.engine.forward.audit import SaveAudit
+from ckptwrap.engine.options import Options
+from ckptwrap.errors import CheckpointError
+from ckptwrap.snapshot import memory
+from ckptwrap.snapshot.call import Snapshot
+from ckptwrap.snapshot.nodes import Rewind
+from ckptwrap.snapshot.tensors import Input
+
+_STALE = -1  # for a version: forward changed the tensor in place after saving it
+_version, _base = _compat.unchecked_version, _compat.base_or_none
+_describe = operator.attrgetter("dtype", "shape", "device")
+
+
+class _Stop(Exception):
+    """The replay has everything that backward needs."""
+
+
+class Handle:
+    """What autograd holds in place of a saved tensor."""
+
+    region: "Region"
+    tensor: Tensor | None
+    version: int
+    opened_in: int | None = None  # the backward that has taken its tensor
+    convert: Callable[[Tensor], Tensor] = Tensor.detach  # from what the replay saves to what is held
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@_compat.untraced
+def open_handle(handle: Handle) -> Tensor:
+    region = handle.region
+    if handle.tensor is None:
+        handle.opened_in = None
+        chain.replay(region)
+    tensor = handle.tensor
+    assert tensor is not None
+    if _version(tensor) != handle.version:
+        raise messages.saved_tensor_changed(region.name)
+    if region.frees_on_opening:
+        region.opened(handle, tensor)
+    return tensor
+
+
+@_compat.untraced
+def _open_in_replay(saved: Any) -> Tensor:
+    return saved().tensor if type(saved) is weakref.ref else saved
+
+
+def _signature(tensor: Tensor) -> tuple:
+    if type(tensor) is Tensor:
+        try:
+            return _describe(tensor)
+        except RuntimeError:  # a strided nested tensor has no shape
+            pass
+    return tensor.dtype, None if tensor.is_nested else tensor.shape, tensor.device
+
+
+class Region:
+    """Making one takes the snapshot. Unless `snapshot.obstacle` or `snapshot.is_lazy` is set, `run` may follow."""
+
+    def __init__(
+        self, name: str, options: Options, function: Callable, args: tuple, kwargs: dict, module: nn.Module | None
+    ) -> None:
+        self.name, self._options, self._on_release = name, options, options.on_release
+        self._is_resident = options.tier is None and not options.chain and not _compat.saved_tensor_hooks_active()
+        self.snapshot = Snapshot(function, args, kwargs, module, options.copy_inputs, self._is_resident)
+        self._handles: list[weakref.ref[Handle]] = []
+        self._signatures: list[tuple] = []
+        self._inputs: list[Input] = []
+        self._holder: boundary.Saved | boundary.Resident | boundary.Offloaded | None = None
+        self._draws: draws.Draws | None = None
+        self._generator: draws.GeneratorCheck | None = None
+        self._audit: SaveAudit | None = None
+        self.may_stop_early = options.early_stop
+        self.is_dropped = self.frees_on_opening = False
+        self.link: chain.Link | None = None
+
+    def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """`function` is the one that the snapshot has, or calls it."""
+        try:
+            result = self._forward(function, args, kwargs)
+            self.is_dropped = self._finish(result)
+            return result
+        finally:
+            if not self.is_dropped:
+                self._keep_activations()
+            if not (self.is_dropped and self._handles):
+                self._release()
+
+    def _forward(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        options, snapshot, state = self._options, self.snapshot, contexts.state
+        if nested := state.checkpointing:  # then the enclosing region takes the inputs over
+            options = self._options = options._replace(chain=0, tier=None)
+        inputs = snapshot.take_inputs()
+        if options.chain:
+            self.link = chain.find_link(inputs, (*args, *kwargs.values()), options.chain)
+        self._inputs = list(inputs)
+        is_saved = options.tier is None and not self._is_resident
+        self._holder = (boundary.Saved if is_saved else boundary.Resident)(list(inputs.values()))
+        if not state.recomputing:
+            self._draws, self._generator = draws.precautions(self.name, snapshot)
+        if snapshot.is_first_call:
+            self._audit = SaveAudit(self.name, snapshot)
+        snapshot.note_surroundings(torch_generators=self._draws is None)
+        try:
+            state.checkpointing = True
+            around = self._draws and self._draws.recording(), options.around_forward
+            return _call_in(self.save, open_handle, around, function, args, kwargs)
+        finally:
+            state.checkpointing = nested
+
+    @_compat.untraced
+    def save(self, tensor: Tensor) -> Any:
+        handle = Handle()
+        handle.region, handle.tensor, handle.version = self, tensor, _version(tensor)
+        self._handles.append(weakref.ref(handle))
+        self._signatures.append(_signature(tensor))
+        if self._audit is not None:
+            self._audit.note(handle, tensor)
+        return handle
+
+    def _alive(self) -> list[Handle]:
+        return [handle for reference in self._handles if (handle := reference()) is not None]
+
+    def _finish(self, result: Any) -> bool:
+        """Let go of the saved tensors, unless a replay could not bring them back."""
+        options, snapshot = self._options, self.snapshot
+        audit, self._audit = self._audit, None
+        if audit is not None:
+            audit.finish()
+        if self._generator is not None:
+            self._generator.after_forward()
+        if not snapshot.settle():
+            return False
+        if snapshot.history.writes_after_saving or self._may_end_in_rrelu():
+            self.may_stop_early = False
+        before = self._held_storages() if options.report_bytes else []
+        self._drop()
+        if options.report_bytes:
+            options.report_bytes(sum(size for storage, size in before if storage() is None))
+        assert self._holder is not None
+        if options.tier is not None and self._handles:
+            self._holder = boundary.Offloaded(self._holder.get(), options.tier)
+        if options.chain and (options.tier is None or self._handles):
+            chain.offer(self, result, snapshot)
+        return True
+
+    def _may_end_in_rrelu(self) -> bool:
+        """It saves its noise and its input before drawing, and may be on a path that the first call did not take."""
+        if len(self._handles) < 2 or self._signatures[-1] != self._signatures[-2]:
+            return False
+        noise = self._handles[-2]()
+        return noise is not None and noise.tensor is not None and not noise.tensor.requires_grad
+
+    def _drop(self) -> None:
+        for handle in self._alive():
+            tensor, handle.tensor = handle.tensor, None
+            assert tensor is not None
+            if _version(tensor) != handle.version:
+                handle.version = _STALE
+            if type(tensor) is nn.Parameter or type(_base(tensor)) is nn.Parameter:
+                handle.convert = _itself  # FSDP may yet replace its data
+            elif type(tensor) is not Tensor and tensor.is_nested:
+                handle.convert = _compat.with_offsets_of(tensor)
+
+    def _keep_activations(self) -> None:
+        """Detached: an output held by its own node is a cycle that the collector cannot see."""
+        for handle in self._alive():
+            if handle.tensor is not None and not memory.is_weight(handle.tensor):
+                handle.tensor = handle.tensor.detach()
+        del self.snapshot
+        self._holder = self._draws = self._audit = self.link = None
+
+    def _held_storages(self) -> list[tuple[weakref.ref, int]]:
+        tensors = (handle.tensor for handle in self._alive() if handle.tensor is not None)
+        storages = {storage: storage().nbytes() for tensor in tensors for storage in memory.storages_of(tensor)}  # type: ignore[union-attr]
+        return list(storages.items())
+
+    def _release(self) -> None:
+        callback, self._on_release = self._on_release, None
+        if callback is not None:
+            callback()
+
+    def opened(self, handle: Handle, tensor: Tensor) -> None:
+        if (backward := _compat.backward_id()) == -1:
+            self._forget()
+        # Else the handle dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
+        elif _compat.backward_retains_graph() or (not tensor.is_cpu and _compat.node_unpacks_once()):
+            handle.tensor, handle.opened_in = None, backward
+
+    def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
+        """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
+        snapshot = self.snapshot
+        assert self._holder is not None
+        if (what := snapshot.first_change()) is not None:
+            raise messages.changed_before_backward(self.name, what)
+        inputs = dict(zip(self._inputs, self._holder.get()))
+        if self.link is not None and linked is not None:
+            inputs[self.link.node] = linked
+        run = functools.partial(self._run_again, self.may_stop_early and not to_the_end)
+        try:
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+                result = Rewind(inputs, True, snapshot.thread).run(run)
+        except BaseException:
+            self._forget()
+            raise
+        is_in_backward = _compat.backward_id() != -1
+        if is_in_backward:  # what this backward does not use must not outlast it
+            _compat.after_backward(functools.partial(_forget, weakref.ref(self)))
+        on_cpu = all(device.type == "cpu" for device in snapshot.devices)
+        self.frees_on_opening = not (on_cpu and is_in_backward) or _compat.backward_retains_graph()
+        self._release()
+        return result
+
+    @_compat.untraced
+    def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
+        """The replay's own graph will hold `fill`, so `fill` must not lead to a tensor that may join that graph."""
+        handles, signatures, backward = self._handles, self._signatures, _compat.backward_id()
+        count, expected = 0, len(handles)
+        failure: CheckpointError | None = None
+        has_stopped = False
+
+        def fill(tensor: Tensor) -> Any:
+            nonlocal count, failure, has_stopped
+            if has_stopped:
+                raise _Stop  # again, since forward has swallowed it
+            if count == expected or _signature(tensor) != signatures[count]:
+                failure = messages.replay_differs(self.name, count, signatures[count : count + 1], _signature(tensor))
+                has_stopped = True
+                raise _Stop
+            saved: Any = handles[count]
+            if (handle := saved()) is None or handle.opened_in == backward:
+                saved = tensor.detach()
+            else:
+                handle.tensor = tensor = handle.convert(tensor) if "convert" in handle.__dict__ else tensor.detach()
+                if handle.version != _STALE:
+                    handle.version = _version(tensor)
+            count += 1
+            if count == expected and stops_early and self._can_stop_here():
+                has_stopped = True
+                raise _Stop
+            return saved
+
+        call, result = self.snapshot.rewind(rewind), None
+        around = self._draws and self._draws.replaying(), self._options.around_replay
+        try:
+            result = _call_in(fill, _open_in_replay, around, call, (), {})
+        except Exception as error:  # TorchScript turns _Stop into another type
+            if not has_stopped:
+                if isinstance(error, (CheckpointError, MemoryError, torch.OutOfMemoryError)) or _is_cpu_oom(error):
+                    raise
+                raise messages.replay_failed(self.name, error) from error
+        if failure is None and count < expected:
+            failure = messages.replay_differs(self.name, count, signatures[count : count + 1], None)
+        if failure is not None:
+            raise failure
+        if self._generator is not None:
+            self._generator.after_replay()
+        return result
+
+    def _can_stop_here(self) -> bool:
+        return self.snapshot.may_stop() and (self._generator is None or self._generator.is_where_forward_ended())
+
+    def _forget(self) -> None:
+        for handle in self._alive():
+            handle.tensor = None
+
+
+def _is_cpu_oom(error: Exception) -> bool:
+    return type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+
+
+def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable, args: tuple, kwargs: dict) -> Any:
+    try:
+        _compat.push_saved_tensor_hooks(pack, unpack)
+        if around == (None, None):
+            return function(*args, **kwargs)
+        with around[0] or contextlib.nullcontext(), around[1] or contextlib.nullcontext():
+            return function(*args, **kwargs)
+    finally:
+        _compat.pop_saved_tensor_hooks()
+
+
+def _forget(reference: "weakref.ref[Region]") -> None:
+    if (region := reference()) is not None:
+        region._forget()

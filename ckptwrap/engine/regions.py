@@ -1,0 +1,65 @@
+"""Runs one checkpointed call by the means that was asked for, or by the other where that one cannot be exact."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ckptwrap import contexts
+from ckptwrap.engine.calls.keep import policy_for
+from ckptwrap.engine.calls.region import RecordedRegion
+from ckptwrap.engine.calls.submodules import Submodules
+from ckptwrap.engine.forward.region import Region
+from ckptwrap.engine.options import Options
+from ckptwrap.snapshot.history import history_of
+
+
+def run(
+    name: str,
+    options: Options,
+    keep: frozenset[str] | None,
+    function: Callable,
+    args: tuple,
+    kwargs: dict[str, Any],
+    module: nn.Module | None,
+) -> Any:
+    """`keep=None` asks for the Python forward to be replayed. `module` is given if `function` is its forward."""
+    if keep is not None and module is not None:
+        if (obstacle := obstacle_to_recording(module)) is None:
+            return _record(name, options, keep, function, args, kwargs, module)
+        if not contexts.state.recomputing:
+            warn_of_unused_keep(name, module, f"{obstacle}, so its whole forward is replayed")
+    region = Region(name, options, function, args, kwargs, module)
+    snapshot = region.snapshot
+    if snapshot.obstacle is None and not snapshot.is_lazy:
+        return region.run(function, args, kwargs)
+    del region
+    if not snapshot.is_lazy:
+        if options.around_forward is None and not contexts.state.checkpointing:
+            if module is None or obstacle_to_recording(module) is None:
+                return _record(name, options, frozenset(), function, args, kwargs, module)
+        snapshot.history.warn_once(f"{name} keeps its activations, since it cannot be replayed", snapshot.obstacle)
+    if options.on_release is not None:
+        options.on_release()
+    return function(*args, **kwargs)
+
+
+def warn_of_unused_keep(name: str, module: nn.Module, cause: str) -> None:
+    history_of(module).warn_once(f"`keep` has no effect on {name}", cause)
+
+
+def obstacle_to_recording(module: nn.Module) -> str | None:
+    if contexts.state.checkpointing:
+        return "it runs inside another checkpointed call"
+    return Submodules.of(module).obstacle
+
+
+def _record(
+    name: str, options: Options, keep: frozenset[str], function: Callable, args: tuple, kwargs: dict, module: Any
+) -> Any:
+    policy = policy_for(keep)
+    region = RecordedRegion(name, options, policy, Submodules.of(module).paths if policy.names_modules else {})
+    result = region.run(function, args, kwargs)
+    if keep and not region.holds_results:
+        warn_of_unused_keep(name, module, f"it ran no operator that {', '.join(map(repr, sorted(keep)[:4]))} names")
+    return result

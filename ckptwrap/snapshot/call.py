@@ -1,0 +1,214 @@
+"""The one rule: a replay sees what its forward saw on entry, and what it changes of that is thrown away."""
+
+import contextvars
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, contexts
+from ckptwrap.snapshot import generators, optimizers, settings, threads
+from ckptwrap.snapshot.history import history_of
+from ckptwrap.snapshot.nodes import Rewind
+from ckptwrap.snapshot.objects import ModuleState, State
+from ckptwrap.snapshot.structure import Structure
+from ckptwrap.snapshot.tensors import Found, Input, InputAudit, TensorState
+from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of
+
+
+def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable, tuple, dict[str, Any]]:
+    """Turn what a partial or a bound method carries into plain arguments."""
+    while True:
+        if type(function) is functools.partial:
+            function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
+        elif type(function) is types.MethodType:
+            function, args = function.__func__, (function.__self__, *args)
+        else:
+            return function, args, kwargs
+
+
+def enclosed(function: Callable) -> Iterator[Any]:
+    """The modules and generators that a function closes over, as in `lambda x: self.block(x)`."""
+    return (value for value in closure_of(function) if isinstance(value, (nn.Module, *generators.EXPLICIT_TYPES)))
+
+
+class Snapshot:
+    """A call, with its arguments, modules, generators and settings as they are now.
+
+    `module` is given when `function` is that module's `forward`, and is then also its first argument. `resident` says
+    that the inputs will stay where they are until backward.
+    """
+
+    def __init__(
+        self,
+        function: Callable,
+        args: tuple,
+        kwargs: dict[str, Any],
+        module: nn.Module | None,
+        copy_inputs: bool,
+        resident: bool,
+    ) -> None:
+        captured = [] if module is not None else list(enclosed(function))
+        owner = module
+        if owner is None:
+            owner = next((value for value in (function, *args, *captured) if isinstance(value, nn.Module)), None)
+        code = getattr(function, "__code__", None)
+        self.history = history = history_of(owner if owner is not None else code or function)
+        self._mode = code if module is None else None, owner is not None and owner.training
+        self.is_first_call = is_first = self._mode not in history.audited
+
+        found = Found(history, copy_inputs, resident)
+        structure = None if module is None else Structure.of(module, history)
+        walk = Walk(found, module, None if structure is None else structure.known)
+        self._structure: weakref.ref[Structure] | None = None  # None if the replay must be lent `_constant` too
+        self._constant: list[State] = []
+        self._tensors: list[TensorState] = []
+        if structure is not None and module is not None:
+            structure.describe_the_rest(module, walk)
+            self._structure, self._constant = weakref.ref(structure), structure.states
+            self._tensors.append(TensorState(structure.found, history, is_first))
+            walk.generators += structure.generators
+            walk.obstacle = walk.obstacle or structure.obstacle
+            found.devices.update(structure.found.devices)
+        for value in captured:
+            walk.describe(value, "a closure")
+        self._function = function if module is not None else walk.describe(function, "the function")
+        first = 0 if module is None else -1
+        self._args = [walk.describe(value, f"argument {i}", IN_ARGUMENT) for i, value in enumerate(args, first)]
+        self._kwargs = {name: walk.describe(value, name, IN_ARGUMENT) for name, value in kwargs.items()}
+        # Libraries collect outputs in plain containers that they keep in context variables.
+        self._variables = [
+            (variable, walk.describe(value, variable.name, IN_ARGUMENT) if type(value) in (dict, list) else value)
+            for variable, value in contextvars.copy_context().items()
+        ]
+        cache = _compat.parametrization_cache()
+        self._cache = None if cache is None else walk.describe(cache, "a cached parametrization")
+        if found.shared or found.copied:
+            self._tensors.append(TensorState(found, history, is_first))
+
+        self.obstacle, self.is_lazy, self.devices = walk.obstacle, walk.lazy is not None, found.devices
+        self._changing, self._sources, self._inputs = walk.states, walk.generators, found.inputs
+        self._audit = InputAudit(found, history, is_first) if is_first or copy_inputs or history.written else None
+        self._disabled, self._recording = contexts.state.disabled, contexts.state.recording
+        self.thread, self._interval = threading.get_ident(), optimizers.now()
+        self._draws: list = []
+        self._settings: tuple = ()
+        self._is_checked = False
+
+    @property
+    def shared(self) -> list[Tensor]:
+        """The weights and large buffers that a replay uses as they are."""
+        return [tensor for state in self._tensors for tensor in state.shared]
+
+    @property
+    def copied(self) -> list[Tensor]:
+        return [tensor for state in self._tensors for tensor in state.copied]
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether its weights are only in place once FSDP has seen backward reach this call."""
+        sharded = (state.sharded for state in self._changing if isinstance(state, ModuleState))
+        return any(sharded) or any(map(_compat.is_moved_by_fsdp, self.shared))
+
+    def take_inputs(self) -> dict[Input, Tensor]:
+        inputs = {node: node.tensor for node in self._inputs}
+        for node in self._inputs:
+            del node.tensor
+        return inputs
+
+    def note_surroundings(self, *, torch_generators: bool = True) -> None:
+        """Call last before forward."""
+        self._sources += generators.global_sources(self.devices, of_torch=torch_generators)
+        self._draws = generators.read_states(self._sources)
+        self._settings = settings.OF_FORWARD.read()
+
+    def has_displaced_weights(self, saved: Tensor) -> bool:
+        return any(state.has_displaced_weights(saved) for state in self._tensors)
+
+    def settle(self) -> bool:
+        """Call after forward. False if it has destroyed something that a replay would need."""
+        history, states = self.history, self._changing
+        structure = self._structure and self._structure()
+        if structure is None or not structure.is_current():
+            if structure is not None and (module := structure.module()) is not None:
+                structure.invalidate(module)
+            self._structure, states = None, [*states, *self._constant]
+        for state in states:
+            if type(state) is ModuleState and state.find_counts():
+                history.has_counters = True
+        intact, audit, self._audit = True, self._audit, None
+        if audit is not None:
+            intact = audit.settle(self.shared + self.copied)
+        else:
+            for node in self._inputs:
+                if node.changed is not None and node.changed():
+                    history.written.add(node.name)
+                    intact = False
+        for tensors in self._tensors:
+            intact &= tensors.settle()
+        history.audited.add(self._mode)
+        return intact
+
+    def first_change(self) -> str | None:
+        """Names a tensor whose value on entry is lost."""
+        for node in self._inputs:
+            if node.changed is not None and node.changed():
+                return f"its input '{node.name}'"
+        updated = self._interval.updated_since()
+        for tensors in self._tensors:
+            if (what := tensors.first_change(updated)) is not None:
+                return what
+        return None
+
+    def rewind(self, rewind: Rewind) -> Callable[[], Any]:
+        """Bring everything back until `rewind` closes, and return the call."""
+        state = contexts.state
+        switches = torch.is_grad_enabled(), state.disabled, state.checkpointing, state.recomputing, state.recording
+        rewind.on_close(_switch, *switches)
+        _switch(True, self._disabled, True, True, self._recording)
+        if self._cache is not None or _compat.parametrization_cache() is not None:
+            rewind.on_close(_compat.set_parametrization_cache, *_compat.parametrization_state())
+            _compat.set_parametrization_cache(*((0, {}) if self._cache is None else (1, rewind(self._cache))))
+        rewind.on_close(settings.clear_autocast_cache_if_outermost)
+        rewind.on_close(settings.OF_FORWARD.write, present := settings.OF_FORWARD.read())
+        if present != self._settings:
+            settings.OF_FORWARD.write(self._settings)
+
+        structure = self._structure and self._structure()
+        self._is_checked = structure is None or not structure.is_current()
+        if structure is not None and not self._is_checked:
+            rewind.on_close(self._restore, structure)
+        for owner in (*self._changing, *self._constant) if self._is_checked else self._changing:
+            owner.lend(rewind)
+        for tensors in self._tensors:
+            tensors.rewind(rewind)
+
+        function, args, kwargs = rewind(self._function), [*map(rewind, self._args)], rewind.fill({}, self._kwargs)
+        context = contextvars.Context()
+        for variable, value in self._variables:
+            context.run(variable.set, rewind(value))
+        rewind.on_close(generators.write_states, self._sources, generators.read_states(self._sources))
+        generators.write_states(self._sources, self._draws)
+        return functools.partial(context.run, function, *args, **kwargs)
+
+    def may_stop(self) -> bool:
+        """In a replay: False while an object that was not lent is changed, since the rest of forward may undo that."""
+        if not self._is_checked and self._structure is not None and (structure := self._structure()) is not None:
+            self._is_checked = structure.is_current()
+        return self._is_checked
+
+    def _restore(self, structure: Structure) -> None:
+        if not (self._is_checked or structure.is_current()):
+            structure.restore(modules_only=threads.others(self.thread))
+
+
+def _switch(grad: bool, disabled: bool, checkpointing: bool, recomputing: bool, recording: bool) -> None:
+    state = contexts.state
+    _compat.set_grad_enabled(grad)
+    state.disabled, state.checkpointing = disabled, checkpointing
+    state.recomputing, state.recording = recomputing, recording

@@ -1,0 +1,47 @@
+"""What earlier calls of a module or function have shown, so that later ones copy and check only what they must."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class History:
+    audited: set[Hashable] = field(default_factory=set)  # the modes that have had the costly checks of a first call
+    written: set[Hashable] = field(default_factory=set)  # the inputs, weights and buffers that forward changes
+    writes_after_saving: bool = False  # then a replay cannot stop at its last save
+    has_counters: bool = False  # ints on its modules that count replays too
+    draws: bool | None = None  # from torch's generator; only looked into beside other threads
+    shares_generator: bool = False  # another thread has been seen to draw during a call
+    warned_of: set[str] = field(default_factory=set)
+
+    def warn_once(self, effect: str, cause: str) -> None:
+        if cause not in self.warned_of:
+            self.warned_of.add(cause)
+            warnings.warn(f"{effect}: {cause}.", stacklevel=2)
+
+
+_known: dict[int, tuple[weakref.ref, History]] = {}
+
+
+def _forget(key: int, _: weakref.ref, known: dict = _known) -> None:
+    known.pop(key, None)
+
+
+def history_of(owner: object) -> History:
+    key = id(owner)
+    if (entry := _known.get(key)) is None:
+        try:
+            entry = _known[key] = weakref.ref(owner, functools.partial(_forget, key)), History()
+        except TypeError:  # no weak references: every call is a first call
+            return History()
+    return entry[1]
+
+
+def share_warnings(owners: Iterable[object]) -> None:
+    """For blocks that are wrapped together, so that a cause common to all gets one warning."""
+    warned_of: set[str] = set()
+    for owner in owners:
+        history_of(owner).warned_of = warned_of

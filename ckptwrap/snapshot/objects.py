@@ -1,0 +1,144 @@
+"""The attributes of a module or another object at one moment, and how a replay is lent them."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, patching
+from ckptwrap.snapshot import loans, memory, threads
+from ckptwrap.snapshot.nodes import Reference, Rewind
+
+FORWARD_COUNTER = "_checkpoint_fwd_counter"
+
+
+class ObjectState:
+    """A plain object. `attributes` holds nodes for those that are mutable."""
+
+    __slots__ = ("attributes", "reference")
+
+    def __init__(self, reference: Reference, attributes: dict) -> None:
+        self.reference, self.attributes = reference, attributes
+
+    def lend(self, rewind: Rewind) -> None:
+        instance, attributes = rewind(self.reference), rewind.fill({}, self.attributes)
+        if threads.others(rewind.forward_thread):
+            loans.lend_to_this_thread(instance, self.reference.cls, attributes, rewind)
+        else:
+            loans.lend(instance, attributes, rewind)
+
+
+class WeightState:
+    """The Python attributes of a weight, such as the scales that an 8-bit layer takes over in its first forward."""
+
+    __slots__ = ("attributes", "weight")
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.attributes = weight, vars(weight).copy()
+
+    def lend(self, rewind: Rewind) -> None:
+        loans.lend(self.weight, self.attributes.copy(), rewind)
+
+
+class Count(int):
+    """An int that stays a Count only while it is increased by one, which tells a count from a cached length."""
+
+    def __add__(self, other: Any) -> Any:
+        total = int.__add__(self, other)
+        return Count(total) if type(other) is int and other == 1 else total
+
+    __radd__ = __add__
+
+
+def is_managed(value: object) -> bool:
+    return isinstance(value, Tensor) and memory.is_weight(value)
+
+
+class ModuleState:
+    """A module. Of its `attributes`, `described` are nodes and `tables` are dicts of nodes.
+
+    There are two exceptions to the rule: a counter keeps the replay's increment, and FSDP keeps its weights.
+    """
+
+    __slots__ = ("attributes", "counts", "described", "hooks", "reference", "sharded", "tables")
+
+    def __init__(self, reference: Reference, attributes: dict, sharded: bool) -> None:
+        self.reference, self.attributes, self.sharded = reference, attributes, sharded
+        self.described: tuple[str, ...] = ()
+        self.tables: tuple[str, ...] = _compat.MODULE_TABLES
+        self.hooks: dict[str, Any] | None = None
+        self.counts: dict[str, int] | None = None
+
+    def find_counts(self) -> bool:
+        """After forward: note the ints that it increased, and say whether there are any."""
+        if (module := self.reference.instance()) is not None:
+            for name, now in module.__dict__.copy().items():
+                if type(now) is int and now is not self.attributes.get(name) and name != FORWARD_COUNTER:
+                    before = self.attributes.get(name, getattr(self.reference.cls, name, 0))
+                    if type(before) is int and now > before:
+                        self.counts = {**(self.counts or {}), name: before}
+        return self.counts is not None
+
+    def lend(self, rewind: Rewind) -> None:
+        instance, attributes = rewind(self.reference), self.attributes.copy()
+        for name in self.described:
+            attributes[name] = rewind(attributes[name])
+        for name in self.tables:
+            table = attributes[name]
+            attributes[name] = rewind.fill({}, table) if table else {}
+        for name in _compat.HOOK_TABLES:
+            attributes[name] = OrderedDict() if self.hooks is None else self.hooks[name].copy()
+        own = instance.__dict__
+        if patching.CACHE in own:
+            attributes[patching.CACHE] = own[patching.CACHE]
+        if self.sharded:
+            attributes.update(_managed(own))
+            rewind.on_close(_hand_over_weights, attributes, own)
+        if self.counts and rewind.is_replay:
+            known = (name for name in self.counts if name in attributes or hasattr(self.reference.cls, name))
+            attributes.update({name: Count(self.counts[name]) for name in known})
+            rewind.on_close(_keep_counts, self.counts, attributes, own)
+        loans.lend(instance, attributes, rewind)
+
+
+def _keep_counts(counts: dict[str, int], lent: dict, own: dict) -> None:
+    for name, before in counts.items():
+        if isinstance(lent.get(name), Count) and isinstance(own.get(name), int):
+            for _ in range(lent.pop(name) - before):
+                own[name] += 1
+
+
+def _managed(state: dict) -> dict:
+    return {name: value for name, value in state.items() if name == _compat.PARAMETER_TABLE or is_managed(value)}
+
+
+def _hand_over_weights(lent: dict, own: dict) -> None:
+    for name in _managed(own):
+        del own[name]
+    own.update(_managed(lent))
+
+
+class ForeignState:
+    """A module whose attributes are not ours to exchange: a parallel wrapper, or one that lives in TorchScript."""
+
+    __slots__ = ("buffers", "module")
+
+    def __init__(self, module: nn.Module, buffers: dict[str, Any]) -> None:
+        self.module, self.buffers = module, buffers
+
+    def lend(self, rewind: Rewind) -> None:
+        module = self.module
+        for name, value in self.buffers.items():
+            rewind.on_close(setattr, module, name, getattr(module, name))
+            setattr(module, name, rewind(value))
+        if rewind.is_replay and _compat.is_fairscale_fsdp(type(module)):
+            loans.lend_attribute(module, "forward", _compat.fairscale_replay_forward(module), rewind)
+
+
+State = ObjectState | WeightState | ModuleState | ForeignState
+
+
+def is_foreign(cls: type) -> bool:
+    wrappers = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel
+    return issubclass(cls, wrappers) or _compat.is_fsdp_wrapper(cls)

@@ -1,0 +1,291 @@
+"""The tensors that a call can see on entry, and how each kind comes back for the replay.
+
+| Kind   | What                                      | In the replay                                        |
+|--------|-------------------------------------------|------------------------------------------------------|
+| input  | arguments, and others that require grad   | as handed back by the boundary                       |
+| shared | weights, large buffers that never change  | the tensor itself; a change is an error              |
+| copied | small buffers, and what forward writes to | the tensor itself, holding its bytes of entry for now |
+"""
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.snapshot import memory
+from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.nodes import Node, Rewind
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class StandIn(Node):
+    """A tensor whose data or history forward may replace, so the replay gets another on the same memory."""
+
+    __slots__ = ("attributes", "is_parameter", "requires_grad", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.requires_grad = tensor.detach(), tensor.requires_grad
+        self.is_parameter = isinstance(tensor, nn.Parameter) if type(tensor) is not Tensor else False
+        self.attributes = tensor.__dict__.copy() if self.is_parameter or type(tensor) is Tensor else None
+
+    def make(self, rewind: Rewind) -> Tensor:
+        return self._dressed(self.tensor.detach())
+
+    def _dressed(self, detached: Tensor) -> Tensor:
+        if self.is_parameter:
+            detached = nn.Parameter(detached, self.requires_grad)
+        elif self.requires_grad:
+            detached.requires_grad_()
+        if self.attributes:
+            detached.__dict__.update(self.attributes)
+        return detached
+
+
+class Clone(StandIn):
+    """A tensor that is more than the bytes of one storage, such as a sparse one."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor)
+        self.tensor = self.tensor.clone()
+
+    def make(self, rewind: Rewind) -> Tensor:
+        return self._dressed(self.tensor.clone())
+
+
+class Input(StandIn):
+    """`tensor` is for the boundary to take."""
+
+    __slots__ = ("changed", "identity", "is_copied", "is_recomputed", "name")
+
+    def __init__(self, tensor: Tensor, name: str, is_copied: bool, is_resident: bool) -> None:
+        super().__init__(tensor)
+        self.name, self.identity, self.is_copied, self.is_recomputed = name, id(tensor), is_copied, False
+        self.changed: Callable[[], bool] | None = None
+        if is_copied:
+            self.tensor = memory.exact_clone(self.tensor)
+        elif is_resident:
+            self.changed = memory.resident_probe(self.tensor, not self.requires_grad)
+        else:
+            self.changed = memory.version_probe(tensor)
+
+    def recompute(self) -> None:
+        """It will come fresh from another call's replay, so what happens to the original does not matter."""
+        self.is_recomputed, self.changed = True, None
+
+    def make(self, rewind: Rewind) -> Tensor:
+        if self.is_recomputed:
+            return rewind.inputs[self]
+        tensor = self._dressed(rewind.inputs[self].detach())
+        return memory.exact_clone(tensor) if self.is_copied else tensor
+
+
+class Bytes:
+    """The storages of some tensors, copied out and back by one operator per device."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._storages = [*{id(storage): storage for storage in map(Tensor.untyped_storage, tensors)}.values()]
+        self._sizes = self._sizes_now()
+        by_device = collections.defaultdict(list)
+        with _compat.no_dispatch_modes():
+            for storage in self._storages:
+                by_device[storage.device].append(memory.bytes_of(storage))
+        self._groups = [(views, [*map(len, views)]) for views in by_device.values()]
+
+    def _sizes_now(self) -> list[int]:
+        return [*map(torch.UntypedStorage.nbytes, self._storages)]
+
+    def read(self) -> tuple[list[Tensor], list[int]]:
+        with _compat.no_dispatch_modes():
+            return [torch.cat(views) for views, _ in self._groups], _compat.versions(self._versioned)
+
+    def write(self, copies: list[Tensor], versions: list[int]) -> None:
+        with _compat.no_dispatch_modes():
+            for (views, sizes), copy in zip(self._groups, copies):
+                torch.split_with_sizes_copy(copy, sizes, out=views)
+        _compat.set_versions(self._versioned, versions)
+
+    def as_they_are(self) -> "Bytes":
+        """With the sizes that the storages have now: an observer's buffers grow in its first forward."""
+        return self if self._sizes_now() == self._sizes else Bytes(self._versioned)
+
+
+class Shared(NamedTuple):
+    role: str
+    name: str
+    key: Hashable  # in `History.written`
+
+
+class Found:
+    """The tensors that a walk has found, by kind. Each method returns what stands for its tensor."""
+
+    def __init__(self, history: History, copy_inputs: bool = False, resident: bool = False) -> None:
+        self._history, self._copy_inputs, self._resident = history, copy_inputs, resident
+        self.inputs: list[Input] = []
+        self.originals: list[Tensor] = []  # of the inputs
+        self.shared: list[Tensor] = []
+        self.labels: list[Shared] = []  # one for each of those
+        self.weights: list[Tensor] = []  # the shared ones that the replay uses as they are
+        self.dense_weights: list[Tensor] = []
+        self.large: list[int] = []  # the shared buffers, by index
+        self.copied: list[Tensor] = []
+        self.devices: dict[torch.device, None] = {}
+
+    def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
+        self.devices[tensor.device] = None
+        if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
+            return self._weight(tensor, name)
+        if not is_argument and memory.is_weight(tensor):
+            return self._weight(tensor, name)
+        if not (is_argument or tensor.requires_grad):
+            return self._buffer(tensor, name)
+        node = Input(tensor, name, self._copy_inputs or name in self._history.written, self._resident)
+        self.inputs.append(node)
+        self.originals.append(tensor)
+        return node
+
+    def watch(self, weight: Tensor, name: str) -> None:
+        """Check for changes a weight that FSDP or TorchScript, not the replay, puts in place."""
+        self.devices[weight.device] = None
+        self.shared.append(weight)
+        self.labels.append(Shared("parameter", name, name))
+
+    def _weight(self, weight: Tensor, name: str) -> Any:
+        if (key := (name, weight.shape)) in self._history.written:
+            return self._copy(weight)
+        self.shared.append(weight)
+        self.labels.append(Shared("parameter", name, key))
+        self.weights.append(weight)
+        if memory.is_dense(weight):
+            self.dense_weights.append(weight)
+        return weight
+
+    def _buffer(self, buffer: Tensor, name: str) -> StandIn:
+        if memory.size_of(buffer) <= memory.SMALL_BYTES or (key := (name, buffer.dim())) in self._history.written:
+            return self._copy(buffer)
+        node = StandIn(buffer)
+        self.large.append(len(self.shared))
+        self.shared.append(node.tensor)
+        self.labels.append(Shared("buffer", name, key))
+        return node
+
+    def _copy(self, tensor: Tensor) -> StandIn:
+        if not memory.is_dense(tensor):
+            return Clone(tensor)
+        self.copied.append((node := StandIn(tensor)).tensor)
+        return node
+
+    @functools.cached_property
+    def bytes(self) -> Bytes:
+        return Bytes(self.copied)
+
+
+class TensorState:
+    """The weights and buffers that a walk found, as they are at the start of one call."""
+
+    def __init__(self, found: Found, history: History, is_first_call: bool) -> None:
+        self._history, self._labels = history, found.labels
+        self.shared, self._weights, self._dense_weights = found.shared, found.weights, found.dense_weights
+        self.copied = found.copied
+        self._versions = _compat.versions(self.shared)
+        self._requires_grad = [*map(_requires_grad, self._weights)]
+        self._addresses = [*map(Tensor.data_ptr, self._dense_weights)]
+        self._copies = [(found.bytes, found.bytes.read())] if found.copied else []
+        self._checksums: dict[int, int | None] = {}
+        self._on_trial: dict[int, tuple[Bytes, Any]] = {}  # large buffers, copied in case a first call writes them
+        if is_first_call:
+            weights = set(map(id, self._weights))
+            audited = [*found.large, *(index for index, tensor in enumerate(self.shared) if id(tensor) in weights)]
+            for index in filter(lambda index: memory.is_dense(self.shared[index]), found.large):
+                self._on_trial[index] = (own := Bytes([self.shared[index]])), own.read()
+        else:
+            audited = [index for index in found.large if memory.is_always_audited(self.shared[index])]
+        for index in audited:
+            self._checksums[index] = memory.checksum(self.shared[index])
+
+    def _changed(self) -> list[int]:
+        changed = []
+        if (versions := _compat.versions(self.shared)) != self._versions:
+            changed = [index for index, (now, then) in enumerate(zip(versions, self._versions)) if now != then]
+        if self._checksums:
+            changed += [i for i, known in self._checksums.items() if known != memory.checksum(self.shared[i])]
+        return changed
+
+    def _moved(self) -> list[int]:
+        if (addresses := [*map(Tensor.data_ptr, self._dense_weights)]) == self._addresses:
+            return []
+        moved = {
+            id(weight) for weight, now, then in zip(self._dense_weights, addresses, self._addresses) if now != then
+        }
+        return [index for index, tensor in enumerate(self.shared) if id(tensor) in moved]
+
+    def has_displaced_weights(self, saved: Tensor) -> bool:
+        """In a first call: whether forward has, for now, put other values in a weight through `.data`."""
+        base = _compat.base(saved)
+        own = (index for index in self._checksums if self.shared[index] is base)
+        return bool(self._moved()) or any(self._checksums[index] != memory.checksum(base) for index in own)
+
+    def settle(self) -> bool:
+        """After forward: learn what it wrote. False if it overwrote something that was not copied."""
+        changed = {*self._changed(), *self._moved()}
+        if changed:
+            self._history.written.update(self._labels[index].key for index in changed)
+            self._copies += [self._on_trial[index] for index in changed & self._on_trial.keys()]
+            unchanged = [index for index in range(len(self.shared)) if index not in changed]
+            self._checksums = {new: self._checksums[i] for new, i in enumerate(unchanged) if i in self._checksums}
+            self.shared, self._labels, self._versions = (
+                [column[index] for index in unchanged] for column in (self.shared, self._labels, self._versions)
+            )
+        if self._checksums:  # not of weights, whose storage FSDP frees and refills before backward
+            self._checksums = {i: known for i, known in self._checksums.items() if self._labels[i].role == "buffer"}
+        on_trial, self._on_trial = self._on_trial, {}
+        return changed <= on_trial.keys()
+
+    def first_change(self, updated: set) -> str | None:
+        """Names a tensor whose value on entry is lost. `updated` has the storages that optimizers have written."""
+        changed = self._changed()
+        if updated:
+            changed += [i for i, tensor in enumerate(self.shared) if not updated.isdisjoint(memory.storages_of(tensor))]
+        return "its {} '{}'".format(*self._labels[changed[0]]) if changed else None
+
+    def rewind(self, rewind: Rewind) -> None:
+        for own, on_entry in self._copies:
+            present = own.as_they_are()
+            rewind.on_close(present.write, *present.read())
+            own.write(*on_entry)
+        if [*map(_requires_grad, self._weights)] != self._requires_grad:
+            for weight, wanted in zip(self._weights, self._requires_grad):
+                rewind.on_close(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(wanted)
+
+
+class InputAudit:
+    """Finds out which inputs forward overwrites, where that is still unknown or matters for their copies."""
+
+    def __init__(self, found: Found, history: History, is_first_call: bool) -> None:
+        self._history = history
+        self._inputs = [
+            (node, detached := tensor.detach(), _compat.version(tensor), is_first_call and memory.checksum(detached))
+            for node, tensor in zip(found.inputs, found.originals)
+        ]
+
+    def settle(self, others: Iterable[Tensor]) -> bool:
+        """False if it overwrote one that was not copied, or that shares memory with another input or with `others`."""
+        intact, tensors = True, [*others, *(tensor for _, tensor, _, _ in self._inputs)]
+        for node, tensor, version, checksum in self._inputs:
+            is_written = version != _compat.version(tensor) or (checksum and checksum != memory.checksum(tensor))
+            if is_written and not node.is_copied:
+                self._history.written.add(node.name)
+                intact = False
+            elif is_written or node.name in self._history.written:
+                # In the replay each input has its own copy, so a write would not show through another.
+                intact = intact and not memory.shares_storage(tensor, [t for t in tensors if t is not tensor])
+        return intact

@@ -1,0 +1,34 @@
+"""The other threads of this process, as far as they may touch what a forward reads."""
+
+import threading
+
+import torch
+
+_users: dict[threading.Thread, torch.device | None] = {}
+
+
+def others(besides: int | None = None) -> bool:
+    """Whether a thread that runs the user's code is alive, other than this one and the one with that identifier."""
+    if threading.active_count() == 1:
+        return False
+    own = threading.get_ident(), besides
+    return any(thread.ident not in own and not _is_ours(thread) for thread in threading.enumerate())
+
+
+def _is_ours(thread: threading.Thread) -> bool:
+    """One of this package's, tqdm's monitor, or autograd's, which Python knows as a dummy."""
+    return thread.name.startswith(("ckptwrap", "Dummy-")) or type(thread).__module__.startswith("tqdm")
+
+
+def share_generator(device: torch.device | None) -> bool:
+    """Whether another thread runs checkpointed calls on this device, so that no state describes this one's draws."""
+    thread = threading.current_thread()
+    newcomer = thread not in _users
+    _users[thread] = device
+    if newcomer and thread is not threading.main_thread():
+        return True  # its siblings may be about to start
+    if len(_users) == 1:
+        return False
+    for other in [other for other in list(_users) if not other.is_alive()]:
+        _users.pop(other, None)
+    return any(other is not thread and used == device for other, used in list(_users.items()))
