@@ -111,7 +111,7 @@ def agree(model, run=train, *, at=("",), keep=None, device="cpu", steps=3, repla
     with (
         counted(Snapshot, "rewind") as replayed,
         counted(RecordedRegion, "open_first") as opened,
-        counted(Recomputation, "_run") as ran,
+        counted(Recomputation, "_run_all") as ran,
     ):
         found = history(model, run, steps)
     assert [what for what in expected if found[what] != expected[what]] == []

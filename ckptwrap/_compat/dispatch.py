@@ -36,9 +36,8 @@ def schema(func: Any) -> Any:
     return getattr(func, "_schema", None)
 
 
-def reroutes_operators() -> bool:
-    """Whether autocast or a function mode, such as a default device, is on."""
-    return _C._is_any_autocast_enabled() or _C._len_torch_function_stack()
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+count_function_modes = _C._len_torch_function_stack
 
 
 def direct_call(func: Any) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """What the engine needs to know about an operator, worked out once from its schema and tags."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,24 @@ _UNDECLARED_WRITES |= {"batch_norm_gather_stats", "batch_norm_gather_stats_with_
 # From the documentation of `torch.use_deterministic_algorithms`, and of each operator for its ties.
 _UNREPEATABLE = {"topk", "kthvalue", "median", "nanmedian", "mode", "index_put", "put", "index_copy", "resize"}
 _UNREPEATABLE_ON_A_GPU = {"index_add", "index_reduce", "scatter", "scatter_add", "scatter_reduce", "cumsum"}
+
+
+def _bindings(owner: Any, names: str) -> dict[str, Any]:
+    return {f"aten.{name}": getattr(owner, name.partition(".")[0]) for name in names.split()}
+
+
+BINDINGS = {
+    **_bindings(torch, "add.Tensor sub.Tensor mul.Tensor div.Tensor pow.Tensor_Scalar neg.default rsqrt.default"),
+    **_bindings(torch, "tanh.default sigmoid.default relu.default mean.dim cat.default clone.default"),
+    **_bindings(torch, "mm.default addmm.default bmm.default convolution.default"),
+    **_bindings(torch, "native_layer_norm.default native_batch_norm.default"),
+    **_bindings(Tensor, "add_.Tensor mul_.Tensor relu_.default bernoulli_.float"),
+    **_bindings(torch.nn.functional, "gelu.default"),
+}
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, False, True)  # a copy in any case
 
 
 class Facts:
@@ -70,6 +88,12 @@ class Facts:
         if position is not None and position < len(args):
             return args[position]
         return kwargs.get(name, self.defaults.get(name))
+
+    def binding_for(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
+        """The quickest way to call it: a common operator's Python binding takes half the time of `torch.ops`."""
+        if self.name == "_to_copy" and kwargs.keys() == {"dtype"} and self.is_builtin:
+            return _cast
+        return BINDINGS.get(str(self.operator), self.call)
 
     def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that this call changes in place."""

@@ -18,7 +18,7 @@ from ckptwrap.engine import messages, operators
 from ckptwrap.engine.calls import keep, templates
 from ckptwrap.engine.calls.decomposition import Decomposer, outputs_of
 from ckptwrap.engine.calls.recorder import Recorder
-from ckptwrap.engine.calls.storages import Cell, Key, Saved, Storages
+from ckptwrap.engine.calls.storages import Cell, Key, Storages
 from ckptwrap.engine.calls.submodules import Submodules
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.engine.forward.region import Region, open_handle
@@ -170,9 +170,7 @@ class CallTracer:
     @_compat.untraced
     def _save(self, hold: Callable[[Tensor], Any], tensor: Tensor) -> _TracedSave:
         if self._recorder is not None:
-            saved = Saved()
-            saved.region, saved.tensor, saved.version = None, tensor, _compat.unchecked_version(tensor)
-            self._recorder.save(saved)
+            self._recorder.save(tensor)
         with _compat.no_function_modes():
             keys = [] if memory.is_weight(tensor) else memory.storages_of(tensor)
             self.saved_inputs.update(self._inputs.intersection(keys))

@@ -106,3 +106,16 @@ def write_states(sources: Iterable[Source], states: list) -> None:
     for source, state in zip(sources, states):
         if source.read() is not state:
             source.write(state)
+
+
+def fork(device: torch.device) -> Any:
+    """The state of the device's default generator, for `resume`. The CPU's comes as a generator to draw from."""
+    return torch.default_generator.clone_state() if device.type == "cpu" else default_source(device).read()
+
+
+def resume(source: Source, forked: Any) -> None:
+    if isinstance(forked, torch.Generator):
+        with _compat.no_dispatch_modes():
+            torch.default_generator.set_state(forked.get_state())
+    else:
+        source.write(forked)

@@ -9,7 +9,7 @@ import torch
 from ckptwrap import _compat
 from ckptwrap._compat import Setting
 
-_call = getattr(operator, "call", lambda read: read())  # new in Python 3.11
+call = getattr(operator, "call", lambda read: read())  # new in Python 3.11
 
 
 class Settings:
@@ -17,10 +17,10 @@ class Settings:
 
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._settings = settings
-        self._readers = [read for read, _ in settings]
+        self.readers = [read for read, _ in settings]
 
     def read(self) -> tuple:
-        return (*map(_call, self._readers),)
+        return (*map(call, self.readers),)
 
     def write(self, wanted: tuple) -> None:
         """Some are process-wide, so equal ones are left alone. Each is read anew, since some change later ones."""
@@ -77,5 +77,5 @@ OF_FORWARD = Settings(_of_forward())
 
 def clear_autocast_cache_if_outermost() -> None:
     """Both calls are made from C, so that no interrupt can come between them."""
-    if [*map(_call, (torch.autocast_increment_nesting, torch.autocast_decrement_nesting))][1] == 0:
+    if [*map(call, (torch.autocast_increment_nesting, torch.autocast_decrement_nesting))][1] == 0:
         torch.clear_autocast_cache()

@@ -31,12 +31,16 @@ class Decomposer(_compat.DispatchMode):
         self._storages, self._settings, self._retain = storages, settings, retain
         self._arguments = [] if sources is None else sources.tensors
         self.values: list[Value | None] = [] if sources is None else list(sources.values)
-        self._slots = {} if sources is None else {key: slot for slot, key in enumerate(sources.keys)}
+        self._slots: dict[weakref.ref, int] = {}
         template.nbytes = [tensor.untyped_storage().nbytes() for tensor in self._arguments]
         template.is_reusable = sources is not None
+        for slot, tensor in enumerate(self._arguments):
+            if (first := self._slots.setdefault(weakref.ref(tensor.untyped_storage()), slot)) != slot:
+                # The signature says so only of those that have one value.
+                template.is_reusable &= self.values[slot] is self.values[first] is not None
         self.states: dict[Operator, Any] = {}  # of the generator, before each operator that draws
         self.overwrites_held = False
-        self._unread = {slot for slot, tensor in enumerate(self._arguments) if not tensor.is_floating_point()}
+        self._unread = {slot for slot in self._slots.values() if _may_be_a_number(self._arguments[slot])}
         self._retained: dict[int, Tensor] = {}
         self._written: dict[weakref.ref, tuple[int, Tensor]] = {}  # by storage: the source's slot, and a tensor on it
         self._is_foreign = False  # then a kernel that torch cannot see may add to what an operator has made
@@ -60,6 +64,7 @@ class Decomposer(_compat.DispatchMode):
         template, operator, device = self.template, Operator(facts, self._settings), operators.device_of(args, kwargs)
         written = [tensor for tensor in facts.written(args, kwargs) if memory.is_dense(tensor)]
         template.is_reusable &= not facts.depends_on_data(args)
+        operator.call = facts.binding_for(kwargs)
         operator.is_repeatable = facts.repeats(args, kwargs, device) and _compat.forward_grad_enabled()
         described: dict[int, Any] = {}
         try:
@@ -81,7 +86,7 @@ class Decomposer(_compat.DispatchMode):
             if facts.draws(args, kwargs):
                 template.is_reusable &= template.draws_on is None  # only the state before the call can be had
                 operator.draws_on = template.draws_on = device
-                self.states[operator] = generators.default_source(device).read()
+                self.states[operator] = generators.fork(device)
         else:
             operator.reads = []
         return operator, written
@@ -129,12 +134,12 @@ class Decomposer(_compat.DispatchMode):
         if slot is None:
             self.template.is_reusable = False
         else:
-            (self.template.statistics if is_statistic else self.template.written).append(slot)
+            self.template.writes.append((slot, is_statistic))
             self._unread.discard(slot)
         is_read = any(slot in operator.reads for operator in self.template.operators)
         if is_statistic and not is_read:
             self._storages.release(tensor)
-        elif slot is None or not self._storages.before_write(tensor, key):
+        elif slot is None or not self._storages.before_write(tensor):
             self._storages.release(tensor)
             self.overwrites_held = True
         else:
@@ -154,10 +159,13 @@ class Decomposer(_compat.DispatchMode):
             operator.results.append(Result(slot, layout_of(tensor), position))
             if slot in self._retain or not operator.is_repeatable:
                 self._retained[slot] = tensor
-        reads = [(position, item.layout) for position, item in enumerate(operator.args) if type(item) is Read]
-        is_plain = not (operator.writes or operator.draws_on or any(type(item) is Blank for item in operator.args))
-        if is_plain and len(reads) == len(operator.reads) and not _has_nested_tensors(operator):
-            operator.plain_reads = reads
+        if _has_only_positional_reads(operator) and not (operator.writes or operator.draws_on):
+            operator.plain_reads = [(i, *item) for i, item in enumerate(operator.args) if type(item) is Read]
+        operator.is_unusual = (
+            bool(operator.draws_on or operator.writes)
+            or [r.position for r in operator.results] != [0]
+            or len(returned) > 1
+        )
         self.template.operators.append(operator)
 
     def finish(self, result: Any, saved: list[tuple[Tensor, int]]) -> list:
@@ -166,9 +174,7 @@ class Decomposer(_compat.DispatchMode):
         tensors = [*self._arguments, *outputs_of(result), *(tensor for tensor, _ in saved)]
         first_saved = len(tensors) - len(saved)
         # An integer may have been read as a Python number, by no operator.
-        template.is_reusable &= not (
-            self._unread and template.operators and any(self._arguments[s].dim() < 2 for s in self._unread)
-        )
+        template.is_reusable &= not (self._unread and template.operators)
         outputs = [(position, tensors[position]) for position in range(len(self._arguments), first_saved)]
         for slot, tensor in self._written.values():
             outputs.append((slot, tensors[slot]) if slot < len(self._arguments) else (None, tensor))
@@ -190,6 +196,7 @@ class Decomposer(_compat.DispatchMode):
             if slot not in template.places:
                 template.retained[slot] = Place(len(tensors), layout_of(tensor))
                 tensors.append(tensor)
+        template.finish(len(self._arguments), first_saved)
         return tensors
 
     def _made_slot(self, tensor: Tensor) -> int | None:
@@ -220,6 +227,11 @@ class Decomposer(_compat.DispatchMode):
         return slot, layout_of(tensor)
 
 
-def _has_nested_tensors(operator: Operator) -> bool:
-    others = [*(item for item in operator.args if type(item) is list), *operator.kwargs.values()]
-    return any(type(item) in (Read, Blank) for other in others for item in (other if type(other) is list else [other]))
+def _may_be_a_number(tensor: Tensor) -> bool:
+    return tensor.dim() < 2 and not tensor.is_floating_point()
+
+
+def _has_only_positional_reads(operator: Operator) -> bool:
+    others = [item for item in operator.args if type(item) is not Read] + list(operator.kwargs.values())
+    items = (item for other in others for item in (other if type(other) is list else [other]))
+    return not any(type(item) in (Read, Blank) for item in items)

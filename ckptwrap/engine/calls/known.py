@@ -5,7 +5,7 @@ Everything is a list of what is known. Any other call is taken to write all of i
 
 import enum
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,10 +31,42 @@ class Effect(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-class Known(NamedTuple):
-    effect: Effect
-    may_write: bool = False  # of `OPERATORS`, even without `inplace=True`
-    settings: Settings = OF_KERNELS
+class Known:
+    """`may_write`: even without `inplace=True`. `is_view` tells from the arguments that a call needs no record."""
+
+    def __init__(
+        self, effect: Effect, may_write: bool = False, settings: Settings = OF_KERNELS, is_view: Any = None
+    ) -> None:
+        self.effect, self.may_write, self.settings, self.is_view = effect, may_write, settings, is_view
+        # What a signature has besides the arguments. Of the elementwise settings, the others are read once per forward.
+        own = [torch.get_default_dtype] if settings is OF_ELEMENTWISE else settings.readers
+        self.readers = [torch.is_grad_enabled, _compat.is_any_autocast_enabled, _compat.count_function_modes, *own]
+
+
+def _has_dtype(args: tuple, kwargs: Any) -> bool:
+    return not kwargs and len(args) == 2 and args[1] is args[0].dtype
+
+
+def _is_contiguous(args: tuple, kwargs: Any) -> bool:
+    return not kwargs and type(args[0]) is Tensor and args[0].layout is torch.strided and args[0].is_contiguous()
+
+
+def _is_basic_index(args: tuple, _: Any) -> bool:
+    return _BASIC_INDICES.issuperset(map(type, args[1] if type(args[1]) is tuple else args[1:]))
+
+
+def _drops_nothing(args: tuple, kwargs: Any) -> bool:
+    return bool(kwargs) and (kwargs.get("p") == 0 or kwargs.get("training") is False)
+
+
+_BASIC_INDICES = frozenset({int, slice, type(None), type(...)})
+_IS_VIEW = {
+    Tensor.to: _has_dtype,
+    Tensor.contiguous: _is_contiguous,
+    Tensor.reshape: _is_contiguous,
+    Tensor.__getitem__: _is_basic_index,
+    F.dropout: _drops_nothing,
+}
 
 
 def _names(text: str) -> frozenset[str]:
@@ -70,7 +102,7 @@ _OTHER_KERNELS = _names("""
     linear bilinear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm addbmm mv addmv dot outer einsum tensordot
     _grouped_mm grouped_mm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     layer_norm rms_norm group_norm batch_norm instance_norm local_response_norm normalize _weight_norm
-    softmax log_softmax softmin gumbel_softmax logsumexp cosine_similarity
+    softmax log_softmax softmin gelu gumbel_softmax logsumexp cosine_similarity
     sum nansum mean prod var std var_mean std_mean amax amin argmax argmin all any linalg_vector_norm cumsum
     sort argsort topk gather take_along_dim index_select embedding one_hot masked_select
     index_add index_copy index_fill index_put scatter scatter_add scatter_reduce masked_scatter
@@ -133,7 +165,7 @@ def _classify(func: Any) -> Known:
     if stem in _ATTENTION:
         return Known(Effect.OPERATORS, may_write, OF_ATTENTION)
     if stem in _ELEMENTWISE or _is_pointwise(stem):
-        return Known(Effect.OPERATORS, may_write, OF_ELEMENTWISE)
+        return Known(Effect.OPERATORS, may_write, OF_ELEMENTWISE, _IS_VIEW.get(func))
     return Known(Effect.READS) if name.startswith(("linalg_", "fft_")) else UNKNOWN
 
 

@@ -20,6 +20,10 @@ class Layout:
     def __init__(self, dtype: torch.dtype, offset: int, shape: Any, strides: tuple, device: torch.device) -> None:
         self.dtype, self.offset, self.shape, self.strides, self.device = dtype, offset, shape, strides, device
 
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
     def on(self, storage: torch.UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
             storage, self.offset, self.shape, self.strides

@@ -6,6 +6,7 @@ and is then noted as the operators of its template.
 """
 
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -27,22 +28,27 @@ from ckptwrap.snapshot import generators, memory, settings, threads
 _MOST_TEMPLATES = 4096
 _templates: dict[tuple, Template] = {}
 
+_call = settings.call
 _NONE, _VIEW, _OPERATORS = Effect.NONE, Effect.VIEW, Effect.OPERATORS
 _ref, _version, _remembered = weakref.ref, _compat.unchecked_version, known.remembered
 _is_compiling, _forward_grad_enabled = torch.compiler.is_dynamo_compiling, _compat.forward_grad_enabled
 
 
 class Recorder(TorchFunctionMode):
-    """`paths` has each submodule's path by its id, and `frame` is that of the caller of forward."""
+    """`paths` has each submodule's path by its id, and `region` goes into what autograd holds. Make it in the
+    function that calls forward."""
 
     decomposer = Decomposer
 
-    def __init__(self, name: str, policy: Policy, paths: dict[int, str], storages: Storages, frame: Any) -> None:
-        self._name, self._policy, self._paths, self._frame = name, policy, paths, frame
+    def __init__(self, name: str, policy: Policy, paths: dict[int, str], storages: Storages, region: Any) -> None:
+        self._name, self._policy, self._paths, self._region = name, policy, paths, region
+        self._frame = _compat.current_frame(1)
+        self._settings = settings.OF_ELEMENTWISE.read()
         self.storages = storages
         self._pending: list[Saved] | None = None  # what the call that is running has saved
         self._turns: dict[tuple[str, str], int] = {}
         self._order = 0
+        self.has_saved = False
         self._seen_in_function: list[Tensor] = []  # views that a custom Function may return
 
     @_compat.untraced
@@ -50,63 +56,74 @@ class Recorder(TorchFunctionMode):
         if _is_compiling():
             return func(*args, **(kwargs or {}))
         about = _remembered.get(func) or known.about(func)
-        if (effect := about[0]) is _NONE:
+        if (effect := about.effect) is _NONE:
             return func(*args, **kwargs) if kwargs else func(*args)
         if not _forward_grad_enabled():
             return self._in_custom_function(about, func, args, kwargs or {})
         if self._seen_in_function:
             self._after_custom_function()
-        if effect is _VIEW:
+        if effect is _VIEW or (about.is_view is not None and about.is_view(args, kwargs)):
             return func(*args, **kwargs) if kwargs else func(*args)
         if effect is _OPERATORS and not (kwargs and kwargs.get("out") is not None):
-            return self._record(about, func, args, kwargs or {})
+            return self._record(about, func, args, kwargs)
         return self._pass(effect, func, args, kwargs or {}, in_function=False)
 
-    def save(self, saved: Saved) -> None:
+    @_compat.untraced
+    def save(self, tensor: Tensor) -> Saved:
+        saved = Saved()
+        saved.region, saved.tensor, saved.version, self.has_saved = self._region, tensor, _version(tensor), True
         if self._pending is not None:
             self._pending.append(saved)
         else:
-            with _compat.no_function_modes():
-                self.storages.bind_unrecorded(saved, by_custom_function=True)
+            self._bind_unrecorded([saved], by_custom_function=True)
+        return saved
 
-    def _sources(self, about: Known, func: Any, args: tuple, kwargs: dict[str, Any]) -> Sources | None:
-        signature = [func, about[2].read(), torch.is_grad_enabled()]
-        if _compat.reroutes_operators():
-            if (devices := _compat.default_devices()) is None:
-                return None
-            signature += settings.AUTOCAST.read(), devices
-        sources = Sources(signature)
+    def close(self) -> None:
+        """Autograd holds on to `save`, and so to this object."""
+        vars(self).clear()
+
+    def _record(self, about: Known, func: Any, args: tuple, kwargs: Any) -> Any:
+        """This runs for every call, on cold caches, where each Python call and line shows in the step's time."""
+        signature = [func, self._settings, *map(_call, about.readers)]
+        if signature[3] or signature[4]:  # autocast, or another function mode
+            signature += settings.AUTOCAST.read(), _compat.default_devices()
         try:
-            self.storages.read(args, sources)
-            if kwargs:
-                signature.append(tuple(kwargs))
-                self.storages.read(kwargs.values(), sources)
+            tensors, slots = self.storages.read(args, kwargs, signature)
+            template = self._template_for(key := tuple(signature))
         except (NoSignature, Undescribable, RuntimeError):  # a sparse tensor has no storage
-            return None
-        return sources
-
-    def _record(self, about: Known, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        sources = self._sources(about, func, args, kwargs)
-        template = None if sources is None else self._template_for(signature := tuple(sources.signature))
-        if sources is None or template is None:
-            return self._decompose(about, func, args, kwargs, sources, None, ())
-        if not template.operators:
-            return func(*args, **kwargs)
-        kept = self._kept(template)
-        if (selection := template.selections.get(kept)) is None:
-            selection = template.selections[kept] = template.select(kept)
-        assert selection is not None
-        if selection.hidden:
-            return self._decompose(about, func, args, kwargs, sources, kept, selection.hidden)
-        is_recorded = not (template.written or template.statistics) or self._before_writes(template, sources)
-        states = template.draws_on and generators.default_source(template.draws_on).read()
-        result, saves = self._call(func, args, kwargs)
+            return self._decompose(about, func, args, kwargs or {}, None)
+        if template is None:
+            return self._decompose(about, func, args, kwargs or {}, Sources(key, tensors, slots))
+        if (
+            self._policy.names_modules
+            or template.draws_on
+            or (selection := template.by_policy.get(self._policy)) is None
+        ):
+            selection = template.selection(kept := self._kept(template))
+            if not (self._policy.names_modules or template.draws_on or selection.hidden):
+                template.by_policy[self._policy] = selection
+            if selection.hidden:
+                return self._decompose(
+                    about, func, args, kwargs or {}, Sources(key, tensors, slots), kept, selection.hidden
+                )
+        is_recorded = not template.writes or self._before_writes(template, tensors)
+        state = template.draws_on and generators.fork(template.draws_on)
+        saves: list[Saved] = []
+        try:
+            self._pending = saves
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except BaseException:
+            self._abandon(saves)
+            raise
+        self._pending = None
         if is_recorded and len(saves) == len(template.saves):
-            tensors = [*sources.tensors, *outputs_of(result), *[saved.tensor for saved in saves]]
-            self._note(template, selection, sources.values + [None] * len(template.makers), tensors, saves, states)
+            tensors += (result,) if type(result) is Tensor else outputs_of(result)
+            if selection.holds_saved:
+                tensors += [saved.tensor for saved in saves]
+            self._note(template, selection, slots + template.blank_slots, tensors, saves, state)
         else:
             if is_recorded and saves:  # it was learnt under the saved-tensor hooks of other code
-                _templates.pop(signature, None)
+                _templates.pop(key, None)
             self._bind_unrecorded(saves, by_custom_function=False)
         return result
 
@@ -116,42 +133,51 @@ class Recorder(TorchFunctionMode):
         saves: list[Saved] = []
         try:
             self._pending = saves
-            return func(*args, **kwargs), saves
+            result = func(*args, **kwargs)
         except BaseException:
-            for saved in saves:
-                self.storages.hold_saved(saved)
+            self._abandon(saves)
             raise
-        finally:
-            self._pending = None
+        self._pending = None
+        return result, saves
 
-    def _before_writes(self, template: Template, sources: Sources) -> bool:
+    def _abandon(self, saves: list[Saved]) -> None:
+        self._pending = None
+        for saved in saves:
+            self.storages.hold_saved(saved)
+
+    def _before_writes(self, template: Template, tensors: list[Tensor]) -> bool:
         """False if the call overwrites held contents. Then its results are held too, which saves a copy."""
-        for slot in template.statistics:
-            self.storages.release(sources.tensors[slot])
         is_recorded = True
-        for slot in template.written:
-            if not self.storages.before_write(sources.tensors[slot], sources.keys[slot]):
-                self.storages.release(sources.tensors[slot])
-                is_recorded = False
+        for slot, is_statistic in template.writes:
+            if is_statistic or not self.storages.before_write(tensors[slot]):
+                self.storages.release_dense(tensors[slot])
+                is_recorded &= is_statistic
         return is_recorded
 
     def _decompose(
-        self, about: Known, func: Any, args: tuple, kwargs: dict, sources: Sources | None, kept: Any, retain: Any
+        self,
+        about: Known,
+        func: Any,
+        args: tuple,
+        kwargs: dict[str, Any],
+        sources: Sources | None,
+        kept: int | None = None,
+        retain: Collection[int] = (),
     ) -> Any:
         decomposer = self.decomposer(self.storages, sources, (about.settings, about.settings.read()), retain)
         with decomposer:
             result, saves = self._call(func, args, kwargs)
         with _compat.no_function_modes():
-            tensors = decomposer.finish(result, [(saved.tensor, saved.version) for saved in saves])  # type: ignore[misc]
+            tensors = decomposer.finish(result, [(saved.tensor, saved.version) for saved in saves])
             template = decomposer.template
             if about.may_write and not template.operators:  # dispatch modes are switched off
                 template.is_reusable = False
                 for tensor in memory.tensor_arguments(args[:1], {}):
                     self.storages.drop_operator(tensor)
-            if sources is not None and template.is_reusable and kept is None:
+            if sources is not None and template.is_reusable and kept is None and _compat.default_devices() is not None:
                 if len(_templates) >= _MOST_TEMPLATES:
                     _templates.clear()
-                _templates[tuple(sources.signature)] = template
+                _templates[sources.signature] = template
             selection = template.select(self._kept(template) if kept is None else kept, has_retained=True)
             if selection is None or decomposer.overwrites_held:
                 self._bind_unrecorded(saves, by_custom_function=False)
@@ -161,26 +187,23 @@ class Recorder(TorchFunctionMode):
 
     def _kept(self, template: Template) -> int:
         """A bit for each slot that the policy keeps."""
-        policy = self._policy
+        policy, kept = self._policy, 0
         if policy.names_modules:
-            path, turns, kept = self._paths.get(id(_compat.calling_module(self._frame)), ""), self._turns, 0
-            for operator in template.operators:
-                turn = turns[place] = turns.get(place := (path, operator.facts.name), -1) + 1
-                if operator.results:
-                    kept |= policy.kept_results((*place, turn), operator.facts.kind) << operator.results[0].slot & (
-                        (1 << operator.results[-1].slot + 1) - 1
-                    )
-        elif (kept := template.selections.get(policy)) is None:  # type: ignore[assignment]
-            kept = sum(1 << slot for slot, maker in template.makers.items() if maker.facts.kind in policy.entries)
-            template.selections[policy] = kept  # type: ignore[assignment]
+            path, turns = self._paths.get(id(_compat.calling_module(self._frame)), ""), self._turns
+            for name, kind, first, bits in template.names:
+                turn = turns[place] = turns.get(place := (path, name), -1) + 1
+                kept |= (policy.kept_results((path, name, turn), kind) & bits) << first
+        else:
+            for kind in policy.entries:
+                kept |= template.kinds.get(kind, 0)
         if template.draws_on is not None and threads.share_generator(template.draws_on):
-            kept |= sum(1 << slot for slot, maker in template.makers.items() if maker.draws_on is not None)
+            kept |= template.drawn
         return kept
 
     def _note(
-        self, template: Template, selection: Selection, slots: list, tensors: list, saves: list[Saved], states: Any
+        self, template: Template, selection: Selection, slots: list, tensors: list, saves: list[Saved], state: Any
     ) -> None:
-        """Give each slot that matters its value. `states` is the generator's, or one for each operator that draws."""
+        """Give each slot that matters its value. `state` is the generator's, or one for each operator that draws."""
         storages = self.storages
         for slot, position, layout in selection.held:
             slots[slot] = storages.hold(tensors[position], layout)
@@ -188,30 +211,39 @@ class Recorder(TorchFunctionMode):
             storages.held.append(value := values.packed(tensors[position], layout))
             slots[slot] = value
         for operator, made in selection.steps:
-            reads = [slots[slot] for slot in operator.reads]
-            for read in reads:
+            reads = []
+            for slot in operator.reads:
+                if (read := slots[slot]) is None:
+                    read = slots[slot] = storages.value_of_weight(tensors[slot])
                 read.readers += 1
-            self._order += 1
+                reads.append(read)
+            self._order = order = self._order + 1
             for slot in made:
-                value = slots[slot] = Value()
-                value.operator, value.reads, value.order, value.slot = operator, reads, self._order, slot
-                if operator.draws_on is not None:
-                    value.state = states[operator] if type(states) is dict else states
-            if len(made) > 1:
-                siblings = [_ref(slots[slot]) for slot in made]
+                slots[slot] = value = Value()
+                value.operator, value.reads, value.order = operator, reads, order
+            if operator.is_unusual:
+                siblings = {slot: _ref(slots[slot]) for slot in made}
                 for slot in made:
                     slots[slot].siblings = siblings
+                    slots[slot].state = state.get(operator) if type(state) is dict else state
         for position, slot, layout in template.outputs:
             tensor = tensors[position]
             storages.cells[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)
-        for saved, how in zip(saves, template.saves):
-            if type(how) is tuple:
-                storages.bind(saved, slots[how[0]], how[1])
-            else:
+        if storages.aliased or not template.has_plain_saves:
+            for saved, how in zip(saves, template.saves):
                 self._bind_parts(saved, how, slots)
+            return
+        for saved, (slot, layout) in zip(saves, template.saves):  # type: ignore[misc]
+            if (value := slots[slot]) is None:
+                continue
+            if value.is_activation:
+                saved.tensor, saved.value, saved.layout, value.is_saved = None, value, layout, True
+                storages.saves.append(saved)
+            else:
+                storages.hold_saved(saved)
 
     def _bind_parts(self, saved: Saved, how: Any, slots: list) -> None:
-        if type(how) is tuple:
+        if type(how) is tuple and slots[how[0]] is not None:
             self.storages.bind(saved, slots[how[0]], how[1])
         elif type(how) is Parts:
             saved.parts, saved.assemble = _compat.flatten_subclass(saved.tensor)[0], how.assemble

@@ -68,30 +68,24 @@ class RecordedRegion:
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         storages, state = Storages(memory.tensor_arguments(args, kwargs)), contexts.state
-        recorder: Any = Recorder(self.name, self._policy, self._paths, storages, _compat.current_frame())
-        has_saved = has_finished = False
-
-        @_compat.untraced
-        def save(tensor: Tensor) -> Saved:
-            nonlocal has_saved
-            saved, has_saved = Saved(), True
-            saved.region, saved.tensor, saved.version = self, tensor, _version(tensor)
-            recorder.save(saved)
-            return saved
-
+        recorder = Recorder(self.name, self._policy, self._paths, storages, self)
+        has_saved = False
         try:
             state.checkpointing = state.recording = True
-            with torch.autograd.graph.saved_tensors_hooks(save, _open), recorder:
+            _compat.push_saved_tensor_hooks(recorder.save, _open)
+            with recorder:
                 result = function(*args, **kwargs)
             with _compat.no_function_modes():
                 self._finish(storages)
-            has_finished = True
+            has_saved = recorder.has_saved
             return result
         finally:
+            _compat.pop_saved_tensor_hooks()
             state.checkpointing = state.recording = False
-            storages.close()
-            recorder = None
-            if not (has_finished and has_saved):
+            with _compat.no_function_modes():
+                storages.close()
+            recorder.close()
+            if not has_saved:
                 self._release()
 
     def _finish(self, storages: Storages) -> None:
@@ -104,7 +98,6 @@ class RecordedRegion:
             if (tensor := value.tensor) is None or not (value.readers or value.is_saved):
                 continue
             is_weight = not value.is_activation and memory.is_weight(tensor)
-            value.tensor = tensor = tensor.detach()
             if value.version is None:  # it is a copy already
                 continue
             if is_weight:
@@ -113,7 +106,7 @@ class RecordedRegion:
                 if self._options.copy_inputs:
                     value.make_private()
                 elif tier is None and tensor.is_cpu and _compat.is_lent_out(tensor):
-                    value.changed = memory.resident_probe(tensor, True)
+                    value.changed = memory.resident_probe(tensor.detach(), True)
             elif not value.is_activation:
                 # The next forward may update it, and small ones are not worth an error if the caller does.
                 if key in storages.written or (not is_weight and memory.size_of(tensor) <= memory.SMALL_BYTES):

@@ -5,9 +5,10 @@ is about to be written unseen is released: earlier readers keep the old contents
 the storage counts as new from then on.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,10 @@ Key = weakref.ref  # to a storage: equal for one storage, and never for a later 
 Cell = tuple[Value, Callable[[], Any], Layout, int | None]  # and the last tensor seen on it, its layout and version
 
 _ref, _version = weakref.ref, _compat.unchecked_version
+_Parameter = nn.Parameter
+_about_weight = operator.attrgetter("dtype", "shape", "device", "requires_grad")
 _CONSTANTS = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout})
+_SEQUENCES = frozenset({tuple, list, torch.Size})
 _NUMBERS = frozenset({bool, int, float})
 
 
@@ -29,17 +33,12 @@ class NoSignature(Exception):
     """Equal signatures might not mean equal operators for this call."""
 
 
-class Sources:
-    """A call's signature, and for each storage among its arguments the key, the value and the first tensor."""
+class Sources(NamedTuple):
+    """A call's signature, its tensors, and their values. A parameter gets one only when something reads it."""
 
-    __slots__ = ("keys", "repeated", "signature", "tensors", "values")
-
-    def __init__(self, signature: list) -> None:
-        self.signature = signature
-        self.keys: list[Key] = []
-        self.values: list[Any] = []
-        self.tensors: list[Tensor] = []
-        self.repeated: tuple[Tensor, ...] = ()
+    signature: tuple
+    tensors: list[Tensor]
+    values: list[Value | None]
 
 
 class Saved:
@@ -68,46 +67,53 @@ class Storages:
         self.activations = set(self.arguments)  # the storages that are known to be, whatever their tensors look like
         self.written: set[Key] = set()
         self._exported: set[Key] = set()
-        self._aliased: set[Key] = set()  # through `.data`, so that their tensors' versions say nothing
+        self.aliased: set[Key] = set()  # through `.data`, so that their tensors' versions say nothing
         self._shadows: dict[Key, list[weakref.ref[Value]]] = {}
         self._watched: list[Key] = []
 
-    def read(self, items: Iterable[Any], sources: Sources) -> None:
-        """Add a call's arguments to `sources`."""
-        signature, keys = sources.signature, sources.keys
+    def read(self, args: tuple, kwargs: Any, signature: list) -> tuple[list[Tensor], list[Value | None]]:
+        """Add a call's arguments to its signature, and return its tensors and their values."""
+        items, tensors, values = [*args], [], []  # type: ignore[var-annotated]
+        if kwargs:
+            signature.append((*kwargs,))
+            items += kwargs.values()
         for item in items:
-            cls = type(item)
-            if cls is Tensor or cls is nn.Parameter:
+            if (cls := type(item)) is Tensor:
                 cell = self.cells.get(key := _ref(item.untyped_storage()))
                 if cell is None or cell[3] != _version(item):
                     cell = self.cell_for(item, key)
-                signature += cell[2] if cell[1]() is item else layout_of(item), item.requires_grad
-                if key in keys:  # attention takes another path if its arguments are one object
-                    earlier = sources.tensors[keys.index(key)], *sources.repeated
-                    signature.append((keys.index(key), *(item is tensor for tensor in earlier)))
-                    sources.repeated += (item,)
-                else:
-                    keys.append(key)
-                    sources.values.append(cell[0])
-                    sources.tensors.append(item)
-            elif cls in _NUMBERS:
-                signature += cls, item or repr(item)  # 1 and 1.0 are equal, and so are 0.0 and -0.0
+                value, source, layout, _ = cell
+                signature += layout if source() is item else layout_of(item), item.requires_grad
+                if value in values:  # attention takes another path if its arguments are one object
+                    signature.append((values.index(value), *(item is tensor for tensor in tensors)))
+                values.append(value)
+                tensors.append(item)
+            elif cls is _Parameter:
+                signature += _about_weight(item), item.stride(), item.storage_offset()
+                values.append(None)
+                tensors.append(item)
             elif cls in _CONSTANTS:
                 signature.append(item)
-            elif cls is tuple or cls is list or cls is torch.Size:
+            elif cls in _NUMBERS:
+                signature += cls, item or repr(item)  # 1 and 1.0 are equal, and so are 0.0 and -0.0
+            elif cls in _SEQUENCES:
                 signature += cls, len(item)
-                self.read(item, sources)
+                items += item
             elif cls is slice:
                 signature.append(cls)
-                self.read((item.start, item.stop, item.step), sources)
+                items += item.start, item.stop, item.step
             else:
                 raise NoSignature
+        return tensors, values
+
+    def value_of_weight(self, weight: Tensor) -> Value:
+        return self.cell_for(weight, _ref(weight.untyped_storage()))[0]
 
     def cell_for(self, tensor: Tensor, key: Key) -> Cell:
         """For a tensor whose contents are about to be relied on."""
         version = _compat.version(tensor)
         if (cell := self.cells.get(key)) is not None:
-            if cell[3] == version or key in self._aliased:
+            if cell[3] == version or key in self.aliased:
                 return cell
             self._forget(tensor, key, cell[3])  # written by compiled code, or by a Function that says so
         value, layout = Value(), layout_of(tensor)
@@ -135,13 +141,13 @@ class Storages:
 
     def hold(self, tensor: Tensor, layout: Layout) -> Value:
         value = Value()
-        value.tensor, value.layout, value.version = tensor.detach(), layout, _version(tensor)
+        value.tensor, value.layout, value.version = tensor, layout, _version(tensor)  # `close` detaches it
         self.held.append(value)
         return value
 
-    def before_write(self, tensor: Tensor, key: Key) -> bool:
+    def before_write(self, tensor: Tensor) -> bool:
         """Before a recorded write. False if its contents are held, for then so must the new ones be."""
-        if (cell := self.cells.get(key)) is None or cell[0].operator is None:
+        if (cell := self.cells.get(key := _ref(tensor.untyped_storage()))) is None or cell[0].operator is None:
             return False
         if cell[0].is_saved:
             self._move_saves(cell[0], tensor, _version(tensor))
@@ -151,15 +157,19 @@ class Storages:
     def release(self, tensor: Tensor, *, writes: bool = True, for_good: bool = False) -> None:
         """Before something that the recorder cannot follow may change `tensor`. `for_good`: also at any later time."""
         for part in _compat.inner_tensors(tensor):
-            if not memory.is_dense(part):
-                continue
-            value = self._forget(part, key := _ref(part.untyped_storage()), _compat.version(part))
+            if memory.is_dense(part):
+                key = self.release_dense(part, writes or not memory.is_weight(part))
+                if for_good:
+                    self._exported.add(key)
+
+    def release_dense(self, tensor: Tensor, writes: bool = True) -> Key:
+        if (key := _ref(tensor.untyped_storage())) in self.cells:
+            value = self._forget(tensor, key, _compat.version(tensor))
             if value is not None and value.readers:
                 value.make_private()
-            if writes or not memory.is_weight(part):
-                self.written.add(key)
-            if for_good:
-                self._exported.add(key)
+        if writes:
+            self.written.add(key)
+        return key
 
     def drop_operator(self, tensor: Tensor) -> None:
         """After something that the recorder cannot follow may have changed `tensor`."""
@@ -175,13 +185,13 @@ class Storages:
             self.activations.add(key)
         if value.is_saved:
             self._move_saves(value, tensor, version)
-        if value.tensor is not None:
+        if value.tensor is not None and value.readers:
             value.tensor = value.tensor.detach()  # its own layout may be about to change
         return value
 
     def _move_saves(self, value: Value, tensor: Tensor, version: int | None) -> None:
         """What autograd saved is the storage, so that is held, and any write is treated as autograd would."""
-        held = self.hold(tensor, layout_of(tensor))
+        held = self.hold(tensor.detach(), layout_of(tensor))
         held.version, held.is_saved, value.is_saved = version, True, False
         for saved in self.saves:
             if saved.value is value:
@@ -190,7 +200,7 @@ class Storages:
     def alias(self, tensor: Tensor) -> None:
         """`.data` makes a view whose writes the recorder sees, and torch does not count."""
         if memory.is_dense(tensor):
-            self._aliased.add(key := _ref(tensor.untyped_storage()))
+            self.aliased.add(key := _ref(tensor.untyped_storage()))
             if (cell := self.cells.get(key)) is not None and cell[0].is_saved:
                 self._move_saves(cell[0], tensor, _compat.version(tensor))
 
@@ -216,7 +226,7 @@ class Storages:
     def bind(self, saved: Saved, value: Value, layout: Layout) -> None:
         """Have `saved` come from `value`, unless it lies on a weight or buffer, or its writes go uncounted."""
         tensor = saved.tensor
-        if not value.is_activation or (self._aliased and _ref(tensor.untyped_storage()) in self._aliased):
+        if not value.is_activation or (self.aliased and _ref(tensor.untyped_storage()) in self.aliased):
             self.hold_saved(saved)
         else:
             saved.tensor, saved.value, saved.layout, value.is_saved = None, value, layout, True
@@ -248,7 +258,7 @@ class Storages:
         if by_custom_function or key in self._exported or key not in self.cells:
             if key not in self.activations and tensor.grad_fn is None:
                 return self.hold_saved(saved)
-            value = self.hold(tensor, layout_of(tensor))
+            value = self.hold(tensor.detach(), layout_of(tensor))
         else:
             value = self.cell_for(tensor, key)[0]
         self.bind(saved, value, layout_of(tensor))
@@ -261,6 +271,10 @@ class Storages:
             storage.__class__ = _WatchedStorage
 
     def close(self) -> None:
+        """Detaches what stays held: a result held by its own node is a cycle that the collector cannot see."""
+        for value in (*self.held, *(value for value, _ in self.found)):
+            if value.tensor is not None and (value.readers or value.is_saved):
+                value.tensor = value.tensor.detach()
         for key in self._watched:
             _WatchedStorage.owners.pop(key, None)
             if (storage := key()) is not None:

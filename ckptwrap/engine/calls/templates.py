@@ -27,10 +27,14 @@ class Blank:
     """An argument whose contents do not matter."""
 
     def __init__(self, layout: Layout, nbytes: int) -> None:
-        self.layout, self.nbytes = layout, nbytes
+        self._layout, self._nbytes = layout, nbytes
+        self._is_whole = not layout.offset and 0 not in layout.strides and layout.nbytes == nbytes
 
     def make(self) -> Tensor:
-        return self.layout.on(torch.empty(self.nbytes, dtype=torch.uint8, device=self.layout.device).untyped_storage())
+        layout = self._layout
+        if self._is_whole:
+            return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
+        return layout.on(torch.empty(self._nbytes, dtype=torch.uint8, device=layout.device).untyped_storage())
 
 
 class Result(NamedTuple):
@@ -52,7 +56,8 @@ class Operator:
         self.is_repeatable = True
         self.draws_on: torch.device | None = None
         # For the common case, in which every tensor is a positional `Read`, and nothing is written or drawn.
-        self.plain_reads: list[tuple[int, Layout]] | None = None
+        self.plain_reads: list[tuple[int, int, Layout]] | None = None  # where, and which read
+        self.is_unusual = False  # it draws, writes, or returns several things
 
 
 class Place(NamedTuple):
@@ -76,6 +81,7 @@ class Selection(NamedTuple):
     masks: list[tuple[int, int, Layout]]  # the same, for those that are held as bits
     steps: list[tuple[Operator, list[int]]]  # with the slots that each is needed for
     hidden: frozenset[int]  # kept, but only to be had by watching the call's operators
+    holds_saved: bool
 
 
 class Template:
@@ -87,11 +93,28 @@ class Template:
         self.retained: dict[int, Place] = {}  # of others, in the one run that this template was learnt from
         self.outputs: list[tuple[int, int, Layout]] = []  # position, slot, layout
         self.saves: list[tuple[int, Layout] | Parts | None] = []
-        self.written: list[int] = []  # sources
-        self.statistics: list[int] = []  # sources that it updates, and whose contents it does not depend on
+        self.writes: list[tuple[int, bool]] = []  # sources, and whether each is a statistic that no result depends on
         self.draws_on: torch.device | None = None
         self.is_reusable = True  # for another call with the same signature
-        self.selections: dict[Any, Selection | None] = {}
+        self.by_policy: dict[Any, Selection] = {}
+        self._selections: dict[int, Any] = {}
+
+    def finish(self, sources: int, first_saved: int) -> None:
+        """Work out what the recorder needs on every call."""
+        self._first_saved = first_saved
+        self.blank_slots = [None] * (len(self.nbytes) - sources)
+        self.has_plain_saves = all(type(how) is tuple for how in self.saves)
+        self.names: list[tuple[str, str, int, int]] = []  # per operator: name, kind, first slot, a bit per result
+        self.kinds: dict[str, int] = {}  # a bit per slot
+        self.drawn = 0
+        for operator in self.operators:
+            facts, first = operator.facts, operator.results[0].slot if operator.results else 0
+            self.names.append((facts.name, facts.kind, first, bits := (1 << len(operator.results)) - 1))
+            self.kinds[facts.kind] = self.kinds.get(facts.kind, 0) | bits << first
+            self.drawn |= bits << first if operator.draws_on else 0
+
+    def selection(self, kept: int) -> Selection:
+        return self._selections.get(kept) or self._selections.setdefault(kept, self.select(kept))
 
     def select(self, kept: int, has_retained: bool = False) -> Selection | None:
         """`kept` has a bit for each slot. None if the call's results can neither be held nor computed again."""
@@ -104,12 +127,11 @@ class Template:
         if has_retained and hidden:
             bits = sum(1 << slot for slot in hidden)
             return self.select(kept & ~bits, True) if kept & bits else None
-        return Selection(
-            [(slot, *places[slot]) for slot in sorted(held & needed - hidden)],
-            [(slot, *places[noise]) for slot, noise in masks.items() if slot in needed],
-            [(operator, running[operator]) for operator in self.operators if operator in running],
-            hidden,
-        )
+        whole = [(slot, *places[slot]) for slot in sorted(held & needed - hidden)]
+        bits_only = [(slot, *places[noise]) for slot, noise in masks.items() if slot in needed]
+        steps = [(operator, running[operator]) for operator in self.operators if operator in running]
+        holds_saved = any(position >= self._first_saved for _, position, _ in whole + bits_only)
+        return Selection(whole, bits_only, steps, hidden, holds_saved)
 
     def _needs(self, at_hand: set[int]) -> tuple[set[int], dict[Operator, list[int]]]:
         needed: set[int] = set()
@@ -133,7 +155,7 @@ class Template:
         if scaling is None or scaling.facts.name != "div_" or not isinstance(scaling.writes[0], Read):
             return None
         noise, layout, _ = scaling.results[0]
-        fills = layout.shape.numel() * layout.dtype.itemsize == self.nbytes[noise] > 0
+        fills = layout.nbytes == self.nbytes[noise] > 0
         return noise if fills and noise in self.places else None
 
     def _visible_after(self, slot: int) -> int:

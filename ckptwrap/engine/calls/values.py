@@ -22,6 +22,8 @@ from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.nodes import Rewind
 
 _version = _compat.unchecked_version
+_is_any_autocast_enabled, _count_function_modes = _compat.is_any_autocast_enabled, _compat.count_function_modes
+_is_grad_enabled = torch.is_grad_enabled
 _order = builtin.attrgetter("order")
 
 
@@ -37,9 +39,9 @@ class Value:
     operator: Operator | None = None
     reads: "list[Value]"
     order = 0  # of its operator in forward
-    slot: int
-    siblings: "list[weakref.ref[Value]] | None" = None  # its operator's other results
-    state: Any = None  # of the generator
+    wanted_by: list | None = None
+    siblings: "dict[int, weakref.ref[Value]]"  # by slot, if its operator is unusual
+    state: Any  # and of the generator
 
     readers = 0
     is_saved = False
@@ -68,22 +70,67 @@ class Recomputation:
         self._in_force: set[tuple] = set()  # settings; one backward does not change them
 
     def bring_back(self, value: Value) -> None:
-        if value.stored is not None:
+        if value.operator is None:
             self._restore(value)
             return
-        for read in value.reads:
-            if read.tensor is None:
-                pending = _missing(value)
-                break
-        else:
-            pending = [value]
-        if not (_compat.reroutes_operators() or torch.is_grad_enabled()):
-            while pending:
-                self._run(pending.pop())
-            return
-        with _compat.no_function_modes(), _compat.no_autocast(), torch.no_grad():
-            while pending:
-                self._run(pending.pop())
+        pending = [value]
+        for wanted in pending:
+            for read in wanted.reads:
+                if read.tensor is None and read.operator is not None and read.wanted_by is not pending:
+                    read.wanted_by = pending
+                    pending.append(read)
+        wanted = read = None  # type: ignore[assignment]
+        if len(pending) > 1:
+            pending.sort(key=_order, reverse=True)
+        try:
+            if _is_any_autocast_enabled() or _count_function_modes() or _is_grad_enabled():
+                with _compat.no_function_modes(), _compat.no_autocast(), torch.no_grad():
+                    self._run_all(pending)
+            else:
+                self._run_all(pending)
+        finally:
+            pending.clear()
+
+    def _run_all(self, pending: list[Value]) -> None:
+        while pending:
+            if (value := pending.pop()).tensor is not None:  # a sibling's run has made it
+                continue
+            operator: Any = value.operator
+            for read in (reads := value.reads):
+                if read.tensor is None:
+                    self._restore(read)
+                elif read.version is not None:
+                    self._check(read)
+            if operator.plain_reads is not None and operator.settings in self._in_force:
+                args = operator.args.copy()
+                for position, index, layout in operator.plain_reads:
+                    read = reads[index]
+                    args[position] = read.tensor if read.layout is layout else layout.beside(read.tensor)  # type: ignore[arg-type]
+                made, written = operator.call(*args, **operator.kwargs), None
+            else:
+                made, written = self._run_generally(operator, value)
+            if operator.is_unusual:
+                self._distribute(operator, value, made, written)
+            else:
+                value.tensor, value.layout = made, operator.results[0][1]
+                self._finish(value)
+            args = read = reads = made = written = None  # type: ignore[assignment]
+
+    def _check(self, value: Value) -> None:
+        tensor: Any = value.tensor
+        if _version(tensor) != value.version or (value.changed is not None and value.changed()):
+            raise self._changed()
+        if not (value.is_activation or tensor.untyped_storage().nbytes() or not tensor.numel()):
+            raise messages.storage_freed(self._name)
+
+    def _distribute(self, operator: Operator, value: Value, made: Any, written: Any) -> None:
+        siblings = value.siblings
+        for slot, layout, position in operator.results:
+            other = siblings[slot]() if slot in siblings else None
+            if other is not None and other.tensor is None and other.operator is operator:
+                tensor = written[-1 - position] if position < 0 else made if type(made) is Tensor else made[position]
+                other.tensor, other.layout = tensor, layout
+                self._finish(other)
 
     def _restore(self, value: Value) -> None:
         assert value.stored is not None
@@ -98,41 +145,6 @@ class Recomputation:
     def _changed(self) -> Exception:
         return messages.changed_before_backward(self._name, "an input, parameter, buffer or kept result")
 
-    def _run(self, value: Value) -> None:
-        if value.tensor is not None:  # a sibling's run has made it
-            return
-        operator, reads = value.operator, value.reads
-        assert operator is not None
-        for read in reads:
-            if read.tensor is None:
-                self._restore(read)
-            elif read.version is not None or read.changed is not None:
-                if read.has_changed():
-                    raise self._changed()
-                if not (read.is_activation or read.tensor.untyped_storage().nbytes() or not read.tensor.numel()):  # type: ignore[union-attr]
-                    raise messages.storage_freed(self._name)
-        written: list[Tensor] = []
-        if operator.plain_reads is not None and operator.settings in self._in_force:
-            args = operator.args.copy()
-            for (position, layout), read in zip(operator.plain_reads, reads):
-                args[position] = read.tensor if read.layout is layout else layout.beside(read.tensor)  # type: ignore[arg-type]
-            result = operator.call(*args, **operator.kwargs)
-        else:
-            result = self._run_generally(operator, value, written)
-        if value.siblings is None and type(result) is Tensor and not written:
-            value.tensor, value.layout = result, operator.results[0].layout
-            self._finish(value)
-            return
-        made = {value.slot: value}
-        made.update({other.slot: other for reference in value.siblings or () if (other := reference()) is not None})
-        for slot, layout, position in operator.results:
-            if (other := made.get(slot)) is not None and other.tensor is None and other.operator is operator:
-                returned = (
-                    written[-1 - position] if position < 0 else result if type(result) is Tensor else result[position]
-                )
-                other.tensor, other.layout = returned, layout
-                self._finish(other)
-
     def _finish(self, value: Value) -> None:
         if self._borrowed is None:
             value.operator = None
@@ -140,34 +152,45 @@ class Recomputation:
         else:
             self._borrowed.append(value)
 
-    def _run_generally(self, operator: Operator, value: Value, written: list[Tensor]) -> Any:
-        tensors: list[Any] = [read.tensor for read in value.reads]
+    def _run_generally(self, operator: Operator, value: Value) -> tuple[Any, list[Tensor]]:
+        """What it returns, and what it writes."""
+        reads = value.reads
+        tensors: list[Any] = [read.tensor for read in reads]
         for target in operator.writes:
-            if type(target) is Read and not self._is_last_use(old := value.reads[target.position], value.reads):
+            if type(target) is Read and not self._is_last_use(old := reads[target.position], reads):
                 private = memory.with_own_storage(tensors[target.position])
-                tensors = [private if read is old else tensor for read, tensor in zip(value.reads, tensors)]
-        build = functools.partial(_argument, value.reads, tensors, {})
-        written += map(build, operator.writes)
-        args, kwargs = [*map(build, operator.args)], {name: build(item) for name, item in operator.kwargs.items()}
-        settings, wanted = operator.settings
-        if operator.settings not in self._in_force and settings.read() == wanted:
+                tensors = [private if read is old else tensor for read, tensor in zip(reads, tensors)]
+        made: dict[Any, Tensor] = {}
+        args, kwargs = _arguments(operator.args, reads, tensors, made), operator.kwargs
+        if kwargs:
+            kwargs = dict(zip(kwargs, _arguments(kwargs.values(), reads, tensors, made)))
+        written = [made[target] for target in operator.writes]
+        state = None if operator.draws_on is None else value.state
+        if type(state) is torch.Generator and "generator" in operator.facts.positions:
+            kwargs, state = {**kwargs, "generator": state if self._borrowed is None else state.clone_state()}, None
+        if operator.settings not in self._in_force and operator.settings[0].read() == operator.settings[1]:
             self._in_force.add(operator.settings)
-        if operator.draws_on is None and operator.settings in self._in_force:
-            return operator.call(*args, **kwargs)
-        return Rewind({}, True).run(functools.partial(_run_as_in_forward, operator, value.state, args, kwargs))
+        if state is None and operator.settings in self._in_force:
+            return operator.call(*args, **kwargs), written
+        return Rewind({}, True).run(functools.partial(_run_as_in_forward, operator, state, args, kwargs)), written
 
     def _is_last_use(self, old: Value, reads: list[Value]) -> bool:
         is_own = old.version is None and old.changed is None and not old.is_saved
         return is_own and self._borrowed is None and old.readers == reads.count(old)
 
 
-def _argument(reads: list[Value], tensors: list[Tensor], blanks: dict[Blank, Tensor], item: Any) -> Any:
-    if type(item) is Read:
-        tensor = tensors[item.position]
-        return tensor if reads[item.position].layout is item.layout else item.layout.beside(tensor)
-    if type(item) is Blank:
-        return blanks[item] if item in blanks else blanks.setdefault(item, item.make())
-    return [_argument(reads, tensors, blanks, part) for part in item] if type(item) is list else item
+def _arguments(items: Any, reads: list[Value], tensors: list[Tensor], made: dict[Any, Tensor]) -> list:
+    built = []
+    for item in items:
+        if (cls := type(item)) is Read:
+            index, layout = item
+            made[item] = item = tensors[index] if reads[index].layout is layout else layout.beside(tensors[index])
+        elif cls is Blank:
+            made[item] = item = item.make()
+        elif cls is list:
+            item = _arguments(item, reads, tensors, made)
+        built.append(item)
+    return built
 
 
 def _run_as_in_forward(operator: Operator, state: Any, args: list, kwargs: dict, rewind: Rewind) -> Any:
@@ -175,23 +198,11 @@ def _run_as_in_forward(operator: Operator, state: Any, args: list, kwargs: dict,
     if (present := settings.read()) != wanted:
         rewind.on_close(settings.write, present)
         settings.write(wanted)
-    if operator.draws_on is not None:
+    if operator.draws_on is not None and state is not None:
         source = generators.default_source(operator.draws_on)
         rewind.on_close(source.write, source.read())
-        source.write(state)
+        generators.resume(source, state)
     return operator.call(*args, **kwargs)
-
-
-def _missing(value: Value) -> list[Value]:
-    """It and the dropped values that it depends on, last to first."""
-    found = {value: None}
-    pending = [value]
-    while pending:
-        for read in pending.pop().reads:
-            if read.tensor is None and read.operator is not None and read not in found:
-                found[read] = None
-                pending.append(read)
-    return sorted(found, key=_order, reverse=True)
 
 
 def packed(tensor: Tensor, layout: Layout) -> Value:
