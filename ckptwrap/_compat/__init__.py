@@ -66,6 +66,7 @@ from ckptwrap._compat.modules import (
     forward_hooks,
     has_output_hooks,
     hook_tables,
+    hooks_registered,
     is_compiled,
     module_tables,
     parametrization_cache,
@@ -94,6 +95,8 @@ from ckptwrap._compat.parallel_trials import (
     start_fsdp,
 )
 from ckptwrap._compat.settings import (
+    CUDNN_ENABLED,
+    DETERMINISTIC,
     INTERCEPTORS,
     ONEDNN_ENABLED,
     Setting,
@@ -106,7 +109,6 @@ from ckptwrap._compat.tensors import (
     JAGGED_VALUES,
     after_collective,
     base,
-    base_or_none,
     flatten_subclass,
     has_own_memory,
     inner_tensors,

@@ -77,3 +77,8 @@ def has_output_hooks(module: nn.Module) -> bool:
 
 
 children_of = operator.attrgetter("_modules")
+
+
+def hooks_registered() -> int:
+    """A count that moves whenever a hook is registered on any module or tensor."""
+    return torch.utils.hooks.RemovableHandle.next_id

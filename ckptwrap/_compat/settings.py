@@ -58,16 +58,16 @@ def general_precision_settings() -> list[Setting]:
 ONEDNN_ENABLED = _flag("_get_mkldnn_enabled", "_set_mkldnn_enabled")
 
 
+CUDNN_ENABLED = _flag("_get_cudnn_enabled", "_set_cudnn_enabled")
+DETERMINISTIC: Setting = (
+    _C._get_deterministic_algorithms,
+    lambda on: _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only()),
+)
+
+
 def kernel_settings() -> list[Setting]:
-    """Reader and writer of each other switch that decides which bits an operator returns."""
-    settings = [
-        (
-            _C._get_deterministic_algorithms,
-            lambda on: _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only()),
-        ),
-        _precision("mkldnn", "matmul"),
-        _precision("mkldnn", "conv"),
-    ]
+    """Reader and writer of each other switch that decides which bits a product or a convolution returns."""
+    settings = [_precision("mkldnn", "matmul"), _precision("mkldnn", "conv")]
     if torch.backends.cuda.is_built():
         settings += [
             _flag(f"_get_{name}", f"_set_{name}")

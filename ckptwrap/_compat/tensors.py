@@ -41,7 +41,6 @@ def has_own_memory(cls: Any) -> bool:
 
 
 unchecked_version = _version_of  # raises for an inference tensor, which autograd never saves
-base_or_none = operator.attrgetter("_base")
 
 
 def base(tensor: Tensor) -> Tensor:

@@ -19,14 +19,14 @@ def _describe(signature: tuple | None) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape) if shape is not None else '[nested]'} on {device}"
 
 
-def replay_differs(name: str, index: int, expected: list[tuple], found: tuple | None) -> ReplayError:
-    if not expected or found is None:
+def replay_differs(name: str, index: int, expected: tuple | None, found: tuple | None) -> ReplayError:
+    if expected is None or found is None:
         cause = "count of saved tensors"
     else:
-        cause = next(what for what, a, b in zip(("dtype", "shape", "device"), expected[0], found) if a != b)
+        cause = next(what for what, a, b in zip(("dtype", "shape", "device"), expected, found) if a != b)
     return ReplayError(
         f"the replay of checkpointed {name} differs from its forward at saved tensor {index}, in {cause}.\n"
-        f"  forward: {_describe(expected[0] if expected else None)}\n"
+        f"  forward: {_describe(expected)}\n"
         f"  replay:  {_describe(found)}\n{_OUTSIDE_STATE}"
     )
 

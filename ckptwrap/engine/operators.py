@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ckptwrap import _compat
+from ckptwrap.snapshot import settings
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_int_mm", "_scaled_mm", "_grouped_mm"}
 
@@ -17,6 +18,7 @@ _SHAPE_ONLY = {f"{fill}_like" for fill in ("zeros", "ones", "full", "rand", "ran
 _SHAPE_ONLY |= {"new_zeros", "new_ones", "new_full"}
 _OVERWRITES = {"bernoulli_", "uniform_", "normal_", "exponential_", "random_", "fill_", "zero_", "copy_"}
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_MOVES = {"_to_copy", "cat", "stack", "copy_"}
 
 # The schemas of these do not say that they update their running statistics, which their results do not depend on.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
@@ -82,6 +84,9 @@ class Facts:
             self.kind = "attention"
         elif self.is_random:
             self.kind = "random"
+        self.settings = settings.OF_KERNELS if self.kind in ("matmul", "convolution", "attention") else settings.OF_SUMS
+        if (torch.Tag.pointwise in tags and name != "gelu") or name in _MOVES or self.kind == "random":
+            self.settings = settings.OF_ELEMENTWISE
 
     def argument(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         position = self.positions.get(name)

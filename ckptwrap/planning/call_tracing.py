@@ -252,8 +252,8 @@ class _ObservingDecomposer(Decomposer):
         self._reads.append(self._tracer.result_in(weakref.ref(tensor.untyped_storage())))
         return slot
 
-    def _after(self, operator: templates.Operator, returned: Any, written: list[Tensor]) -> None:
-        super()._after(operator, returned, written)
+    def _after(self, operator: templates.Operator, result: Any, written: list[Tensor]) -> None:
+        super()._after(operator, result, written)
         reads, self._reads = [index for index in self._reads if index is not None], []
         if operator.is_repeatable:
             self.traced[operator] = self._tracer.call.operators[-1], reads

@@ -134,7 +134,8 @@ class Snapshot:
         """Call after forward. False if it has destroyed something that a replay would need."""
         history, states = self.history, self._changing
         structure = self._structure and self._structure()
-        if structure is None or not structure.is_current():
+        # Later calls need no check here: the one before the replay sees the same changes.
+        if structure is None or (self.is_first_call and not structure.is_current()):
             if structure is not None and (module := structure.module()) is not None:
                 structure.invalidate(module)
             self._structure, states = None, [*states, *self._constant]
@@ -167,8 +168,8 @@ class Snapshot:
 
     def rewind(self, rewind: Rewind) -> Callable[[], Any]:
         """Bring everything back until `rewind` closes, and return the call."""
-        state = contexts.state
-        switches = torch.is_grad_enabled(), state.disabled, state.checkpointing, state.recomputing, state.recording
+        now = contexts.state
+        switches = torch.is_grad_enabled(), now.disabled, now.checkpointing, now.recomputing, now.recording
         rewind.on_close(_switch, *switches)
         _switch(True, self._disabled, True, True, self._recording)
         if self._cache is not None or _compat.parametrization_cache() is not None:
@@ -192,8 +193,10 @@ class Snapshot:
         context = contextvars.Context()
         for variable, value in self._variables:
             context.run(variable.set, rewind(value))
-        rewind.on_close(generators.write_states, self._sources, generators.read_states(self._sources))
-        generators.write_states(self._sources, self._draws)
+        rewind.on_close(generators.write_states, self._sources, states := generators.read_states(self._sources))
+        for source, state, wanted in zip(self._sources, states, self._draws):
+            if state is not wanted:
+                source.write(wanted)
         return functools.partial(context.run, function, *args, **kwargs)
 
     def may_stop(self) -> bool:

@@ -11,6 +11,10 @@ _loans: dict[int, list[dict]] = {}
 _lock = threading.RLock()
 
 
+def any_in_force() -> bool:
+    return bool(_loans or _stand_ins)
+
+
 def lend(instance: Any, attributes: dict, rewind: Rewind) -> None:
     """Every thread sees the loan."""
     rewind.on_close(_take_back, instance, attributes)

@@ -43,7 +43,12 @@ class Rewind:
     def close(self) -> None:
         while self._undo:
             undo, args = self._undo[-1]
-            undo(*args)
+            try:
+                undo(*args)
+            except Exception:  # unlike an interrupt, it would come again
+                del self._undo[-1]
+                self.close()
+                raise
             del self._undo[-1]
 
     def run(self, work: Callable[["Rewind"], T]) -> T:

@@ -9,7 +9,7 @@ import torch
 from ckptwrap import _compat
 from ckptwrap._compat import Setting
 
-call = getattr(operator, "call", lambda read: read())  # new in Python 3.11
+call = getattr(operator, "call", lambda function, *args: function(*args))  # new in Python 3.11
 
 
 class Settings:
@@ -56,6 +56,7 @@ def _of_forward() -> list[Setting]:
     settings: list[Setting] = [
         *_compat.general_precision_settings(),
         *_ELEMENTWISE,
+        _compat.DETERMINISTIC,
         *_compat.kernel_settings(),
         *_compat.attention_settings(),
         _compat.INTERCEPTORS,
@@ -69,9 +70,10 @@ def _of_forward() -> list[Setting]:
 
 
 AUTOCAST = Settings(_AUTOCAST)
+# Each of these three begins with the one before.
 OF_ELEMENTWISE = Settings(_ELEMENTWISE)
-OF_KERNELS = Settings([*_ELEMENTWISE, *_compat.kernel_settings()])
-OF_ATTENTION = Settings([*_ELEMENTWISE, *_compat.kernel_settings(), *_compat.attention_settings()])
+OF_SUMS = Settings([*_ELEMENTWISE, _compat.DETERMINISTIC])
+OF_KERNELS = Settings([*_ELEMENTWISE, _compat.DETERMINISTIC, *_compat.kernel_settings()])
 OF_FORWARD = Settings(_of_forward())
 
 

@@ -15,11 +15,15 @@ import numpy as np
 from torch import Tensor, nn
 
 from ckptwrap import _compat, patching
+from ckptwrap.snapshot import loans
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.objects import FORWARD_COUNTER
+from ckptwrap.snapshot.settings import call
 from ckptwrap.snapshot.tensors import Found
 from ckptwrap.snapshot.walk import Owner, Walk
 
+_OURS = {patching.BEHAVIOUR, patching.CACHE, FORWARD_COUNTER}
+_HOOK_TABLES = set(_compat.HOOK_TABLES)
 _placement = operator.attrgetter("shape", "requires_grad")
 
 
@@ -33,11 +37,6 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return other is self.value
-
-
-class _Anything:
-    def __eq__(self, other: object) -> bool:
-        return True
 
 
 def _comparable(container: Any) -> Any:
@@ -54,7 +53,7 @@ def _restore(container: Any, known: Any) -> None:
         return value.value if type(value) is _Same else value
 
     if isinstance(container, dict):
-        items = [(k, container.get(k) if type(v) is _Anything else original(v)) for k, v in known.items()]
+        items = [(key, original(value)) for key, value in known.items()]
         for key in [key for key in container if key not in known]:
             del container[key]
         container.update(items)
@@ -67,52 +66,91 @@ class _Contents:
     """What some owners hold now, in a form that is quick to compare. It does not refer to the wrapped module."""
 
     def __init__(self, owners: Iterable[Owner], root: nn.Module) -> None:
-        self.instances: list[Any] = []
-        self.root: dict | None = None
+        self._instances: list[Any] = []
+        self._has_root = False
         containers: list[Any] = []
         self._buffers: list[Tensor] = []
         for owner in owners:
             containers += owner.containers
             self._buffers += owner.buffers
             if owner.instance is root:
-                self.root = self._attributes(root) | {patching.BEHAVIOUR: _Anything()}
+                self._has_root = True
             else:
-                self.instances.append(owner.instance)
-        self._dicts, self._root_id = [*map(vars, self.instances)], id(vars(root))
-        self._empty = [container for container in containers if not container]
-        self._live = [*self._dicts, *filter(None, containers)]
-        self._known = [*map(self._attributes, self.instances), *map(_comparable, filter(None, containers))]
+                self._instances.append(owner.instance)
+        self._dicts, self._root_id = [*map(vars, self._instances)], id(vars(root))
+        dicts = [*self._dicts, vars(root)] if self._has_root else self._dicts
+        self._attributes = [_comparable({k: v for k, v in own.items() if k not in _OURS}) for own in dicts]
+        self._behaviours = [(own, own[patching.BEHAVIOUR]) for own in self._dicts if patching.BEHAVIOUR in own]
+        # Most of a module's attributes are empty tables for hooks, and only a new hook can fill one.
+        self._hooks = [own[name] for own in dicts for name in own.keys() & _HOOK_TABLES if not own[name]]
+        self._hooks_registered, self._hooked = _compat.hooks_registered(), [*map(_is_hooked, dicts)]
+        names = [
+            [k for k, v in own.items() if k not in _compat.MODULE_INTERNALS or _is_filled(v)]
+            for own in self._attributes
+        ]
+        self._getters = [operator.itemgetter(*own) if own else _nothing for own in names]
+        self._values = [getter(own) for getter, own in zip(self._getters, self._attributes)]
+        self._sizes = [*map(len, dicts)]
+        self._is_lent = loans.any_in_force()
+        unused = set(map(id, self._hooks))
+        self._empty = [container for container in containers if not container and id(container) not in unused]
+        self._filled = [container for container in containers if container]
+        self._known = [*map(_comparable, self._filled)]
         self._ordered = [container for container in containers if type(container) is dict and len(container) > 1]
         self._keys = [*itertools.chain(*self._ordered)]
         self._places = self._places_now()
-
-    @staticmethod
-    def _attributes(instance: Any) -> dict:
-        ours = vars(instance).keys() & {patching.CACHE, FORWARD_COUNTER}
-        return _comparable(vars(instance)) | dict.fromkeys(ours, _Anything())
 
     def _places_now(self) -> list:
         return [*map(Tensor.data_ptr, self._buffers), *map(_placement, self._buffers)]
 
     def is_current(self, root: nn.Module) -> bool:
+        dicts = [*self._dicts, vars(root)] if self._has_root else self._dicts
+        if self._is_lent or loans.any_in_force():
+            is_own = all(map(operator.is_, map(vars, self._instances), dicts))
+            if not is_own or (self._has_root and id(dicts[-1]) != self._root_id):
+                return False
+        if self._hooks_registered != (registered := _compat.hooks_registered()):
+            if any(self._hooks) or [*map(_is_hooked, dicts)] != self._hooked:
+                return False
+            self._hooks_registered = registered
         try:
             return (
-                (self.root is None or (id(vars(root)) == self._root_id and self.root == vars(root)))
+                self._sizes == [*map(len, dicts)]
+                and self._values == [*map(call, self._getters, dicts)]
+                and all(own[patching.BEHAVIOUR] is behaviour for own, behaviour in self._behaviours)
                 and not any(self._empty)
-                and self._known == self._live
-                and all(map(operator.is_, map(vars, self.instances), self._dicts))
+                and self._known == self._filled
                 and self._keys == [*itertools.chain(*self._ordered)]
                 and (not self._buffers or self._places == self._places_now())
             )
-        except Exception:  # something with an `==` of its own has taken a value's place
+        except Exception:  # an attribute is gone, or something with an `==` of its own has taken its place
             return False
 
-    def restore(self, root: nn.Module, allowed: Any) -> None:
-        """Put back the containers that `allowed` accepts."""
-        pairs = [*zip(self._live, self._known), *((container, type(container)()) for container in self._empty)]
-        for container, known in pairs + ([(vars(root), self.root)] if self.root is not None else []):
-            if allowed(container):
+    def restore(self, root: nn.Module, *, modules_only: bool) -> None:
+        """For one owner."""
+        (instance,) = self._instances or [root]
+        if isinstance(instance, nn.Module):
+            tables = set(map(id, (*_compat.module_tables(vars(instance)), *_compat.hook_tables(vars(instance)))))
+        elif modules_only:
+            return
+        own = vars(instance)
+        _restore(own, {**self._attributes[0], **{name: own[name] for name in own.keys() & _OURS}})
+        emptied = ((container, type(container)()) for container in (*self._empty, *self._hooks))
+        for container, known in (*zip(self._filled, self._known), *emptied):
+            if not modules_only or id(container) in tables:
                 _restore(container, known)
+
+
+def _nothing(_: dict) -> None:
+    return None
+
+
+def _is_filled(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value)
+
+
+def _is_hooked(attributes: dict) -> bool:
+    return any(map(attributes.get, _compat.HOOK_TABLES))
 
 
 class Structure:
@@ -175,11 +213,6 @@ class Structure:
         """Undo what a replay did and its forward did not. `modules_only` leaves lists and objects to other threads."""
         if (module := self.module()) is None:
             return
-        own = set()
-        for part in (module, *self._all.instances):
-            if isinstance(part, nn.Module):
-                state = vars(part)
-                own.update(map(id, (state, *_compat.module_tables(state), *_compat.hook_tables(state))))
         for _, contents in self._each:
             if not contents.is_current(module):
-                contents.restore(module, lambda container: not modules_only or id(container) in own)
+                contents.restore(module, modules_only=modules_only)

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-_users: dict[threading.Thread, torch.device | None] = {}
+_users: dict[threading.Thread, torch.device] = {}
 
 
 def others(besides: int | None = None) -> bool:
@@ -20,9 +20,11 @@ def _is_ours(thread: threading.Thread) -> bool:
     return thread.name.startswith(("ckptwrap", "Dummy-")) or type(thread).__module__.startswith("tqdm")
 
 
-def share_generator(device: torch.device | None) -> bool:
+def share_generator(device: torch.device) -> bool:
     """Whether another thread runs checkpointed calls on this device, so that no state describes this one's draws."""
     thread = threading.current_thread()
+    if len(_users) == 1 and _users.get(thread) == device:
+        return False
     newcomer = thread not in _users
     _users[thread] = device
     if newcomer and thread is not threading.main_thread():

@@ -13,7 +13,6 @@ from ckptwrap.engine.calls.storages import Sources, Storages
 from ckptwrap.engine.calls.templates import Blank, Operator, Parts, Place, Read, Result, Template
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import generators, memory
-from ckptwrap.snapshot.settings import Settings
 
 
 def outputs_of(result: Any) -> Any:
@@ -23,12 +22,10 @@ def outputs_of(result: Any) -> Any:
 class Decomposer(_compat.DispatchMode):
     """`sources` are the call's tensors, if it has a signature. The tensors of the slots in `retain` are kept at hand."""
 
-    def __init__(
-        self, storages: Storages, sources: Sources | None, settings: tuple[Settings, tuple], retain: Collection[int]
-    ) -> None:
+    def __init__(self, storages: Storages, sources: Sources | None, retain: Collection[int]) -> None:
         super().__init__()
         self.template = template = Template()
-        self._storages, self._settings, self._retain = storages, settings, retain
+        self._storages, self._retain = storages, retain
         self._arguments = [] if sources is None else sources.tensors
         self.values: list[Value | None] = [] if sources is None else list(sources.values)
         self._slots: dict[weakref.ref, int] = {}
@@ -57,11 +54,11 @@ class Decomposer(_compat.DispatchMode):
             operator, written = self._before(facts, args, kwargs)
         result = func(*args, **kwargs)
         with _compat.without_subclass_functions():
-            self._after(operator, outputs_of(result), written)
+            self._after(operator, result, written)
         return result
 
     def _before(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, list[Tensor]]:
-        template, operator, device = self.template, Operator(facts, self._settings), operators.device_of(args, kwargs)
+        template, operator, device = self.template, Operator(facts), operators.device_of(args, kwargs)
         written = [tensor for tensor in facts.written(args, kwargs) if memory.is_dense(tensor)]
         template.is_reusable &= not facts.depends_on_data(args)
         operator.call = facts.binding_for(kwargs)
@@ -146,10 +143,10 @@ class Decomposer(_compat.DispatchMode):
             self._written[key] = slot, tensor
         self.template.is_reusable &= not (is_statistic and is_read)
 
-    def _after(self, operator: Operator, returned: Any, written: list[Tensor]) -> None:
+    def _after(self, operator: Operator, result: Any, written: list[Tensor]) -> None:
         made = [
             (position, tensor)
-            for position, tensor in enumerate(returned)
+            for position, tensor in enumerate(outputs_of(result))
             if isinstance(tensor, Tensor) and memory.is_dense(tensor)
         ]
         made = [item for item in made if weakref.ref(item[1].untyped_storage()) not in self._slots]
@@ -159,13 +156,12 @@ class Decomposer(_compat.DispatchMode):
             operator.results.append(Result(slot, layout_of(tensor), position))
             if slot in self._retain or not operator.is_repeatable:
                 self._retained[slot] = tensor
-        if _has_only_positional_reads(operator) and not (operator.writes or operator.draws_on):
+        if _has_only_positional_reads(operator) and not operator.draws_on:
             operator.plain_reads = [(i, *item) for i, item in enumerate(operator.args) if type(item) is Read]
-        operator.is_unusual = (
-            bool(operator.draws_on or operator.writes)
-            or [r.position for r in operator.results] != [0]
-            or len(returned) > 1
-        )
+        only = written[0] if written else None if not made else made[0][1]
+        operator.has_one_result = len(operator.results) == 1 and result is only
+        if written and not operator.has_one_result:
+            operator.plain_reads = None
         self.template.operators.append(operator)
 
     def finish(self, result: Any, saved: list[tuple[Tensor, int]]) -> list:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.engine import operators
-from ckptwrap.snapshot.settings import OF_ATTENTION, OF_ELEMENTWISE, OF_KERNELS, Settings
+from collections.abc import Sequence
 
 
 class Effect(enum.Enum):
@@ -32,15 +32,18 @@ class Effect(enum.Enum):
 
 
 class Known:
-    """`may_write`: even without `inplace=True`. `is_view` tells from the arguments that a call needs no record."""
+    """`may_write`: even without `inplace=True`. `is_view` tells from the arguments that a call needs no record.
 
-    def __init__(
-        self, effect: Effect, may_write: bool = False, settings: Settings = OF_KERNELS, is_view: Any = None
-    ) -> None:
-        self.effect, self.may_write, self.settings, self.is_view = effect, may_write, settings, is_view
-        # What a signature has besides the arguments. Of the elementwise settings, the others are read once per forward.
-        own = [torch.get_default_dtype] if settings is OF_ELEMENTWISE else settings.readers
-        self.readers = [torch.is_grad_enabled, _compat.is_any_autocast_enabled, _compat.count_function_modes, *own]
+    `readers` give what else decides a call's operators, after the first four, which are the same for all calls.
+    """
+
+    def __init__(self, effect: Effect, may_write: bool = False, readers: Sequence = (), is_view: Any = None) -> None:
+        self.effect, self.may_write, self.is_view = effect, may_write, is_view
+        self.readers = [*_READERS, *readers]
+
+
+_READERS = _compat.is_any_autocast_enabled, _compat.count_function_modes, torch.is_grad_enabled, torch.get_default_dtype
+_BACKENDS = [read for read, _ in (_compat.CUDNN_ENABLED, _compat.ONEDNN_ENABLED, _compat.DETERMINISTIC)]
 
 
 def _has_dtype(args: tuple, kwargs: Any) -> bool:
@@ -85,7 +88,7 @@ _VIEWS = _names("""
     view_as_complex real imag conj adjoint broadcast_tensors __iter__
 """)
 _VIEW_ATTRIBUTES = _names("T mT H mH real imag")
-_ELEMENTWISE = _names("""
+_COMPUTES = _names("""
     __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__ __imul__ __div__ __rdiv__ __idiv__ __truediv__
     __rtruediv__ __itruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ __ipow__ __neg__ __abs__
     __and__ __rand__ __iand__ __or__ __ror__ __ior__ __xor__ __rxor__ __ixor__ __invert__ __lshift__ __rshift__
@@ -93,22 +96,21 @@ _ELEMENTWISE = _names("""
     to type type_as float double half bfloat16 int long bool contiguous reshape reshape_as flatten ravel values
     multiply divide subtract negative absolute floor_divide float_power hardswish logsigmoid log_sigmoid softsign
     tanhshrink prelu glu special_expit special_erf special_erfc special_log1p special_expm1 special_ndtr complex polar
-    cat concat concatenate stack hstack vstack repeat tile repeat_interleave roll flip pad tril triu
+    cat concat concatenate stack hstack vstack repeat tile repeat_interleave roll flip tril triu
     copy fill zero zeros ones full arange linspace eye zeros_like ones_like full_like new_zeros new_ones new_full
     rand randn randint rand_like randn_like randint_like bernoulli normal uniform exponential
     dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
-""")
-_OTHER_KERNELS = _names("""
     linear bilinear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm addbmm mv addmv dot outer einsum tensordot
     _grouped_mm grouped_mm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
-    layer_norm rms_norm group_norm batch_norm instance_norm local_response_norm normalize _weight_norm
-    softmax log_softmax softmin gelu gumbel_softmax logsumexp cosine_similarity
+    layer_norm rms_norm group_norm local_response_norm normalize _weight_norm
+    softmax log_softmax softmin gumbel_softmax logsumexp cosine_similarity
     sum nansum mean prod var std var_mean std_mean amax amin argmax argmin all any linalg_vector_norm cumsum
     sort argsort topk gather take_along_dim index_select embedding one_hot masked_select
     index_add index_copy index_fill index_put scatter scatter_add scatter_reduce masked_scatter
     avg_pool1d avg_pool2d avg_pool3d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
-    adaptive_max_pool2d interpolate grid_sample pixel_shuffle pixel_unshuffle fold unfold
+    adaptive_max_pool2d pixel_shuffle pixel_unshuffle fold unfold
 """)
+_CHOOSES_A_BACKEND = _names("batch_norm instance_norm interpolate grid_sample pad")
 _ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward")
 _MAY_WRITE = _names("batch_norm instance_norm embedding __setitem__")
 _READS = _names("""
@@ -160,12 +162,12 @@ def _classify(func: Any) -> Known:
     is_in_place = name.endswith("_") and not name.endswith("__")
     stem = name[:-1] if is_in_place else name
     may_write = is_in_place or name in _MAY_WRITE or (name.startswith("__i") and name != "__invert__")
-    if stem in _OTHER_KERNELS:
-        return Known(Effect.OPERATORS, may_write)
+    if stem in _CHOOSES_A_BACKEND:
+        return Known(Effect.OPERATORS, may_write, _BACKENDS)
     if stem in _ATTENTION:
-        return Known(Effect.OPERATORS, may_write, OF_ATTENTION)
-    if stem in _ELEMENTWISE or _is_pointwise(stem):
-        return Known(Effect.OPERATORS, may_write, OF_ELEMENTWISE, _IS_VIEW.get(func))
+        return Known(Effect.OPERATORS, may_write, [*_BACKENDS, *(read for read, _ in _compat.attention_settings())])
+    if stem in _COMPUTES or _is_pointwise(stem):
+        return Known(Effect.OPERATORS, may_write, (), _IS_VIEW.get(func))
     return Known(Effect.READS) if name.startswith(("linalg_", "fft_")) else UNKNOWN
 
 

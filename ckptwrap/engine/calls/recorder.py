@@ -85,7 +85,7 @@ class Recorder(TorchFunctionMode):
     def _record(self, about: Known, func: Any, args: tuple, kwargs: Any) -> Any:
         """This runs for every call, on cold caches, where each Python call and line shows in the step's time."""
         signature = [func, self._settings, *map(_call, about.readers)]
-        if signature[3] or signature[4]:  # autocast, or another function mode
+        if signature[2] or signature[3]:  # autocast, or another function mode
             signature += settings.AUTOCAST.read(), _compat.default_devices()
         try:
             tensors, slots = self.storages.read(args, kwargs, signature)
@@ -94,18 +94,19 @@ class Recorder(TorchFunctionMode):
             return self._decompose(about, func, args, kwargs or {}, None)
         if template is None:
             return self._decompose(about, func, args, kwargs or {}, Sources(key, tensors, slots))
-        if (
-            self._policy.names_modules
-            or template.draws_on
-            or (selection := template.by_policy.get(self._policy)) is None
-        ):
+        kept = None
+        if template.draws_on and threads.share_generator(template.draws_on):
+            selection = template.selection(kept := self._kept(template) | template.drawn)
+        elif self._policy.names_modules:
             selection = template.selection(kept := self._kept(template))
-            if not (self._policy.names_modules or template.draws_on or selection.hidden):
-                template.by_policy[self._policy] = selection
-            if selection.hidden:
-                return self._decompose(
-                    about, func, args, kwargs or {}, Sources(key, tensors, slots), kept, selection.hidden
-                )
+        elif (selection := template.by_policy.get(self._policy)) is None:
+            selection = template.by_policy[self._policy] = template.selection(self._kept(template))
+        if selection.hidden or (selection.settings and selection.settings[0].read() != selection.settings[1]):
+            if not selection.hidden:
+                _templates.pop(key, None)
+            return self._decompose(
+                about, func, args, kwargs or {}, Sources(key, tensors, slots), kept, selection.hidden
+            )
         is_recorded = not template.writes or self._before_writes(template, tensors)
         state = template.draws_on and generators.fork(template.draws_on)
         saves: list[Saved] = []
@@ -164,7 +165,7 @@ class Recorder(TorchFunctionMode):
         kept: int | None = None,
         retain: Collection[int] = (),
     ) -> Any:
-        decomposer = self.decomposer(self.storages, sources, (about.settings, about.settings.read()), retain)
+        decomposer = self.decomposer(self.storages, sources, retain)
         with decomposer:
             result, saves = self._call(func, args, kwargs)
         with _compat.no_function_modes():
@@ -174,11 +175,14 @@ class Recorder(TorchFunctionMode):
                 template.is_reusable = False
                 for tensor in memory.tensor_arguments(args[:1], {}):
                     self.storages.drop_operator(tensor)
-            if sources is not None and template.is_reusable and kept is None and _compat.default_devices() is not None:
+            if sources is not None and template.is_reusable and not retain and _compat.default_devices() is not None:
                 if len(_templates) >= _MOST_TEMPLATES:
                     _templates.clear()
                 _templates[sources.signature] = template
-            selection = template.select(self._kept(template) if kept is None else kept, has_retained=True)
+            if kept is None:
+                is_shared = template.draws_on and threads.share_generator(template.draws_on)
+                kept = self._kept(template) | (template.drawn if is_shared else 0)
+            selection = template.select(kept, has_retained=True)
             if selection is None or decomposer.overwrites_held:
                 self._bind_unrecorded(saves, by_custom_function=False)
             else:
@@ -196,8 +200,6 @@ class Recorder(TorchFunctionMode):
         else:
             for kind in policy.entries:
                 kept |= template.kinds.get(kind, 0)
-        if template.draws_on is not None and threads.share_generator(template.draws_on):
-            kept |= template.drawn
         return kept
 
     def _note(
@@ -221,11 +223,12 @@ class Recorder(TorchFunctionMode):
             for slot in made:
                 slots[slot] = value = Value()
                 value.operator, value.reads, value.order = operator, reads, order
-            if operator.is_unusual:
+                if operator.draws_on:
+                    value.state = state[operator] if type(state) is dict else state
+            if not operator.has_one_result:
                 siblings = {slot: _ref(slots[slot]) for slot in made}
                 for slot in made:
                     slots[slot].siblings = siblings
-                    slots[slot].state = state.get(operator) if type(state) is dict else state
         for position, slot, layout in template.outputs:
             tensor = tensors[position]
             storages.cells[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)

@@ -1,14 +1,11 @@
 """Whether a module's calls can be recorded, and the paths by which `keep=` names its submodules."""
 
-import operator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ckptwrap import _compat, patching
-
-_training = operator.attrgetter("training")
 
 
 class Submodules:
@@ -17,10 +14,11 @@ class Submodules:
     def __init__(self, module: nn.Module) -> None:
         named = list(module.named_modules())
         self.paths = {id(part): path for path, part in named}
-        self._parts = [part for _, part in named[1:]]
-        self._tables = [_compat.children_of(part) for _, part in named]
-        self._tables[1:] = [table for table in self._tables[1:] if isinstance(table, dict)]  # not TorchScript's
-        self._known = [dict(table.items()) for table in self._tables]
+        self._own = _compat.children_of(module)
+        tables = (_compat.children_of(part) for _, part in named)
+        self._tables = [table for table in tables if isinstance(table, dict) and table]  # not TorchScript's
+        self._known = [table.copy() for table in self._tables]
+        self._attention = [part for _, part in named[1:] if isinstance(part, nn.MultiheadAttention)]
         self._modes = self._modes_now(module)
         found = ((path, _obstacle(part, module)) for path, part in named)
         self.obstacle = next((f"'{path}' {why}" if path else f"it {why}" for path, why in found if why), None)
@@ -29,13 +27,13 @@ class Submodules:
     def of(cls, module: nn.Module) -> "Submodules":
         cache = patching.cache_of(module)
         known = cache.get(cls)
-        is_current = known is not None and known._tables[0] is _compat.children_of(module)
+        is_current = known is not None and known._own is _compat.children_of(module)
         if not (is_current and known._tables == known._known and known._modes == known._modes_now(module)):
             known = cache[cls] = cls(module)
         return known
 
     def _modes_now(self, module: nn.Module) -> list[Any]:
-        return [module.training, *map(_training, self._parts), *map(type, self._parts)]
+        return [module.training, *(takes_fast_path(part, module) for part in self._attention)]
 
 
 def _obstacle(part: nn.Module, block: nn.Module) -> str | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ckptwrap.engine.calls.layouts import Layout
 from ckptwrap.engine.operators import Facts
-from ckptwrap.snapshot.settings import Settings
+from ckptwrap.snapshot.settings import OF_ELEMENTWISE, Settings
 
 
 class Read(NamedTuple):
@@ -46,8 +46,8 @@ class Result(NamedTuple):
 class Operator:
     """One operator of a template. `args` and `kwargs` have a `Read` or a `Blank` in place of each tensor."""
 
-    def __init__(self, facts: Facts, settings: tuple[Settings, tuple]) -> None:
-        self.facts, self.call, self.settings = facts, facts.call, settings
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.call, self.settings = facts, facts.call, (facts.settings, facts.settings.read())
         self.args: list = []
         self.kwargs: dict[str, Any] = {}
         self.reads: list[int] = []
@@ -55,9 +55,9 @@ class Operator:
         self.results: list[Result] = []
         self.is_repeatable = True
         self.draws_on: torch.device | None = None
-        # For the common case, in which every tensor is a positional `Read`, and nothing is written or drawn.
+        # For the common case, in which every tensor is a positional `Read`, and nothing is drawn.
         self.plain_reads: list[tuple[int, int, Layout]] | None = None  # where, and which read
-        self.is_unusual = False  # it draws, writes, or returns several things
+        self.has_one_result = False  # and returns just that
 
 
 class Place(NamedTuple):
@@ -82,6 +82,7 @@ class Selection(NamedTuple):
     steps: list[tuple[Operator, list[int]]]  # with the slots that each is needed for
     hidden: frozenset[int]  # kept, but only to be had by watching the call's operators
     holds_saved: bool
+    settings: tuple[Settings, tuple] | None  # that the steps were learnt under, if they may differ from call to call
 
 
 class Template:
@@ -131,7 +132,9 @@ class Template:
         bits_only = [(slot, *places[noise]) for slot, noise in masks.items() if slot in needed]
         steps = [(operator, running[operator]) for operator in self.operators if operator in running]
         holds_saved = any(position >= self._first_saved for _, position, _ in whole + bits_only)
-        return Selection(whole, bits_only, steps, hidden, holds_saved)
+        settings = max((step.settings for step, _ in steps), key=lambda pair: len(pair[1]), default=None)
+        is_fixed = settings is None or settings[0] is OF_ELEMENTWISE
+        return Selection(whole, bits_only, steps, hidden, holds_saved, None if is_fixed else settings)
 
     def _needs(self, at_hand: set[int]) -> tuple[set[int], dict[Operator, list[int]]]:
         needed: set[int] = set()

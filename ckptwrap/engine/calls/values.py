@@ -24,6 +24,7 @@ from ckptwrap.snapshot.nodes import Rewind
 _version = _compat.unchecked_version
 _is_any_autocast_enabled, _count_function_modes = _compat.is_any_autocast_enabled, _compat.count_function_modes
 _is_grad_enabled = torch.is_grad_enabled
+_NOTHING: list = []
 _order = builtin.attrgetter("order")
 
 
@@ -40,8 +41,8 @@ class Value:
     reads: "list[Value]"
     order = 0  # of its operator in forward
     wanted_by: list | None = None
-    siblings: "dict[int, weakref.ref[Value]]"  # by slot, if its operator is unusual
-    state: Any  # and of the generator
+    siblings: "dict[int, weakref.ref[Value]]"  # by slot, if its operator has several results
+    state: Any  # of the generator, if its operator draws
 
     readers = 0
     is_saved = False
@@ -101,7 +102,8 @@ class Recomputation:
                     self._restore(read)
                 elif read.version is not None:
                     self._check(read)
-            if operator.plain_reads is not None and operator.settings in self._in_force:
+            is_plain = operator.plain_reads is not None and operator.settings in self._in_force
+            if is_plain and not (operator.writes and not self._is_last_use(reads[operator.writes[0].position], reads)):
                 args = operator.args.copy()
                 for position, index, layout in operator.plain_reads:
                     read = reads[index]
@@ -109,11 +111,13 @@ class Recomputation:
                 made, written = operator.call(*args, **operator.kwargs), None
             else:
                 made, written = self._run_generally(operator, value)
-            if operator.is_unusual:
+            if not operator.has_one_result:
                 self._distribute(operator, value, made, written)
+            elif self._borrowed is None:
+                value.tensor, value.layout, value.operator, value.reads = made, operator.results[0][1], None, _NOTHING
             else:
                 value.tensor, value.layout = made, operator.results[0][1]
-                self._finish(value)
+                self._borrowed.append(value)
             args = read = reads = made = written = None  # type: ignore[assignment]
 
     def _check(self, value: Value) -> None:
@@ -147,8 +151,7 @@ class Recomputation:
 
     def _finish(self, value: Value) -> None:
         if self._borrowed is None:
-            value.operator = None
-            del value.reads
+            value.operator, value.reads = None, _NOTHING
         else:
             self._borrowed.append(value)
 

@@ -29,7 +29,7 @@ from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.tensors import Input
 
 _STALE = -1  # for a version: forward changed the tensor in place after saving it
-_version, _base = _compat.unchecked_version, _compat.base_or_none
+_version = _compat.unchecked_version
 _describe = operator.attrgetter("dtype", "shape", "device")
 
 
@@ -43,12 +43,9 @@ class Handle:
     region: "Region"
     tensor: Tensor | None
     version: int
+    signature: tuple | None = None
     opened_in: int | None = None  # the backward that has taken its tensor
-    convert: Callable[[Tensor], Tensor] = Tensor.detach  # from what the replay saves to what is held
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
+    convert: Callable[[Tensor], Tensor] | None = None  # from what the replay saves to what backward expects
 
 
 @_compat.untraced
@@ -72,12 +69,7 @@ def _open_in_replay(saved: Any) -> Tensor:
 
 
 def _signature(tensor: Tensor) -> tuple:
-    if type(tensor) is Tensor:
-        try:
-            return _describe(tensor)
-        except RuntimeError:  # a strided nested tensor has no shape
-            pass
-    return tensor.dtype, None if tensor.is_nested else tensor.shape, tensor.device
+    return (tensor.dtype, None, tensor.device) if tensor.is_nested else _describe(tensor)
 
 
 class Region:
@@ -90,7 +82,6 @@ class Region:
         self._is_resident = options.tier is None and not options.chain and not _compat.saved_tensor_hooks_active()
         self.snapshot = Snapshot(function, args, kwargs, module, options.copy_inputs, self._is_resident)
         self._handles: list[weakref.ref[Handle]] = []
-        self._signatures: list[tuple] = []
         self._inputs: list[Input] = []
         self._holder: boundary.Saved | boundary.Resident | boundary.Offloaded | None = None
         self._draws: draws.Draws | None = None
@@ -139,7 +130,6 @@ class Region:
         handle = Handle()
         handle.region, handle.tensor, handle.version = self, tensor, _version(tensor)
         self._handles.append(weakref.ref(handle))
-        self._signatures.append(_signature(tensor))
         if self._audit is not None:
             self._audit.note(handle, tensor)
         return handle
@@ -172,20 +162,23 @@ class Region:
 
     def _may_end_in_rrelu(self) -> bool:
         """It saves its noise and its input before drawing, and may be on a path that the first call did not take."""
-        if len(self._handles) < 2 or self._signatures[-1] != self._signatures[-2]:
+        if len(self._handles) < 2:
             return False
-        noise = self._handles[-2]()
-        return noise is not None and noise.tensor is not None and not noise.tensor.requires_grad
+        noise, values = (getattr(reference(), "tensor", None) for reference in self._handles[-2:])
+        if noise is None or values is None or noise.requires_grad:
+            return False
+        return _signature(noise) == _signature(values)
 
     def _drop(self) -> None:
-        for handle in self._alive():
-            tensor, handle.tensor = handle.tensor, None
-            assert tensor is not None
+        for reference in self._handles:
+            if (handle := reference()) is None or (tensor := handle.tensor) is None:
+                continue
+            handle.tensor = None
             if _version(tensor) != handle.version:
                 handle.version = _STALE
-            if type(tensor) is nn.Parameter or type(_base(tensor)) is nn.Parameter:
-                handle.convert = _itself  # FSDP may yet replace its data
-            elif type(tensor) is not Tensor and tensor.is_nested:
+                continue
+            handle.signature = _signature(tensor)
+            if type(tensor) is not Tensor and tensor.is_nested:
                 handle.convert = _compat.with_offsets_of(tensor)
 
     def _keep_activations(self) -> None:
@@ -239,25 +232,22 @@ class Region:
 
     @_compat.untraced
     def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
-        """The replay's own graph will hold `fill`, so `fill` must not lead to a tensor that may join that graph."""
-        handles, signatures, backward = self._handles, self._signatures, _compat.backward_id()
+        """The replay's own graph will hold `fill` and what it returns, so neither may lead to a tensor of that graph."""
+        handles, backward = self._handles, _compat.backward_id()
         count, expected = 0, len(handles)
-        failure: CheckpointError | None = None
+        extra: tuple | None = None
         has_stopped = False
 
         def fill(tensor: Tensor) -> Any:
-            nonlocal count, failure, has_stopped
-            if has_stopped:
-                raise _Stop  # again, since forward has swallowed it
-            if count == expected or _signature(tensor) != signatures[count]:
-                failure = messages.replay_differs(self.name, count, signatures[count : count + 1], _signature(tensor))
-                has_stopped = True
+            nonlocal count, extra, has_stopped
+            if count == expected:  # forward saved fewer, or has swallowed the stop
+                extra, has_stopped = extra or (None if has_stopped else _signature(tensor)), True
                 raise _Stop
             saved: Any = handles[count]
             if (handle := saved()) is None or handle.opened_in == backward:
                 saved = tensor.detach()
             else:
-                handle.tensor = tensor = handle.convert(tensor) if "convert" in handle.__dict__ else tensor.detach()
+                handle.tensor = tensor
                 if handle.version != _STALE:
                     handle.version = _version(tensor)
             count += 1
@@ -274,14 +264,24 @@ class Region:
             if not has_stopped:
                 if isinstance(error, (CheckpointError, MemoryError, torch.OutOfMemoryError)) or _is_cpu_oom(error):
                     raise
+                self._check_filled(count)
                 raise messages.replay_failed(self.name, error) from error
-        if failure is None and count < expected:
-            failure = messages.replay_differs(self.name, count, signatures[count : count + 1], None)
-        if failure is not None:
-            raise failure
+        self._check_filled(count)
+        if extra is not None or count < expected:
+            missing = getattr(handles[count](), "signature", None) if count < expected else None
+            raise messages.replay_differs(self.name, count, missing, extra)
         if self._generator is not None:
             self._generator.after_replay()
         return result
+
+    def _check_filled(self, count: int) -> None:
+        for index, reference in enumerate(self._handles[:count]):
+            if (handle := reference()) is not None and (tensor := handle.tensor) is not None:
+                if (found := _signature(tensor)) != handle.signature and handle.signature is not None:
+                    raise messages.replay_differs(self.name, index, handle.signature, found)
+                if handle.convert is not None:
+                    handle.tensor = tensor = handle.convert(tensor)
+                    handle.version = _version(tensor)
 
     def _can_stop_here(self) -> bool:
         return self.snapshot.may_stop() and (self._generator is None or self._generator.is_where_forward_ended())
