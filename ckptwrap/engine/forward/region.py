@@ -9,6 +9,7 @@ forward that turns out to have destroyed its own input can then simply keep them
 
 import contextlib
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable
@@ -26,10 +27,12 @@ from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
 from ckptwrap.snapshot.nodes import Rewind
+from ckptwrap.snapshot.settings import call
 from ckptwrap.snapshot.tensors import Input
 
 _STALE = -1  # for a version: forward changed the tensor in place after saving it
 _version = _compat.unchecked_version
+_DENSE = frozenset({Tensor, nn.Parameter})
 _describe = operator.attrgetter("dtype", "shape", "device")
 
 
@@ -40,36 +43,33 @@ class _Stop(Exception):
 class Handle:
     """What autograd holds in place of a saved tensor."""
 
+    __slots__ = ("__weakref__", "region", "tensor", "version")
     region: "Region"
-    tensor: Tensor | None
+    tensor: Any  # None while it is dropped
     version: int
-    signature: tuple | None = None
-    opened_in: int | None = None  # the backward that has taken its tensor
-    convert: Callable[[Tensor], Tensor] | None = None  # from what the replay saves to what backward expects
 
 
 @_compat.untraced
 def open_handle(handle: Handle) -> Tensor:
-    region = handle.region
     if handle.tensor is None:
-        handle.opened_in = None
-        chain.replay(region)
+        handle.region.opened_in.pop(id(handle), None)
+        chain.replay(handle.region)
     tensor = handle.tensor
-    assert tensor is not None
     if _version(tensor) != handle.version:
-        raise messages.saved_tensor_changed(region.name)
-    if region.frees_on_opening:
-        region.opened(handle, tensor)
+        raise messages.saved_tensor_changed(handle.region.name)
+    if handle.region.frees_on_opening:
+        handle.region.opened(handle, tensor)
     return tensor
 
 
-@_compat.untraced
-def _open_in_replay(saved: Any) -> Tensor:
-    return saved().tensor if type(saved) is weakref.ref else saved
-
-
-def _signature(tensor: Tensor) -> tuple:
-    return (tensor.dtype, None, tensor.device) if tensor.is_nested else _describe(tensor)
+def _signatures(tensors: list) -> list:
+    """In bulk, unless one is None or nested. A jagged tensor's shape differs from one run to the next."""
+    if _DENSE.issuperset(map(type, tensors)):
+        try:
+            return [*map(_describe, tensors)]
+        except RuntimeError:
+            pass
+    return [t if t is None else (t.dtype, None, t.device) if t.is_nested else _describe(t) for t in tensors]
 
 
 class Region:
@@ -82,6 +82,9 @@ class Region:
         self._is_resident = options.tier is None and not options.chain and not _compat.saved_tensor_hooks_active()
         self.snapshot = Snapshot(function, args, kwargs, module, options.copy_inputs, self._is_resident)
         self._handles: list[weakref.ref[Handle]] = []
+        self._signatures: list[tuple | None] = []  # None where the handle died during forward
+        self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
+        self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken its tensor
         self._inputs: list[Input] = []
         self._holder: boundary.Saved | boundary.Resident | boundary.Offloaded | None = None
         self._draws: draws.Draws | None = None
@@ -135,7 +138,7 @@ class Region:
         return handle
 
     def _alive(self) -> list[Handle]:
-        return [handle for reference in self._handles if (handle := reference()) is not None]
+        return [*filter(None, map(call, self._handles))]
 
     def _finish(self, result: Any) -> bool:
         """Let go of the saved tensors, unless a replay could not bring them back."""
@@ -167,19 +170,19 @@ class Region:
         noise, values = (getattr(reference(), "tensor", None) for reference in self._handles[-2:])
         if noise is None or values is None or noise.requires_grad:
             return False
-        return _signature(noise) == _signature(values)
+        return len(set(_signatures([noise, values]))) == 1
 
     def _drop(self) -> None:
-        for reference in self._handles:
-            if (handle := reference()) is None or (tensor := handle.tensor) is None:
-                continue
-            handle.tensor = None
-            if _version(tensor) != handle.version:
-                handle.version = _STALE
-                continue
-            handle.signature = _signature(tensor)
-            if type(tensor) is not Tensor and tensor.is_nested:
-                handle.convert = _compat.with_offsets_of(tensor)
+        handles: list[Any] = [*map(call, self._handles)]
+        tensors = [handle and handle.tensor for handle in handles]
+        self._signatures = _signatures(tensors)
+        for index, (handle, tensor) in enumerate(zip(handles, tensors)):
+            if handle is not None:
+                handle.tensor = None
+                if _version(tensor) != handle.version:
+                    handle.version = _STALE
+                elif type(tensor) not in _DENSE and tensor.is_nested:
+                    self._jagged[index] = _compat.with_offsets_of(tensor)
 
     def _keep_activations(self) -> None:
         """Detached: an output held by its own node is a cycle that the collector cannot see."""
@@ -204,7 +207,7 @@ class Region:
             self._forget()
         # Else the handle dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
         elif _compat.backward_retains_graph() or (not tensor.is_cpu and _compat.node_unpacks_once()):
-            handle.tensor, handle.opened_in = None, backward
+            handle.tensor, self.opened_in[id(handle)] = None, backward
 
     def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
         """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
@@ -232,55 +235,61 @@ class Region:
 
     @_compat.untraced
     def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
-        """The replay's own graph will hold `fill` and what it returns, so neither may lead to a tensor of that graph."""
-        handles, backward = self._handles, _compat.backward_id()
-        count, expected = 0, len(handles)
-        extra: tuple | None = None
-        has_stopped = False
+        """The replay's own graph will hold the hooks, so in the end they must not lead to a tensor of that graph."""
+        expected, has_stopped = len(self._signatures), False
+        unwanted = (
+            {index for index, known in enumerate(self._signatures) if known is None} if None in self._signatures else ()
+        )
+        filled: list[Any] = []
 
         def fill(tensor: Tensor) -> Any:
-            nonlocal count, extra, has_stopped
-            if count == expected:  # forward saved fewer, or has swallowed the stop
-                extra, has_stopped = extra or (None if has_stopped else _signature(tensor)), True
-                raise _Stop
-            saved: Any = handles[count]
-            if (handle := saved()) is None or handle.opened_in == backward:
-                saved = tensor.detach()
-            else:
-                handle.tensor = tensor
-                if handle.version != _STALE:
-                    handle.version = _version(tensor)
-            count += 1
-            if count == expected and stops_early and self._can_stop_here():
+            nonlocal has_stopped
+            index = len(filled)
+            filled.append(None if index in unwanted else tensor)
+            if index + 1 >= expected and (index >= expected or (stops_early and self._can_stop_here())):
+                if has_stopped:  # again, since forward has swallowed it
+                    filled.pop()
                 has_stopped = True
                 raise _Stop
-            return saved
+            return tensor.detach() if index in unwanted else index
 
-        call, result = self.snapshot.rewind(rewind), None
+        def unpack(saved: Any) -> Tensor:
+            return filled[saved] if type(saved) is int else saved
+
+        run, result = self.snapshot.rewind(rewind), None
         around = self._draws and self._draws.replaying(), self._options.around_replay
         try:
-            result = _call_in(fill, _open_in_replay, around, call, (), {})
-        except Exception as error:  # TorchScript turns _Stop into another type
-            if not has_stopped:
-                if isinstance(error, (CheckpointError, MemoryError, torch.OutOfMemoryError)) or _is_cpu_oom(error):
-                    raise
-                self._check_filled(count)
-                raise messages.replay_failed(self.name, error) from error
-        self._check_filled(count)
-        if extra is not None or count < expected:
-            missing = getattr(handles[count](), "signature", None) if count < expected else None
-            raise messages.replay_differs(self.name, count, missing, extra)
+            try:
+                result = _call_in(fill, unpack, around, run, (), {})
+            except Exception as error:  # TorchScript turns _Stop into another type
+                if not has_stopped:
+                    if isinstance(error, (CheckpointError, MemoryError, torch.OutOfMemoryError)) or _is_cpu_oom(error):
+                        raise
+                    self._compare(filled, is_complete=False)
+                    raise messages.replay_failed(self.name, error) from error
+            self._compare(filled, is_complete=True)
+            self._fill_handles(filled)
+        finally:
+            filled.clear()
         if self._generator is not None:
             self._generator.after_replay()
         return result
 
-    def _check_filled(self, count: int) -> None:
-        for index, reference in enumerate(self._handles[:count]):
-            if (handle := reference()) is not None and (tensor := handle.tensor) is not None:
-                if (found := _signature(tensor)) != handle.signature and handle.signature is not None:
-                    raise messages.replay_differs(self.name, index, handle.signature, found)
-                if handle.convert is not None:
-                    handle.tensor = tensor = handle.convert(tensor)
+    def _compare(self, filled: list, *, is_complete: bool) -> None:
+        if (found := _signatures(filled)) != self._signatures:
+            pairs = itertools.zip_longest(self._signatures, found) if is_complete else zip(self._signatures, found)
+            for index, (then, now) in enumerate(pairs):
+                if then != now or index >= min(len(found), len(self._signatures)):
+                    raise messages.replay_differs(self.name, index, then, now)
+
+    def _fill_handles(self, filled: list) -> None:
+        for index, convert in self._jagged.items():
+            filled[index] = convert(filled[index])
+        backward, opened_in = _compat.backward_id(), self.opened_in
+        for handle, tensor in zip(map(call, self._handles), filled):
+            if handle is not None and not (opened_in and opened_in.get(id(handle)) == backward):
+                handle.tensor = tensor
+                if handle.version != _STALE:
                     handle.version = _version(tensor)
 
     def _can_stop_here(self) -> bool:
