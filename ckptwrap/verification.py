@@ -14,6 +14,7 @@ from ckptwrap.blocks import require_module
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing
 from ckptwrap.errors import CheckpointError
 from ckptwrap.sandbox import Sandbox, Step, is_distributed, leaves_of, loss_of
+from ckptwrap.snapshot.objects import FORWARD_COUNTER
 
 # With a chunked loss the order of sums changes. Allowed difference as a share of the norm, by precision.
 _TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -40,7 +41,7 @@ class Verification:
         if self.difference is not None:
             return f"with checkpointing, {self.difference}"
         verdict = "are identical" if self.exact else "agree to rounding"
-        return f"all {self.compared} outputs, gradients, buffers and generators {verdict}"
+        return f"all {self.compared} outputs, gradients, buffers, counters and generators {verdict}"
 
 
 def verify(model: nn.Module, step: Step) -> Verification:
@@ -54,6 +55,7 @@ def verify(model: nn.Module, step: Step) -> Verification:
     sandbox = Sandbox(model, step)
     exact = all(getattr(patching.behaviour_of(module), "exact", True) for module in model.modules())
     with disable_checkpointing():
+        _observe(model, sandbox, exact)  # a sandbox watches its first step, and a few operators then round otherwise
         expected, precisions = _observe(model, sandbox, exact)
     try:
         with enable_checkpointing():
@@ -117,6 +119,10 @@ def _observe(model: nn.Module, sandbox: Sandbox, exact: bool) -> tuple[dict[str,
         seen.update({f"gradient of '{name}'": _copy(p.grad) for name, p in reversed(list(model.named_parameters()))})
         seen.update({f"gradient of input {index}": _copy(leaf.grad) for index, leaf in enumerate(others)})
         seen.update({f"buffer '{name}'": _copy(buffer) for name, buffer in model.named_buffers()})
+        for path, module in model.named_modules():
+            counters = {name: value for name, value in vars(module).items() if type(value) is int}
+            counters.pop(FORWARD_COUNTER, None)
+            seen.update({f"the int '{path}{'.' * bool(path)}{name}'": value for name, value in counters.items()})
         seen.update({f"generator {i}, '{s.name}',": s.read() for i, s in enumerate(sandbox.sources)})
     return seen, precisions
 
@@ -124,7 +130,7 @@ def _observe(model: nn.Module, sandbox: Sandbox, exact: bool) -> tuple[dict[str,
 def _outputs(value: Any, path: str) -> dict[str, Tensor | None]:
     """A copy of every tensor in a result, by the path that leads to it."""
     if isinstance(value, Tensor):
-        return {} if value.is_meta or value.is_nested else {path: _copy(value)}
+        return {} if value.is_meta else {path: _copy(value)}
     parts: list[tuple[str, Any]] = []
     if isinstance(value, Mapping):
         parts = [(f"[{key!r}]", part) for key, part in value.items()]
@@ -143,6 +149,8 @@ def _copy(tensor: Any) -> Tensor | None:
     if tensor is None:
         return None
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    if local.is_nested:
+        local = torch.cat([row.reshape(-1) for row in local.detach().unbind()])
     return local.detach().to("cpu", copy=True).to_dense().resolve_conj().resolve_neg()
 
 
@@ -158,6 +166,8 @@ def _leaves(state: Any) -> Iterator[Any]:
 def _difference(found: Any, expected: Any, tolerance: float, slack: float) -> str | None:
     if (found is None) != (expected is None):
         return "is missing" if found is None else "exists, but does not without it"
+    if type(expected) is int and found != expected:
+        return f"ends at {found}, not {expected}: a replay counts too. Count in a buffer, or wrap with `keep=()`"
     if not isinstance(expected, Tensor):
         return None if list(_leaves(found)) == list(_leaves(expected)) else "ends in another state"
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):

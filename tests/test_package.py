@@ -67,7 +67,7 @@ def test_a_pickled_autofit_model_of_the_first_release_still_trains():
     seen = []
     model[0][0].register_forward_hook(lambda *_: seen.append(ckptwrap.is_checkpointing()))
     torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), torch.tensor([0, 1])).backward()
-    assert seen == [True] and all(weight.grad is not None for weight in model.parameters())
+    assert seen == [True, True] and all(weight.grad is not None for weight in model.parameters())
 
 
 USE = """

@@ -114,7 +114,9 @@ class CallTracer:
             if self.call.is_recordable:
                 storages = _ObservingStorages(self, memory.tensor_arguments(args, kwargs))
                 stack.callback(storages.close)
-                self._recorder = stack.enter_context(_ObservingRecorder(self, name, storages))
+                self._recorder = _ObservingRecorder(self, name, storages)
+                stack.callback(self._recorder.close)
+                stack.enter_context(self._recorder)
             return forward(*args, **kwargs)
 
     def _end_forward(self) -> None:

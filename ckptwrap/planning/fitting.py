@@ -1,5 +1,6 @@
 """`fit`: trace, solve, measure, and tighten until the measured peak is within the budget."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -141,6 +142,8 @@ class _Fitting:
             inputs[call.block_class] = max(inputs[call.block_class], call.input_bytes)
         skipped = [type(block).__name__ for name, block in trials.blocks.items() if name not in ran]
         self._reserves = trials.ranks.gather(sum(inputs.get(name, 0) for name in skipped))
+        if counting := [call.block for call in calls if call.has_counters and not call.is_recordable]:
+            self._notes.append(f"'{counting[0]}' increases an int attribute, which each replay increases again.")
         if skipped:
             self._notes.append(f"{len(skipped)} blocks did not run in this step. They are replayed if they do.")
 
@@ -213,11 +216,26 @@ class _Fitting:
             if is_lowest:
                 break
             target = solution.peak_bytes + solution.slack_bytes - excess * 2**correction
-        solution = steady.lowest()
-        peaks = self._measure(solution, traced.heads)
+        lowest, peaks = self._lowest(traced, steady)
         if self._excess(peaks) > 0:
-            raise self._out_of_reach(traced, solution, [peak + solution.drift_bytes for peak in peaks], exact)
-        return self._finish(traced, solution, peaks, table)
+            raise self._out_of_reach(traced, lowest, [peak + lowest.drift_bytes for peak in peaks], exact)
+        return self._finish(traced, lowest, peaks, table)
+
+    def _lowest(self, traced: _Traced, steady: Table) -> tuple[Solution, list[int]]:
+        """The plan that sets the floor, and its peaks: the first of a few that fits, or else the one that peaks lowest.
+
+        They are the same whatever the budget, so a floor that is named is accepted. Beside the one that is predicted
+        lowest they are those of torch's checkpoint on every block and on none, in case the prediction is wrong.
+        """
+        measured: list[tuple[Solution, list[int]]] = []
+        for table in (steady, steady.only(lambda _, way: way == WHOLE), steady.only(lambda _, way: way == UNWRAPPED)):
+            solution = table.lowest()
+            least = min((max(peaks) for _, peaks in measured), default=math.inf)
+            if solution.peak_bytes < _WORTH_A_TRY * least and all(solution.ways != own.ways for own, _ in measured):
+                measured.append((solution, self._measure(solution, traced.heads)))
+                if self._excess(measured[-1][1]) <= 0:
+                    break
+        return min(measured, key=lambda pair: self._excess(pair[1]))
 
     def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
         trials = self._trials

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections import Counter
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,9 +15,10 @@ from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import PlanError
 from ckptwrap.offload import resolve_tier
 from ckptwrap.patching import Behaviour
-from ckptwrap.planning import plan_file, units
+from ckptwrap.planning import plan_file, units, wording
 from ckptwrap.planning.identity import Identity, named_parts
 from ckptwrap.planning.units import format_bytes
+from ckptwrap.snapshot.history import share_warnings
 from ckptwrap.wrapper import Checkpointing, wrap
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -53,14 +54,8 @@ class BlockPlan:
             return "unwrapped"
         text = "replayed, chained" if self.chain else "replayed"
         if self.keep:
-            counts = Counter(_short(name) for name in self.keep)
-            text += ", keeping " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in sorted(counts.items()))
+            text += f", keeping {wording.of_kept(self.keep)}"
         return text + (f"; offloaded to {self.offload}" if self.offload else "")
-
-
-def _short(result: str) -> str:
-    operator = result.rpartition(":")[2].partition("#")[0].strip("_").removeprefix("native_")
-    return "attention" if "attention" in operator else {"bernoulli": "mask", "addmm": "mm"}.get(operator, operator)
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +76,9 @@ class Plan:
     memory_before: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     memory_after: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     trade_off: tuple[tuple[int, float], ...] = dataclasses.field(default=(), compare=False)
+    is_counted: bool = dataclasses.field(
+        default=True, compare=False
+    )  # False from a file that does not count its blocks
 
     @property
     def total_bytes(self) -> int:
@@ -98,10 +96,25 @@ class Plan:
                 resolve_tier(tier)
         except ValueError as error:
             raise PlanError(f"this plan offloads to a place that is not there: {error}") from None
+        if not self.is_counted:
+            self._warn_of_left_out_blocks(parts)
         behaviours = behaviours_of(self.blocks, self.chunked_heads, parts)
         for module in model.modules():
             wrap(module, behaviours.get(id(module)))
+        share_warnings(parts[block.name] for block in self.blocks)
         return model
+
+    def _warn_of_left_out_blocks(self, parts: dict[str, nn.Module]) -> None:
+        """An older file may have lost some, or may have been made for a part of the model with `blocks=`."""
+        own = {block.name for block in self.blocks}
+        kinds = {(name.rpartition(".")[0], type(parts[name]).__name__) for name in own}
+        alike = [name for name, part in parts.items() if (name.rpartition(".")[0], type(part).__name__) in kinds]
+        if left_out := [name for name in alike if name not in own]:
+            warnings.warn(
+                f"this plan leaves out {len(left_out)} of the model's blocks, such as {left_out[0]!r}. Unless it was "
+                "made with `blocks=`, its file is damaged and its budget will not hold: plan again.",
+                stacklevel=3,
+            )
 
     def to_dict(self) -> dict[str, Any]:
         return plan_file.to_document(self)

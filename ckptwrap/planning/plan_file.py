@@ -3,10 +3,14 @@
 Renaming or removing a field changes the format. That needs a new version, and a migration in `read`.
 """
 
+import collections
 import dataclasses
 import json
 import math
 import os
+import re
+import secrets
+import shutil
 import types
 import typing
 from pathlib import Path
@@ -19,8 +23,16 @@ VERSION = 1
 MAX_BYTES = 16 * 2**20
 
 
+# A file states how many blocks it has, so that the loss of some is seen. That is a last note and not a field, since the
+# first release refuses a field that it does not know.
+_COUNT = re.compile(r"This plan has (\d{1,9}) blocks\.")
+
+
 def to_document(plan: Any) -> dict[str, Any]:
-    return json.loads(json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(plan)}))
+    fields = dataclasses.asdict(plan)
+    if fields.pop("is_counted"):
+        fields["notes"] += (f"This plan has {len(plan.blocks)} blocks.",)
+    return json.loads(json.dumps({"format": FORMAT, "version": VERSION, **fields}))
 
 
 def write(plan: Any, path: str | os.PathLike) -> None:
@@ -31,7 +43,29 @@ def write(plan: Any, path: str | os.PathLike) -> None:
         if key == "blocks" and value:
             text = "[\n" + ",\n".join(f"    {json.dumps(block)}" for block in value) + "\n  ]"
         lines.append(f'  "{key}": {text}')
-    Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    _replace(Path(path), ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """All of the new contents or none, so that a full disk does not cost the old plan."""
+    if path.exists() and not path.is_file():  # such as a pipe
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{secrets.token_hex(8)}.plan")
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read(cls: type, path: str | os.PathLike) -> Any:
@@ -51,9 +85,20 @@ def read(cls: type, path: str | os.PathLike) -> Any:
     if version > VERSION:
         raise PlanError(f"{path} is too new: it has version {version}, and this release reads {VERSION}. Upgrade.")
     try:
-        return _convert(document, cls, "plan")
+        return _with_all_blocks(_convert({**document, "is_counted": False}, cls, "plan"))
     except ValueError as error:
         raise PlanError(f"{path} is damaged: {error}. Save the plan again.") from None
+
+
+def _with_all_blocks(plan: Any) -> Any:
+    names = collections.Counter(block.name for block in plan.blocks)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"it lists block {repeated[0]!r} twice")
+    if not plan.notes or (stated := _COUNT.fullmatch(plan.notes[-1])) is None:
+        return plan
+    if int(stated[1]) != len(names):
+        raise ValueError(f"it lists {len(names)} blocks, and was saved with {stated[1]}")
+    return dataclasses.replace(plan, notes=plan.notes[:-1], is_counted=True)
 
 
 def _convert(value: Any, hint: Any, where: str) -> Any:

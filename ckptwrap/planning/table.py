@@ -1,6 +1,6 @@
 """Every way of running every block, with its bytes and cost, and the best choice among them for a budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -48,6 +48,10 @@ class Solution(NamedTuple):
         return self.slack_bytes // slack.PER_DRIFT
 
 
+def _wrapped(ways: dict[Way, Row]) -> Iterator[tuple[Way, Row]]:
+    return (item for item in ways.items() if item[0].wrapped)
+
+
 @dataclass
 class Table:
     """`rows[block][way]`, blocks in the order of their last call. A way with `chain=k` stands for k blocks."""
@@ -83,9 +87,9 @@ class Table:
         return variants
 
     def only(self, allowed: Callable[[str, Way], bool]) -> "Table":
-        """A block with no such way is replayed whole."""
+        """A block with no such way is replayed whole, or if it cannot be, keeps as little as it can."""
         rows = {
-            block: {way: row for way, row in ways.items() if allowed(block, way)} or {WHOLE: ways[WHOLE]}
+            block: {way: row for way, row in ways.items() if allowed(block, way)} or dict([next(_wrapped(ways))])
             for block, ways in self.rows.items()
         }
         return replace(self, rows=rows)

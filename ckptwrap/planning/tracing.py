@@ -49,7 +49,8 @@ class Tracer:
 
         def died(_: weakref.ref) -> None:
             if record.died == NEVER and (tracer := reference()) is not None:
-                record.died = tracer.meter.now if tracer.is_replaying else tracer.mark()  # a replay is one interval
+                # A replay stays one interval, and an input dies in that of the release that frees it.
+                record.died = tracer.meter.now if tracer.is_replaying or type(record) is _Input else tracer.mark()
 
         self._watches.append(weakref.ref(storage, died))
 

@@ -22,12 +22,28 @@ class Settings:
     def read(self) -> tuple:
         return (*map(call, self.readers),)
 
+    def reading(self) -> "Reading":
+        return _reading(self, self.read())
+
     def write(self, wanted: tuple) -> None:
         """Some are process-wide, so equal ones are left alone. Each is read anew, since some change later ones."""
         if self.read() != wanted:
             for (read, write), value in zip(self._settings, wanted):
                 if read() != value:
                     write(value)
+
+
+class Reading:
+    """Some settings' values. Equal readings are one object, which is quick to hash."""
+
+    def __init__(self, settings: Settings, values: tuple) -> None:
+        self.settings, self.values = settings, values
+
+    def is_in_force(self) -> bool:
+        return self.settings.read() == self.values
+
+
+_reading = functools.cache(Reading)
 
 
 def _autocast(device_type: str) -> list[Setting]:

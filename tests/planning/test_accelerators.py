@@ -13,6 +13,7 @@ from ckptwrap.planning.analysis import Analysis
 from ckptwrap.planning.menu import menu_for
 from ckptwrap.planning.meter import meter_for
 from ckptwrap.planning.tabulation import table_for
+from ckptwrap.planning.trace import HostCosts
 from ckptwrap.planning.trials import Trials
 from tests.planning.models import Net, peak, step_for
 
@@ -59,14 +60,15 @@ def test_the_meter_follows_the_allocator_also_below_its_start(monkeypatch, repea
     assert meter.finish() == 3 * MIB + slack
 
 
-def table_at(launch_seconds, batch=2):
+def table_at(host_seconds, batch=2):
     model = Net(depth=8)
     trace = Trials(model, step_for(model, batch=batch), None).trace()[0]
     for operator in (operator for call in trace.calls for operator in call.operators):
         operator.seconds = 1e-9 * (operator.flops + operator.moved_bytes)
     seconds = sum(operator.seconds for call in trace.calls for operator in call.operators)
-    analysis = Analysis(dataclasses.replace(trace, launch_seconds=launch_seconds, forward_seconds=seconds))
-    menu = menu_for(trace.calls, [costs.TIME.of_operator])
+    host = trace.host if host_seconds is None else HostCosts(*[host_seconds] * 10, is_queued=True)
+    analysis = Analysis(dataclasses.replace(trace, host=host, forward_seconds=seconds))
+    menu = menu_for(analysis.trace, [costs.TIME.of_operator])
     return table_for(analysis.trace, menu, analysis.baseline), int(analysis.memory({}).max())
 
 

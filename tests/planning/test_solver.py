@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 from hypothesis import given
@@ -57,17 +58,19 @@ def calls(draw):
         call.operators.append(
             Operator(str(index), "other", index, reads, [index], [], True, draw(st.integers(1, 99)), 0)
         )
-        call.results[index] = Result(str(index), draw(st.integers(1, 99)), index)
+        call.results[index] = Result(str(index), draw(st.integers(1, 99)), index, is_keepable=True)
     call.saves = [Save(index, 0) for index in draw(st.sets(st.sampled_from(list(call.results)), min_size=1))]
     return call
 
 
 @given(calls(), st.floats(0.05, 20))
 def test_minimum_cut_agrees_with_brute_force(call, price):
+    cost = functools.partial(costs.FLOPS.of_operator, None)
+
     def total(kept):
         needed, running = footprint.needs(call, frozenset(kept))
         held = sum(call.results[index].nbytes for index in needed & set(kept))
-        return sum(costs.FLOPS.of_operator(call.operators[op]) for op in running) + price * held
+        return sum(cost(call.operators[op]) for op in running) + price * held
 
     subsets = (s for size in range(len(call.results) + 1) for s in itertools.combinations(call.results, size))
-    assert total(menu._cheapest(call, costs.FLOPS.of_operator, price)) <= min(map(total, subsets)) + 1e-6
+    assert total(menu._cheapest(call, cost, price)) <= min(map(total, subsets)) + 1e-6

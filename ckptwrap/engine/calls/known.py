@@ -5,6 +5,7 @@ Everything is a list of what is known. Any other call is taken to write all of i
 
 import enum
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.engine import operators
-from collections.abc import Sequence
 
 
 class Effect(enum.Enum):

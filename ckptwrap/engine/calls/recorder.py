@@ -5,6 +5,7 @@ usual path, and sees an address being taken. Each known call is looked up by its
 and is then noted as the operators of its template.
 """
 
+import copy
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -43,7 +44,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, name: str, policy: Policy, paths: dict[int, str], storages: Storages, region: Any) -> None:
         self._name, self._policy, self._paths, self._region = name, policy, paths, region
         self._frame = _compat.current_frame(1)
-        self._settings = settings.OF_ELEMENTWISE.read()
+        self._settings = settings.OF_ELEMENTWISE.reading()
         self.storages = storages
         self._pending: list[Saved] | None = None  # what the call that is running has saved
         self._turns: dict[tuple[str, str], int] = {}
@@ -70,8 +71,10 @@ class Recorder(TorchFunctionMode):
 
     @_compat.untraced
     def save(self, tensor: Tensor) -> Saved:
-        saved = Saved()
-        saved.region, saved.tensor, saved.version, self.has_saved = self._region, tensor, _version(tensor), True
+        saved = Saved()  # without an `__init__`, which would double the cost of this hook
+        saved.region, saved.tensor, saved.version = self._region, tensor, _version(tensor)
+        saved.value = saved.extra = None
+        self.has_saved = True
         if self._pending is not None:
             self._pending.append(saved)
         else:
@@ -101,7 +104,7 @@ class Recorder(TorchFunctionMode):
             selection = template.selection(kept := self._kept(template))
         elif (selection := template.by_policy.get(self._policy)) is None:
             selection = template.by_policy[self._policy] = template.selection(self._kept(template))
-        if selection.hidden or (selection.settings and selection.settings[0].read() != selection.settings[1]):
+        if selection.hidden or (selection.settings and not selection.settings.is_in_force()):
             if not selection.hidden:
                 _templates.pop(key, None)
             return self._decompose(
@@ -221,8 +224,7 @@ class Recorder(TorchFunctionMode):
                 reads.append(read)
             self._order = order = self._order + 1
             for slot in made:
-                slots[slot] = value = Value()
-                value.operator, value.reads, value.order = operator, reads, order
+                slots[slot] = value = Value(operator, reads, order)
                 if operator.draws_on:
                     value.state = state[operator] if type(state) is dict else state
             if not operator.has_one_result:
@@ -249,18 +251,13 @@ class Recorder(TorchFunctionMode):
         if type(how) is tuple and slots[how[0]] is not None:
             self.storages.bind(saved, slots[how[0]], how[1])
         elif type(how) is Parts:
-            saved.parts, saved.assemble = _compat.flatten_subclass(saved.tensor)[0], how.assemble
-            saved.tensor = None
+            parts = _compat.flatten_subclass(saved.tensor)[0]
             for name, part_how in how.parts.items():
                 if part_how is not None:
-                    part = Saved()
-                    part.region, part.tensor, part.version = (
-                        saved.region,
-                        saved.parts[name],
-                        _compat.version(saved.parts[name]),
-                    )
+                    part = copy.copy(saved)
+                    part.tensor, part.version, parts[name] = parts[name], _compat.version(parts[name]), part
                     self._bind_parts(part, part_how, slots)
-                    saved.parts[name] = part
+            saved.tensor, saved.extra = None, Parts(parts, how.assemble)
         else:
             self.storages.hold_saved(saved)
 

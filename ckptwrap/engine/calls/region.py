@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ckptwrap import _compat, contexts, offload
@@ -19,6 +18,7 @@ from ckptwrap.engine.calls.keep import Policy
 from ckptwrap.engine.calls.masks import Packed
 from ckptwrap.engine.calls.recorder import Recorder
 from ckptwrap.engine.calls.storages import Saved, Storages
+from ckptwrap.engine.calls.templates import Parts
 from ckptwrap.engine.calls.values import Recomputation, Value
 from ckptwrap.engine.options import Options
 from ckptwrap.snapshot import memory, optimizers
@@ -31,11 +31,11 @@ def _open(saved: Saved) -> Tensor:
     region = saved.region
     if region.backward != _backward_id():
         return region.open_first(saved)
-    if saved.shadows is not None:
-        region.protect_readers(saved.shadows)
+    if (extra := saved.extra) is not None:
+        if isinstance(extra, Parts):
+            return extra.assemble({name: _open(p) if type(p) is Saved else p for name, p in extra.parts.items()})
+        region.protect_readers(extra)
     if (value := saved.value) is None:
-        if saved.parts is not None:
-            return saved.assemble({name: _open(p) if type(p) is Saved else p for name, p in saved.parts.items()})
         if _version(saved.tensor) != saved.version:
             raise messages.saved_tensor_changed(region.name)
         return saved.tensor
@@ -43,7 +43,7 @@ def _open(saved: Saved) -> Tensor:
         region.recomputation.bring_back(value)
     elif value.version is not None and _version(value.tensor) != value.version:
         raise messages.saved_tensor_changed(region.name)
-    return value.tensor if value.layout is saved.layout else saved.layout.beside(value.tensor)  # type: ignore[arg-type, return-value]
+    return value.tensor if value.layout is saved.layout else saved.layout.beside(value.tensor)
 
 
 class _Borrower(threading.local):
@@ -141,7 +141,7 @@ class RecordedRegion:
         """A custom Function's backward may overwrite what it saved, so values still to be read move off it first."""
         for reference in shadows:
             if (value := reference()) is not None and value.readers:
-                if value.tensor is None and value.stored is not None:
+                if value.tensor is None:
                     self.recomputation.bring_back(value)
                 value.make_private()
         shadows.clear()
@@ -170,12 +170,12 @@ def _give_back(reference: "weakref.ref[RecordedRegion]") -> None:
 
 def _offload(held: list[Value], tier: str) -> None:
     # A view, so that it has the tensor's version, by which the store tells whether it has these bytes already.
-    whole = [(v, v.stored.bits if isinstance(v.stored, Packed) else memory.whole_storage(v.tensor)) for v in held]  # type: ignore[arg-type]
+    whole = [(v, v.stored.bits if v.tensor is None else memory.whole_storage(v.tensor)) for v in held]  # type: ignore[arg-type]
     moving = [
         (value, tensor) for value, tensor in whole if offload.would_move(tensor, tier) and not value.has_changed()
     ]
     for (value, tensor), ticket in zip(moving, offload.put([tensor for _, tensor in moving], tier)):
-        if isinstance(value.stored, Packed):
+        if value.tensor is None:
             value.stored = Packed(ticket, value.stored.dtype)
         else:
             value.changed = None if value.version is None else memory.version_probe(tensor)

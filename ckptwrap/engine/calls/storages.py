@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.engine.calls.layouts import Layout, Undescribable, layout_of
+from ckptwrap.engine.calls.templates import Parts
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import memory
 
@@ -44,15 +45,15 @@ class Sources(NamedTuple):
 class Saved:
     """What autograd holds in place of a tensor: a value and a layout, the parts of a subclass, or else the tensor."""
 
+    __slots__ = ("extra", "layout", "region", "tensor", "value", "version")
     region: Any
     tensor: Any
-    version: int | None
-    value: Value | None = None
+    version: int
+    value: Value | None
     layout: Layout
-    parts: "dict[str, Any] | None" = None
-    assemble: Callable[[dict[str, Any]], Tensor]
-    # For a custom Function, whose backward may overwrite it: the values on its storage that others are computed from.
-    shadows: "list[weakref.ref[Value]] | None" = None
+    # The parts of a subclass. Or for a custom Function, whose backward may overwrite what it saved, the values on
+    # that storage that others are computed from.
+    extra: "Parts | list[weakref.ref[Value]] | None"
 
 
 class Storages:
@@ -245,11 +246,11 @@ class Storages:
             return self.hold_saved(saved)
         if by_custom_function:
             self.drop_operator(tensor)
-            saved.shadows = []
+            shadows: list[weakref.ref[Value]] = []
             for key in memory.storages_of(tensor):
-                saved.shadows = self._shadows.setdefault(key, saved.shadows)
+                saved.extra = shadows = self._shadows.setdefault(key, shadows)
                 if (cell := self.cells.get(key)) is not None:
-                    saved.shadows.append(_ref(cell[0]))
+                    shadows.append(_ref(cell[0]))
                     if cell[0].is_saved and type(tensor) is Tensor:
                         self._move_saves(cell[0], tensor, saved.version)
         if type(tensor) is not Tensor or not memory.is_dense(tensor):

@@ -6,6 +6,7 @@ need no record, since an argument is a slot and a layout.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ckptwrap.engine.calls.layouts import Layout
 from ckptwrap.engine.operators import Facts
-from ckptwrap.snapshot.settings import OF_ELEMENTWISE, Settings
+from ckptwrap.snapshot.settings import OF_ELEMENTWISE, Reading
 
 
 class Read(NamedTuple):
@@ -47,7 +48,7 @@ class Operator:
     """One operator of a template. `args` and `kwargs` have a `Read` or a `Blank` in place of each tensor."""
 
     def __init__(self, facts: Facts) -> None:
-        self.facts, self.call, self.settings = facts, facts.call, (facts.settings, facts.settings.read())
+        self.facts, self.call, self.settings = facts, facts.call, facts.settings.reading()
         self.args: list = []
         self.kwargs: dict[str, Any] = {}
         self.reads: list[int] = []
@@ -74,7 +75,8 @@ class Parts(NamedTuple):
     assemble: Callable[[dict[str, Any]], Tensor]
 
 
-class Selection(NamedTuple):
+@dataclass(slots=True)
+class Selection:
     """What one choice of kept results means for a template."""
 
     held: list[tuple[int, int, Layout]]  # slot, and its place
@@ -82,7 +84,7 @@ class Selection(NamedTuple):
     steps: list[tuple[Operator, list[int]]]  # with the slots that each is needed for
     hidden: frozenset[int]  # kept, but only to be had by watching the call's operators
     holds_saved: bool
-    settings: tuple[Settings, tuple] | None  # that the steps were learnt under, if they may differ from call to call
+    settings: Reading | None  # that the steps were learnt under, if they may differ from call to call
 
 
 class Template:
@@ -132,8 +134,8 @@ class Template:
         bits_only = [(slot, *places[noise]) for slot, noise in masks.items() if slot in needed]
         steps = [(operator, running[operator]) for operator in self.operators if operator in running]
         holds_saved = any(position >= self._first_saved for _, position, _ in whole + bits_only)
-        settings = max((step.settings for step, _ in steps), key=lambda pair: len(pair[1]), default=None)
-        is_fixed = settings is None or settings[0] is OF_ELEMENTWISE
+        settings = max((step.settings for step, _ in steps), key=lambda own: len(own.values), default=None)
+        is_fixed = settings is None or settings.settings is OF_ELEMENTWISE
         return Selection(whole, bits_only, steps, hidden, holds_saved, None if is_fixed else settings)
 
     def _needs(self, at_hand: set[int]) -> tuple[set[int], dict[Operator, list[int]]]:

@@ -20,6 +20,7 @@ from ckptwrap.engine.calls.layouts import Layout
 from ckptwrap.engine.calls.templates import Blank, Operator, Read
 from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.nodes import Rewind
+from ckptwrap.snapshot.settings import Reading
 
 _version = _compat.unchecked_version
 _is_any_autocast_enabled, _count_function_modes = _compat.is_any_autocast_enabled, _compat.count_function_modes
@@ -31,22 +32,23 @@ _order = builtin.attrgetter("order")
 class Value:
     """It comes from the first that it has of `tensor`, `stored` and `operator`."""
 
-    tensor: Tensor | None = None  # any tensor on its storage
-    layout: Layout | None = None  # of that tensor
-    version: int | None = None  # of that tensor, if others can write it
-    changed: Callable[[], bool] | None = None  # a further check for that
-    stored: Callable[[], Tensor] | None = None  # from its tier, or its bits
-
-    operator: Operator | None = None
-    reads: "list[Value]"
-    order = 0  # of its operator in forward
-    wanted_by: list | None = None
+    __slots__ = (
+        *("__weakref__", "changed", "is_activation", "is_saved", "layout", "operator", "order", "readers", "reads"),
+        *("siblings", "state", "stored", "tensor", "version"),
+    )
     siblings: "dict[int, weakref.ref[Value]]"  # by slot, if its operator has several results
     state: Any  # of the generator, if its operator draws
+    stored: Callable[[], Tensor]  # from its tier or its bits, if it has neither a tensor nor an operator
 
-    readers = 0
-    is_saved = False
-    is_activation = True  # as against a weight or buffer, which stays in memory anyway
+    def __init__(self, operator: Operator | None = None, reads: "list[Value]" = _NOTHING, order: int = 0) -> None:
+        self.operator, self.reads, self.order = operator, reads, order  # that is its operator's place in forward
+        self.tensor: Any = None  # any tensor on its storage
+        self.layout: Layout | None = None  # of that tensor
+        self.version: int | None = None  # of that tensor, if others can write it
+        self.changed: Callable[[], bool] | None = None  # a further check for that
+        self.readers = 0
+        self.is_saved = False
+        self.is_activation = True  # as against a weight or buffer, which stays in memory anyway
 
     def has_changed(self) -> bool:
         if self.version is not None and self.tensor is not None and _version(self.tensor) != self.version:
@@ -68,81 +70,73 @@ class Recomputation:
 
     def __init__(self, name: str, borrowed: list[Value] | None) -> None:
         self._name, self._borrowed = name, borrowed
-        self._in_force: set[tuple] = set()  # settings; one backward does not change them
+        self._in_force: set[Reading] = set()  # one backward does not change the settings
 
     def bring_back(self, value: Value) -> None:
         if value.operator is None:
             self._restore(value)
             return
         pending = [value]
-        for wanted in pending:
-            for read in wanted.reads:
-                if read.tensor is None and read.operator is not None and read.wanted_by is not pending:
-                    read.wanted_by = pending
-                    pending.append(read)
-        wanted = read = None  # type: ignore[assignment]
-        if len(pending) > 1:
-            pending.sort(key=_order, reverse=True)
-        try:
-            if _is_any_autocast_enabled() or _count_function_modes() or _is_grad_enabled():
-                with _compat.no_function_modes(), _compat.no_autocast(), torch.no_grad():
-                    self._run_all(pending)
-            else:
+        for read in value.reads:
+            if read.tensor is None:
+                pending = _missing(value)
+                break
+        read = None  # type: ignore[assignment]
+        if _is_any_autocast_enabled() or _count_function_modes() or _is_grad_enabled():
+            with _compat.no_function_modes(), _compat.no_autocast(), torch.no_grad():
                 self._run_all(pending)
-        finally:
-            pending.clear()
+        else:
+            self._run_all(pending)
 
     def _run_all(self, pending: list[Value]) -> None:
+        is_final, in_force = self._borrowed is None, self._in_force
         while pending:
             if (value := pending.pop()).tensor is not None:  # a sibling's run has made it
                 continue
             operator: Any = value.operator
             for read in (reads := value.reads):
-                if read.tensor is None:
-                    self._restore(read)
-                elif read.version is not None:
+                if read.version is not None or read.tensor is None:
                     self._check(read)
-            is_plain = operator.plain_reads is not None and operator.settings in self._in_force
-            if is_plain and not (operator.writes and not self._is_last_use(reads[operator.writes[0].position], reads)):
+            is_plain = operator.plain_reads is not None and operator.settings in in_force
+            if is_plain and (not operator.writes or self._is_last_use(reads[operator.writes[0][0]], reads)):
                 args = operator.args.copy()
                 for position, index, layout in operator.plain_reads:
                     read = reads[index]
-                    args[position] = read.tensor if read.layout is layout else layout.beside(read.tensor)  # type: ignore[arg-type]
+                    args[position] = read.tensor if read.layout is layout else layout.beside(read.tensor)
                 made, written = operator.call(*args, **operator.kwargs), None
             else:
                 made, written = self._run_generally(operator, value)
-            if not operator.has_one_result:
-                self._distribute(operator, value, made, written)
-            elif self._borrowed is None:
+            if is_final and operator.has_one_result:
                 value.tensor, value.layout, value.operator, value.reads = made, operator.results[0][1], None, _NOTHING
             else:
-                value.tensor, value.layout = made, operator.results[0][1]
-                self._borrowed.append(value)
+                self._distribute(operator, value, made, written)
             args = read = reads = made = written = None  # type: ignore[assignment]
 
     def _check(self, value: Value) -> None:
-        tensor: Any = value.tensor
+        if (tensor := value.tensor) is None:
+            return self._restore(value)
         if _version(tensor) != value.version or (value.changed is not None and value.changed()):
             raise self._changed()
         if not (value.is_activation or tensor.untyped_storage().nbytes() or not tensor.numel()):
             raise messages.storage_freed(self._name)
 
     def _distribute(self, operator: Operator, value: Value, made: Any, written: Any) -> None:
-        siblings = value.siblings
         for slot, layout, position in operator.results:
-            other = siblings[slot]() if slot in siblings else None
+            if operator.has_one_result:
+                other, position = value, 0
+            else:
+                other = value.siblings[slot]() if slot in value.siblings else None  # type: ignore[assignment]
             if other is not None and other.tensor is None and other.operator is operator:
                 tensor = written[-1 - position] if position < 0 else made if type(made) is Tensor else made[position]
                 other.tensor, other.layout = tensor, layout
                 self._finish(other)
 
     def _restore(self, value: Value) -> None:
-        assert value.stored is not None
         if value.changed is not None and value.changed():
             raise self._changed()
         value.tensor, value.layout = value.stored(), None
         if self._borrowed is None:
-            value.stored = None
+            del value.stored
         else:
             self._borrowed.append(value)
 
@@ -171,7 +165,7 @@ class Recomputation:
         state = None if operator.draws_on is None else value.state
         if type(state) is torch.Generator and "generator" in operator.facts.positions:
             kwargs, state = {**kwargs, "generator": state if self._borrowed is None else state.clone_state()}, None
-        if operator.settings not in self._in_force and operator.settings[0].read() == operator.settings[1]:
+        if operator.settings not in self._in_force and operator.settings.is_in_force():
             self._in_force.add(operator.settings)
         if state is None and operator.settings in self._in_force:
             return operator.call(*args, **kwargs), written
@@ -180,6 +174,18 @@ class Recomputation:
     def _is_last_use(self, old: Value, reads: list[Value]) -> bool:
         is_own = old.version is None and old.changed is None and not old.is_saved
         return is_own and self._borrowed is None and old.readers == reads.count(old)
+
+
+def _missing(value: Value) -> list[Value]:
+    """It and the dropped values that it depends on, last to first."""
+    pending, seen = [value], set()
+    for wanted in pending:
+        for read in wanted.reads:
+            if read.tensor is None and read.operator is not None and read not in seen:
+                seen.add(read)
+                pending.append(read)
+    pending.sort(key=_order, reverse=True)
+    return pending
 
 
 def _arguments(items: Any, reads: list[Value], tensors: list[Tensor], made: dict[Any, Tensor]) -> list:
@@ -197,7 +203,7 @@ def _arguments(items: Any, reads: list[Value], tensors: list[Tensor], made: dict
 
 
 def _run_as_in_forward(operator: Operator, state: Any, args: list, kwargs: dict, rewind: Rewind) -> Any:
-    settings, wanted = operator.settings
+    settings, wanted = operator.settings.settings, operator.settings.values
     if (present := settings.read()) != wanted:
         rewind.on_close(settings.write, present)
         settings.write(wanted)
