@@ -36,7 +36,9 @@ from ckptwrap._compat.compiler import (
 from ckptwrap._compat.dispatch import (
     DispatchMode,
     below_autograd,
+    can_step_into,
     count_function_modes,
+    cpu_kernel_of,
     default_devices,
     direct_call,
     flops_of,

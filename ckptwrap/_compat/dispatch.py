@@ -1,5 +1,6 @@
 """Operators, and the modes that intercept them."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -120,3 +121,16 @@ def is_called_by_a_collective() -> bool:
 def sharing_versions() -> AbstractContextManager:
     """In a dispatch mode's handler, views and `detach` otherwise get a version counter of their own."""
     return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
+
+
+def can_step_into(func: Any, args: Any) -> bool:
+    """For a dispatch mode's handler: whether it is another package's CPU operator, which no other mode waits for."""
+    if type(func) is not torch._ops.OpOverload or func.namespace == "aten" or "c10d" in func.namespace:
+        return False
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    is_plain = bool(tensors) and all(tensor.is_cpu and tensor.layout is torch.strided for tensor in tensors)
+    return is_plain and not _C._len_torch_dispatch_stack()
+
+
+def cpu_kernel_of(func: Any) -> Callable[..., Any]:
+    return functools.partial(func.redispatch, _C.DispatchKeySet(_C.DispatchKey.CPU))

@@ -111,6 +111,11 @@ class _Backward:
         self.packed: set[int] = set()
         for index in held:
             self._hold(index)
+        # Whether anything depends on these is known only when forward ends.
+        read = {index for operator in call.operators for index in operator.reads}
+        unrepeatable = {index for index in read if not call.operators[call.results[index].operator].repeatable}
+        for result in map(call.results.__getitem__, (kept | unrepeatable) - needed):
+            self.footprint.spans.append((result.died, call.end, 0 if result.overwritten else result.nbytes))
         self.level = self.peak = 0  # within the current open
         saves = [save for save in call.saves if save.result is not None]
         events = [(save.opened, True, save.result) for save in saves] + [(s.released, False, s.result) for s in saves]

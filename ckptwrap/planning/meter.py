@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -137,7 +137,7 @@ class _StorageMeter(Meter):
         self._live[key] = weakref.ref(storage, freed)
         self._change(nbytes)
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], kernel: Callable[..., Any]) -> Any:
         facts = operators.facts_of(func)
         if facts.is_view:
             return func(*args, **kwargs)
@@ -148,7 +148,7 @@ class _StorageMeter(Meter):
                 self._scratch[key] = _prober.submit(_peak_of_operator, func, args, kwargs).result()
             self._change(self._scratch[key])
             self._change(-self._scratch[key])
-        result = func(*args, **kwargs)
+        result = kernel(*args, **kwargs)
         own = {id(tensor.untyped_storage()) for tensor in inputs}
         self.notice([tensor for tensor in memory.dense_tensors(result) if id(tensor.untyped_storage()) not in own])
         return result
@@ -163,7 +163,10 @@ class _Counting(_compat.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(cls, "__tensor_flatten__") for cls in types):
             return NotImplemented  # it comes back as operators on plain tensors
-        return self._meter.run(func, args, kwargs or {})
+        if not types and _compat.can_step_into(func, args):  # its temporaries, such as a dequantised weight
+            with self:
+                return self._meter.run(func, args, kwargs or {}, _compat.cpu_kernel_of(func))
+        return self._meter.run(func, args, kwargs or {}, func)
 
 
 _prober = concurrent.futures.ThreadPoolExecutor(1, "ckptwrap-scratch")

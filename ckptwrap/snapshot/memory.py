@@ -73,9 +73,8 @@ def whole_storage(tensor: Tensor) -> Tensor:
 
 def with_own_storage(tensor: Tensor) -> Tensor:
     """A detached tensor with the same layout, on a copy of the whole storage."""
-    with _compat.no_dispatch_modes():
-        copy = whole_storage(tensor.detach()).clone()
-        return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    copy = whole_storage(tensor.detach()).clone()
+    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _span(tensor: Tensor) -> int:

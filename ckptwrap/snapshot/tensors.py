@@ -104,13 +104,11 @@ class Bytes:
         return [*map(torch.UntypedStorage.nbytes, self._storages)]
 
     def read(self) -> tuple[list[Tensor], list[int]]:
-        with _compat.no_dispatch_modes():
-            return [torch.cat(views) for views, _ in self._groups], _compat.versions(self._versioned)
+        return [torch.cat(views) for views, _ in self._groups], _compat.versions(self._versioned)
 
     def write(self, copies: list[Tensor], versions: list[int]) -> None:
-        with _compat.no_dispatch_modes():
-            for (views, sizes), copy in zip(self._groups, copies):
-                torch.split_with_sizes_copy(copy, sizes, out=views)
+        for (views, sizes), copy in zip(self._groups, copies):
+            torch.split_with_sizes_copy(copy, sizes, out=views)
         _compat.set_versions(self._versioned, versions)
 
     def as_they_are(self) -> "Bytes":

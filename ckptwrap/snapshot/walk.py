@@ -106,6 +106,9 @@ class Walk:
         if type(tensor) is not Tensor and nn.parameter.is_lazy(tensor):
             self.lazy, self._owner.is_comparable = name, False
             return tensor
+        if place.in_sharded and memory.is_weight(tensor):
+            self.found.watch(tensor, name)
+            return tensor
         described = self.found.add(tensor, name, place.in_argument)
         if described is tensor and isinstance(tensor, nn.Parameter):
             self.states.append(WeightState(tensor))

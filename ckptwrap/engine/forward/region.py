@@ -279,7 +279,8 @@ class Region:
         if (found := _signatures(filled)) != self._signatures:
             pairs = itertools.zip_longest(self._signatures, found) if is_complete else zip(self._signatures, found)
             for index, (then, now) in enumerate(pairs):
-                if then != now or index >= min(len(found), len(self._signatures)):
+                is_missing = index >= min(len(found), len(self._signatures))
+                if is_missing or (then != now and not _compat.is_moved_by_fsdp(filled[index])):
                     raise messages.replay_differs(self.name, index, then, now)
 
     def _fill_handles(self, filled: list) -> None:
