@@ -60,7 +60,7 @@ class _Backups(_compat.DispatchMode):
 
     @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in memory.dense_tensors(operators.facts_of(func).written(args, kwargs or {})):
+        for tensor in filter(memory.is_dense, operators.facts_of(func).written(args, kwargs or {})):
             self._copy(tensor.untyped_storage())
         return func(*args, **(kwargs or {}))
 

@@ -61,7 +61,7 @@ def is_lent_out(tensor: Tensor) -> bool:
     return not tensor.untyped_storage().resizable()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _window_maker(nbytes: int) -> Callable[[int], Any]:
     return (ctypes.c_char * nbytes).from_address
 

@@ -36,7 +36,7 @@ class LiveTrace:
 
     def forward(self, call: Callable[[], Any]) -> Any:
         try:
-            with self._meter.running(), self.tracer.forward():
+            with self._meter.running(), self.tracer.forward(is_real=True):
                 result = call()
         except BaseException:
             self.close()

@@ -22,7 +22,8 @@ from ckptwrap.planning.trace import Call, HostCosts, Operator, Trace
 Menu = dict[str, list[frozenset[str]]]  # per block
 
 _CUTS_PER_KIND = 24
-_OPERATORS_IN_ALL_CUTS = 20_000  # bounds the time for models with many kinds of block, or huge ones
+_OPERATORS_IN_ALL_CUTS = 9_000  # bounds the time for models with many kinds of block, or huge ones
+_OPERATORS_FOR_ALL_POINTS = 600  # a larger block gets fewer points in between, as each takes longer to tabulate
 _FINEST_SHARE = 0.02  # of a block's bytes; closer points are not worth a cut
 _WIDEST_SHARE = 0.08  # wider gaps get points in between, for models with too few blocks to mix neighbours
 
@@ -103,13 +104,16 @@ def _hull(call: Call, cost: Callable[[Operator], float], cuts: int) -> list[_Poi
 
 
 def _between(call: Call, low: _Point, high: _Point, scale: int, cost: Callable[[Operator], float]) -> list[_Point]:
-    points, last, kept = [], low, low.kept
+    points, last, kept = [], low, set(low.kept)
+    step = _WIDEST_SHARE * scale / 2 * max(1, len(call.operators) / _OPERATORS_FOR_ALL_POINTS)
+    added, due = 0, step
     for index in sorted(high.kept - low.kept):
-        kept |= {index}
-        point = _point(call, kept, cost)
-        step = _WIDEST_SHARE * scale / 2
-        if point.cost < last.cost and last.nbytes + step <= point.nbytes <= high.nbytes - step:
-            points.append(last := point)
+        kept.add(index)
+        if (added := added + _price(call, index)) >= due:  # or its bytes cannot have grown by a step
+            point = _point(call, frozenset(kept), cost)
+            if point.cost < last.cost and last.nbytes + step <= point.nbytes <= high.nbytes - step:
+                points.append(last := point)
+            due = added + max(last.nbytes + step - point.nbytes, step / 4)
     return points
 
 

@@ -33,6 +33,17 @@ class Meter:
         self.now += 1
         return self.now
 
+    def skip(self) -> int:
+        """A cheaper `mark`: what has happened since the last real one counts for the new interval."""
+        self._close_empty(1)
+        self.now += 1
+        return self.now
+
+    def _close_empty(self, count: int) -> None:
+        levels = (self.levels[-1:] or [0]) * count
+        self.levels += levels
+        self.peaks += levels
+
     def notice(self, tensors: Iterable[Any]) -> None:
         """Count tensors that were made while the meter was not running."""
 
@@ -91,17 +102,33 @@ class _AllocatorMeter(Meter):
 class _LogMeter(Meter):
     """Every event of the CPU allocator, read afterwards."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._skipped = [0]  # before each mark, and after the last
+
     @contextmanager
     def running(self) -> Iterator[None]:
         _compat.start_allocation_log()
         try:
             yield
         finally:
+            skipped = iter(self._skipped)
+            self._close_empty(next(skipped))
             for event in _compat.finish_allocation_log():
-                self._close() if event is None else self._change(event)
+                if event is None:
+                    self._close()
+                    self._close_empty(next(skipped))
+                else:
+                    self._change(event)
+
+    def skip(self) -> int:
+        self._skipped[-1] += 1
+        self.now += 1
+        return self.now
 
     def mark(self) -> int:
         _compat.mark_allocation_log()
+        self._skipped.append(0)
         self.now += 1
         return self.now
 

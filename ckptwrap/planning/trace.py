@@ -37,6 +37,7 @@ class Operator:
     moved_bytes: int
     seconds: float = 0.0
     scratch_bytes: int = 0
+    like: "Operator | None" = None  # while tracing, an identical one that those two are measured on
 
 
 @dataclass(slots=True)

@@ -14,11 +14,15 @@ from ckptwrap import _compat, contexts
 from ckptwrap.engine import operators
 from ckptwrap.engine.calls.submodules import takes_fast_path
 from ckptwrap.planning import clock, host
+from ckptwrap.planning.call_log import CallLog
 from ckptwrap.planning.call_tracing import CallTracer
 from ckptwrap.planning.meter import Meter
-from ckptwrap.planning.trace import NEVER, Call, Operator, Outside, Trace
+from ckptwrap.planning.observing import Precedent
+from ckptwrap.planning.trace import NEVER, Call, Operator, Outside, Result, Trace
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Checkpointing, stands_aside
+
+_OPERATORS_PER_SKIPPED_MARK = 200
 
 
 class Tracer:
@@ -27,7 +31,7 @@ class Tracer:
         self.calls: list[Call] = []
         self.is_open, self.is_replaying = True, False
         self.ddp: nn.Module | None = None  # one that the step turned out to run under
-        self.current: CallTracer | None = None  # while a block's own forward runs
+        self.current: CallLog | None = None  # while a block's own forward runs
         self._host = host.costs_on(device)
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._has_children = {path: any(True for _ in module.children()) for path, module in model.named_modules()}
@@ -36,21 +40,52 @@ class Tracer:
         self._by_storage: dict[weakref.ref, Outside] = {}
         self._watches: list[weakref.ref] = []
         self._timings: dict[Hashable, list[tuple[Operator | None, Callable[[], float]]]] = collections.defaultdict(list)
-        self._flops: dict[Hashable, int] = {}
+        self.precedents: dict[Hashable, Precedent] = {}
+        self.results_of: dict[int, list[Result]] = {}
+        self._skipped, self._is_opening = 0, False
+        self._last_event: str | None = None
         self._inputs: list[_Input] = []
         self._outputs: list[weakref.ref] = []  # storages, of the latest call
         self._outside_flops = self._backward_start = 0
 
-    def mark(self) -> int:
-        return self.meter.mark() if self.is_open else NEVER
+    def mark(self, operators: int = 0, *, is_empty: bool = False) -> int:
+        """Begin an interval. In a call of that many operators each is a small part, and the meter skips some marks."""
+        if not self.is_open:
+            return NEVER
+        self._last_event = None
+        if not is_empty and self._skipped < operators // _OPERATORS_PER_SKIPPED_MARK:
+            self._skipped, is_empty = self._skipped + 1, True
+        elif not is_empty:
+            self._skipped = 0
+        return self.meter.skip() if is_empty else self.meter.mark()
+
+    def mark_opening(self, operators: int) -> int:
+        """Nothing is allocated between one node's openings."""
+        now = self.mark(operators, is_empty=self._is_opening and operators > 0)
+        self._is_opening = True
+        return now
+
+    def mark_release(self, operators: int) -> int:
+        """One node's releases share an interval."""
+        if self._last_event != "release":
+            self.mark(operators)
+        self._last_event, self._is_opening = "release", False
+        return self.meter.now if self.is_open else NEVER
+
+    def next_interval(self) -> int:
+        return self.meter.now + 1 if self.is_open else NEVER
 
     def note_death(self, storage: torch.UntypedStorage, record: Any) -> None:
         reference = weakref.ref(self)
 
         def died(_: weakref.ref) -> None:
             if record.died == NEVER and (tracer := reference()) is not None:
-                # A replay stays one interval, and an input dies in that of the release that frees it.
-                record.died = tracer.meter.now if tracer.is_replaying or type(record) is _Input else tracer.mark()
+                if tracer.current is not None:  # it was alive at this interval's peak, during the last operator
+                    record.died = tracer.next_interval()
+                elif tracer.is_replaying or type(record) is _Input:  # in the interval of the release that frees it
+                    record.died = tracer.meter.now
+                else:
+                    record.died = tracer.mark()
 
         self._watches.append(weakref.ref(storage, died))
 
@@ -68,7 +103,7 @@ class Tracer:
         inputs = self._note_inputs(call, args, kwargs)
         block = CallTracer(self, call, module, set(inputs))
         result = block.run(behaviour.how if behaviour.is_replayed else None, forward, args, kwargs)
-        for key in block.saved_inputs:
+        for key in block.log.saved_inputs:
             inputs[key].is_saved = True
         outputs = result if type(result) in (tuple, list) else [result]
         self._outputs = [
@@ -90,8 +125,9 @@ class Tracer:
         return inputs
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
-        with _Operators(self), nullcontext() if self._has_fast_path else operators.watching():
+    def forward(self, *, is_real: bool = False) -> Iterator[None]:
+        """`is_real` for a step of training, whose bits count."""
+        with _Operators(self), operators.watching() if is_real and not self._has_fast_path else nullcontext():
             yield
         self._backward_start = self.mark()
 
@@ -125,6 +161,7 @@ class Tracer:
     def finish(self) -> Trace:
         self.is_open = False
         self._watches.clear()
+        self.precedents.clear()
         self.meter.finish()
         peaks, levels = self.meter.peaks, self.meter.levels
         if self.device.type != "cpu":
@@ -137,9 +174,13 @@ class Tracer:
                 if operator is not None:
                     operator.seconds = typical
         for call in self.calls:
-            for operator in filter(lambda operator: operator.repeatable, call.operators):
-                made = sum(call.results[index].nbytes for index in operator.results if not operator.overwrites)
-                operator.scratch_bytes = max(0, peaks[operator.time] - levels[operator.time - 1] - made)
+            for operator in call.operators:
+                if (like := operator.like) is not None:
+                    operator.seconds, operator.scratch_bytes, operator.like = like.seconds, like.scratch_bytes, None
+                    seconds += operator.seconds
+                elif operator.repeatable:
+                    made = sum(call.results[index].nbytes for index in operator.results if not operator.overwrites)
+                    operator.scratch_bytes = max(0, peaks[operator.time] - levels[operator.time - 1] - made)
             if call.replayed_at < len(peaks):
                 call.replay_bytes = peaks[call.replayed_at] - levels[call.replayed_at - 1]
         for item in self._inputs:
@@ -188,6 +229,8 @@ class _Operators(_compat.DispatchMode):
 
     @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (log := self._tracer.current) is not None and log.is_repeating:
+            return func(*args, **(kwargs or {}))
         if types and any(hasattr(cls, "__tensor_flatten__") for cls in types):
             return NotImplemented  # it comes back as operators on plain tensors
         tracer, facts = self._tracer, operators.facts_of(func)

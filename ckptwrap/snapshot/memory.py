@@ -1,6 +1,7 @@
 """A tensor's bytes, apart from autograd: views, copies, checksums and versions."""
 
 import weakref
+import zlib
 from collections.abc import Callable
 
 import torch
@@ -95,6 +96,8 @@ def checksum(tensor: Tensor) -> int | None:
     """Reveals writes that leave the version alone: through `.data`, or by a kernel from outside torch."""
     if not is_dense(tensor) or not tensor.untyped_storage().nbytes():
         return None
+    if tensor.is_cpu and tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous():  # one operator would cost more
+        return zlib.crc32(_compat.window_on(tensor)) if tensor.numel() else 0
     start = tensor.storage_offset() * tensor.element_size()
     return checksum_of(tensor.untyped_storage(), int(start), int(start) + _span(tensor) * tensor.element_size())
 

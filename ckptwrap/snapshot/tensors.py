@@ -227,7 +227,8 @@ class TensorState:
 
     def has_displaced_weights(self, saved: Tensor) -> bool:
         """In a first call: whether forward has, for now, put other values in a weight through `.data`."""
-        base = _compat.base(saved)
+        if not memory.is_weight(base := _compat.base(saved)):
+            return bool(self._moved())
         own = (index for index in self._checksums if self.shared[index] is base)
         return bool(self._moved()) or any(self._checksums[index] != memory.checksum(base) for index in own)
 

@@ -104,7 +104,7 @@ class Template:
 
     def finish(self, sources: int, first_saved: int) -> None:
         """Work out what the recorder needs on every call."""
-        self._first_saved = first_saved
+        self.first_saved = first_saved
         self.blank_slots = [None] * (len(self.nbytes) - sources)
         self.has_plain_saves = all(type(how) is tuple for how in self.saves)
         self.names: list[tuple[str, str, int, int]] = []  # per operator: name, kind, first slot, a bit per result
@@ -133,7 +133,7 @@ class Template:
         whole = [(slot, *places[slot]) for slot in sorted(held & needed - hidden)]
         bits_only = [(slot, *places[noise]) for slot, noise in masks.items() if slot in needed]
         steps = [(operator, running[operator]) for operator in self.operators if operator in running]
-        holds_saved = any(position >= self._first_saved for _, position, _ in whole + bits_only)
+        holds_saved = any(position >= self.first_saved for _, position, _ in whole + bits_only)
         settings = max((step.settings for step, _ in steps), key=lambda own: len(own.values), default=None)
         is_fixed = settings is None or settings.settings is OF_ELEMENTWISE
         return Selection(whole, bits_only, steps, hidden, holds_saved, None if is_fixed else settings)
