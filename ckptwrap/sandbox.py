@@ -1,11 +1,11 @@
 """Trial steps that leave no trace on weights, gradients, buffers, attributes or generators."""
 
+import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -46,17 +46,19 @@ class _Backups(_compat.DispatchMode):
     large weight before the first operator that writes it.
     """
 
+    sees_only_writes = True
+
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self._guarded = {weakref.ref(tensor.untyped_storage()) for tensor in tensors}
-        self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, np.ndarray]] = {}
+        self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, bytes]] = {}
         for tensor in tensors:
             if memory.size_of(tensor) <= memory.SMALL_BYTES or not memory.is_weight(tensor):
                 self._copy(tensor.untyped_storage())
 
     def _copy(self, storage: torch.UntypedStorage) -> None:
         if (key := weakref.ref(storage)) in self._guarded and key not in self._copies:
-            self._copies[key] = storage, _on_host(storage, storage.nbytes())
+            self._copies[key] = storage, _on_host(storage)
 
     @_compat.untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,17 +70,16 @@ class _Backups(_compat.DispatchMode):
         """Every trial runs the same step, so what the first has left alone needs no copy any more."""
         is_first, self._guarded = bool(self._guarded), set()
         for key, (storage, copy) in list(self._copies.items()):
-            if not np.array_equal(copy, _on_host(storage, len(copy))):
-                memory.bytes_of(storage)[: len(copy)].copy_(torch.from_numpy(copy))
+            if not _on_host(storage).startswith(copy):
+                memory.bytes_of(storage)[: len(copy)].copy_(torch.frombuffer(bytearray(copy), dtype=torch.uint8))
             elif is_first and len(copy) > memory.SMALL_BYTES:
                 del self._copies[key]
 
 
-def _on_host(storage: torch.UntypedStorage, nbytes: int) -> np.ndarray:
+def _on_host(storage: torch.UntypedStorage) -> bytes:
     with _compat.no_dispatch_modes(), _compat.no_function_modes():
-        copy = np.empty(min(nbytes, storage.nbytes()), dtype=np.uint8)
-        torch.from_numpy(copy).copy_(memory.bytes_of(storage)[: len(copy)])
-    return copy
+        on_host = storage.cpu()
+        return (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr()).raw
 
 
 class Sandbox:

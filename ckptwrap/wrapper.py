@@ -42,8 +42,6 @@ class Checkpointing:
             return forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return _hand_to_compiler(lambda *inner: forward(module, *inner, **kwargs), args, self.path)
-        if _compat.compiler_callback() is None:
-            return self._run(module, forward, args, kwargs, None)
         return self.run(module, forward, args, kwargs)
 
     @_compat.never_compiled
@@ -55,9 +53,6 @@ class Checkpointing:
         kwargs: dict[str, Any],
         report_bytes: Callable[[int], None] | None = None,
     ) -> Any:
-        return self._run(module, forward, args, kwargs, report_bytes)
-
-    def _run(self, module: nn.Module, forward: Callable, args: tuple, kwargs: dict, report_bytes: Any) -> Any:
         if stands_aside():
             if self.keep and contexts.state.recording:
                 regions.warn_of_unused_keep(self.name_for(module), module, "the `keep` of an enclosing module decides")

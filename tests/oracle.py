@@ -20,6 +20,7 @@ from ckptwrap.engine.calls.values import Recomputation
 from ckptwrap.snapshot.call import Snapshot
 
 WIDTH = 6
+STEPS = 3
 every_keep = pytest.mark.parametrize("keep", [None, (), KINDS], ids=["replay", "keep_nothing", "keep_kinds"])
 
 
@@ -77,15 +78,24 @@ def seed(number):
         set_seed(number)
 
 
-def history(model, run, steps):
+def descend(model):
+    """One step of gradient descent, so that what starts at zero does not stay there. Gradients go on accumulating."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.grad is not None:
+                weight.sub_(weight.grad.to_dense().nan_to_num().clamp(-1, 1), alpha=0.05)
+
+
+def history(model, run):
     seed(7)
     seen = {}
-    for step in range(steps):
+    for step in range(STEPS):
         seen[step, "result"] = frozen(run(model))
         seen.update({(step, name): frozen((p, p.grad)) for name, p in model.named_parameters()})
         seen.update({(step, name): frozen(buffer) for name, buffer in model.named_buffers()})
         on_gpu = torch.rand(1, device="cuda").item() if torch.cuda.is_initialized() else None
         seen[step, "draws"] = torch.rand(1).item(), on_gpu, random.random(), np.random.rand()
+        descend(model)
     return seen
 
 
@@ -102,10 +112,10 @@ def counted(owner, name):
         yield calls
 
 
-def agree(model, run=train, *, at=("",), keep=None, device="cpu", steps=3, replays=True, wrap=None, **options):
-    """`run(model)` has the same effects wrapped and unwrapped. Later steps rely on what the first has learnt."""
+def agree(model, run=train, *, at=("",), keep=None, device="cpu", replays=True, wrap=None, **options):
+    """`run(model)` has the same effects wrapped and unwrapped, over three optimizer steps."""
     plain = copy.deepcopy(model.to(device))
-    expected = history(plain, run, steps)
+    expected = history(plain, run)
     for path in at:
         (wrap or checkpoint_wrapper)(model.get_submodule(path), keep=keep, **options)
     with (
@@ -113,7 +123,7 @@ def agree(model, run=train, *, at=("",), keep=None, device="cpu", steps=3, repla
         counted(RecordedRegion, "open_first") as opened,
         counted(Recomputation, "_run_all") as ran,
     ):
-        found = history(model, run, steps)
+        found = history(model, run)
     assert [what for what in expected if found[what] != expected[what]] == []
     assert not replays or replayed or (opened if keep else ran), "nothing was replayed"
 

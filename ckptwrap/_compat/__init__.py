@@ -25,14 +25,7 @@ from ckptwrap._compat.autograd import (
     set_grad_enabled,
     without_post_accumulate_hooks,
 )
-from ckptwrap._compat.compiler import (
-    compiler_callback,
-    copy_calling_convention,
-    fake_tensor_mode,
-    is_exporting,
-    never_compiled,
-    untraced,
-)
+from ckptwrap._compat.compiler import copy_calling_convention, fake_tensor_mode, is_exporting, never_compiled, untraced
 from ckptwrap._compat.dispatch import (
     DispatchMode,
     below_autograd,
@@ -45,6 +38,7 @@ from ckptwrap._compat.dispatch import (
     is_any_autocast_enabled,
     is_called_by_a_collective,
     is_torch_function,
+    modes_see_only_writes,
     no_autocast,
     no_dispatch_modes,
     no_function_modes,

@@ -1,6 +1,7 @@
 """torch.compile, torch.export and torch.fx."""
 
 import copy
+import functools
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,8 +17,19 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-# Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
-never_compiled: Any = torch._disable_dynamo
+def never_compiled(function: Any) -> Any:
+    """Like `torch.compiler.disable`, but it imports the compiler only if that is at work."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or compiler_callback() is not None:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return untraced(call)
+
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None unless `torch.compile` is watching frames
 

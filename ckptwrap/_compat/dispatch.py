@@ -134,3 +134,9 @@ def can_step_into(func: Any, args: Any) -> bool:
 
 def cpu_kernel_of(func: Any) -> Callable[..., Any]:
     return functools.partial(func.redispatch, _C.DispatchKeySet(_C.DispatchKey.CPU))
+
+
+def modes_see_only_writes() -> bool:
+    """Whether every dispatch mode that is on says so, and can be spared a call that writes nothing."""
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return all(getattr(mode, "sees_only_writes", False) for mode in modes)

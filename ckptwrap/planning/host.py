@@ -14,7 +14,7 @@ from ckptwrap.wrapper import checkpoint_wrapper
 _WIDTH = 8  # so narrow that kernels take no time
 _OPERATORS_PER_LAYER = 4
 _FEW, _MANY = 1, 8  # layers
-_ROUNDS = 9
+_ROUNDS = 7
 _LEAST_SECONDS = 1e-7
 
 
@@ -62,7 +62,12 @@ def _measure(device: torch.device) -> HostCosts:
 
 @functools.cache
 def costs_on(device: torch.device) -> HostCosts:
-    """It takes about 50 ms, draws no random numbers, and is hidden from the caller's modes."""
-    with _compat.without_modes(), torch.autocast(device.type, enabled=False), torch.enable_grad():
-        with contexts.enable_checkpointing(), torch.inference_mode(False):
-            return _measure(device)
+    """It takes a fraction of a second, draws no random numbers, and is hidden from the caller's modes."""
+    with (
+        _compat.without_modes(),
+        torch.autocast(device.type, enabled=False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        contexts.enable_checkpointing(),
+    ):
+        return _measure(device)

@@ -22,8 +22,9 @@ from ckptwrap.planning.trace import Call, HostCosts, Operator, Trace
 Menu = dict[str, list[frozenset[str]]]  # per block
 
 _CUTS_PER_KIND = 24
-_OPERATORS_IN_ALL_CUTS = 9_000  # bounds the time for models with many kinds of block, or huge ones
+_OPERATORS_IN_ALL_CUTS = 12_000  # bounds the time for models with many kinds of block, or huge ones
 _OPERATORS_FOR_ALL_POINTS = 600  # a larger block gets fewer points in between, as each takes longer to tabulate
+_OPERATORS_IN_ONE_CUT = 2_000
 _FINEST_SHARE = 0.02  # of a block's bytes; closer points are not worth a cut
 _WIDEST_SHARE = 0.08  # wider gaps get points in between, for models with too few blocks to mix neighbours
 
@@ -45,7 +46,8 @@ def menu_for(trace: Trace, costs: Sequence[Callable[[HostCosts, Operator], float
     menu: Menu = {}
     for members in kinds.values():
         call = members[0]
-        sets = [point.kept for objective in objectives for point in _hull(call, objective, cuts)]
+        own_cuts = cuts if len(call.operators) <= _OPERATORS_IN_ONE_CUT else 0
+        sets = [point.kept for objective in objectives for point in _hull(call, objective, own_cuts)]
         sets.append(
             frozenset(i for op in call.operators if op.kind != "other" for i in op.results if _can_keep(call, i))
         )

@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ckptwrap import _compat
 from ckptwrap.engine.calls import keep, templates
 from ckptwrap.engine.calls.decomposition import Decomposer
 from ckptwrap.engine.calls.recorder import Recorder
@@ -79,10 +81,12 @@ class ObservingRecorder(Recorder):
         self._signature: Hashable = None
         self._precedent: Precedent | None = None  # of the call that is running, if that is not watched
         self._decomposer: Any = None
+        self._unwatched = ExitStack()
 
     def _record(self, *args: Any) -> Any:
         try:
-            return super()._record(*args)
+            with self._unwatched:
+                return super()._record(*args)
         finally:
             if self._precedent is not None:  # it was not recorded after all
                 self._log.repeat(self._precedent.operators, self._precedent.saves_after, None, [], [])
@@ -95,10 +99,13 @@ class ObservingRecorder(Recorder):
             return None
         self._precedent = precedent
         self._log.begin_repeat()
+        if not precedent.template.writes and _compat.modes_see_only_writes():
+            self._unwatched.enter_context(_compat.no_dispatch_modes())
         return precedent.template
 
     def decomposer(self, *args: Any) -> Decomposer:  # type: ignore[override]
         self._log.is_in_known_call, self._log.is_repeating, self._precedent = True, False, None
+        self._unwatched.close()
         self._decomposer = _ObservingDecomposer(self._log, *args)
         return self._decomposer
 

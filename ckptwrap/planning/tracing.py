@@ -223,6 +223,8 @@ class Traced:
 
 
 class _Operators(_compat.DispatchMode):
+    sees_only_writes = True  # as far as a call that is being repeated goes
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer

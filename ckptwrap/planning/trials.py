@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -43,6 +43,18 @@ def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.
 
 def _weight_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """It would free other steps' tensors during one, at no fixed moment, and go over a trace's records many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Trials:
@@ -105,9 +117,7 @@ class Trials:
                 with torch.enable_grad():
                     stack.enter_context(gradients_discarded([get_gradient_edge(weight).node for weight in weights]))
             stack.enter_context(self._sandbox.trial())
-            if gc.isenabled():  # it would free other steps' tensors during this one, at no fixed moment
-                gc.disable()
-                stack.callback(gc.enable)
+            stack.enter_context(collector_paused())
             stack.enter_context(meter.running())
             try:
                 with around_forward:
@@ -120,6 +130,7 @@ class Trials:
             with gradients_discarded(leaves):
                 _backward(loss)
             del loss, leaves
+        gc.collect(0)  # what this step has left in cycles
         self.on_step()
 
 

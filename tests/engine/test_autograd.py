@@ -126,4 +126,4 @@ def test_transforms_give_the_usual_numbers(keep, device):
             tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
         return tangent, torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x)
 
-    agree(block(), run, keep=keep, device=device, replays=False, steps=1)
+    agree(block(), run, keep=keep, device=device, replays=False)

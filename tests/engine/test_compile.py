@@ -25,7 +25,7 @@ def test_a_full_graph_is_exact_and_still_recomputed(device):
         flops.append(counter.get_total_flops())
         return y, x.grad
 
-    agree(nn.Sequential(block()), run, at=["0"], device=device, steps=1, replays=False)
+    agree(nn.Sequential(block()), run, at=["0"], device=device, replays=False)
     assert flops[1] == flops[0] + 2 * 5 * WIDTH * WIDTH
 
 
@@ -68,5 +68,5 @@ def test_a_scripted_module_inside_a_region():
         return block(torch.jit.script(block(nn.BatchNorm1d(WIDTH), nn.Dropout())))
 
     with torch.jit.optimized_execution(False), counted(Snapshot, "rewind") as replays:
-        assert history(checkpoint_wrapper(build()), train, 3) == history(build(), train, 3)
+        assert history(checkpoint_wrapper(build()), train) == history(build(), train)
     assert len(replays) == 3

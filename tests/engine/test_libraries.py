@@ -31,7 +31,7 @@ def test_a_decoder_with_a_cache_and_collected_outputs(static, keep, device):
         (out.loss + out.hidden_states[1].sum() + out.attentions[0].square().sum()).backward()
         return out.hidden_states, out.attentions, [layer.keys for layer in cache.layers]
 
-    agree(llama(), run, wrap=apply_checkpointing, keep=keep, device=device, steps=2)
+    agree(llama(), run, wrap=apply_checkpointing, keep=keep, device=device)
 
 
 def test_an_encoder_decoder_with_its_cache(keep, device):
@@ -44,7 +44,7 @@ def test_an_encoder_decoder_with_its_cache(keep, device):
         vocab_size=16, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, decoder_start_token_id=0
     )
     model = transformers.T5ForConditionalGeneration(config)
-    agree(model, run, wrap=apply_checkpointing, keep=keep, device=device, steps=2)
+    agree(model, run, wrap=apply_checkpointing, keep=keep, device=device)
 
 
 def test_adapters_switched_before_backward(keep, device):
@@ -64,7 +64,7 @@ def test_adapters_switched_before_backward(keep, device):
 
     model = peft.get_peft_model(llama(), config())
     model.add_adapter("other", config())
-    agree(model.train(), run, wrap=apply_checkpointing, keep=keep, device=device, steps=2)
+    agree(model.train(), run, wrap=apply_checkpointing, keep=keep, device=device)
 
 
 def test_accelerates_forward_hooks(keep, device):
@@ -79,4 +79,4 @@ def test_accelerates_forward_hooks(keep, device):
     def run(model):
         model(ids := tokens(device), labels=ids).loss.backward()
 
-    agree(llama(), run, wrap=wrap, keep=keep, device=device, steps=2)
+    agree(llama(), run, wrap=wrap, keep=keep, device=device)

@@ -23,7 +23,7 @@ def test_results_are_exact(options, keep, device):
     model = blocks(3)
     model[1].insert(1, nn.Dropout())
     with counted(offload, "put") as puts:
-        agree(model, run, at="012", keep=keep, device=device, steps=2, **options)
+        agree(model, run, at="012", keep=keep, device=device, **options)
     assert puts
 
 

@@ -66,7 +66,7 @@ runs = st.builds(runner, st.booleans(), st.integers(1, 2))
 @settings(max_examples=50)
 @given(programs, keeps, runs)
 def test_random_modules(device, program, keep, run):
-    agree(build(program), run, keep=keep, device=device, steps=2)
+    agree(build(program), run, keep=keep, device=device)
 
 
 @settings(max_examples=25)
@@ -81,7 +81,7 @@ def test_random_nestings(device, tree, run, data):
             module, keep=data.draw(keeps) if isinstance(module, Custom) else data.draw(st.sampled_from([None, ()]))
         )
 
-    agree(model, run, at=at, keep=KINDS, wrap=wrap, device=device, steps=2)
+    agree(model, run, at=at, keep=KINDS, wrap=wrap, device=device)
 
 
 @settings(max_examples=15)
@@ -90,7 +90,7 @@ def test_random_chains(device, parts, length, run):
     def wrap(module, keep):
         wrapper.wrap(module, wrapper.Checkpointing(chain=length))
 
-    agree(build(tuple(parts)), run, at=[str(i) for i in range(len(parts))], wrap=wrap, device=device, steps=2)
+    agree(build(tuple(parts)), run, at=[str(i) for i in range(len(parts))], wrap=wrap, device=device)
 
 
 trees = st.recursive(
@@ -113,4 +113,4 @@ def test_random_argument_trees(device, positional, keyword, keep):
         backward(*(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)))
         return result, [tensor.grad for tensor in tensors]
 
-    agree(Custom(body), run, keep=keep, device=device, steps=2)
+    agree(Custom(body), run, keep=keep, device=device)

@@ -175,7 +175,11 @@ def test_an_int_count_is_replayed_at_its_old_value_and_keeps_the_increment():
         self.calls += 1
         return (self.first(x) / self.calls).sin()
 
-    agree(model := Custom(body, calls=0), twice, steps=1)
+    def run(model):
+        model.calls = 0
+        twice(model)
+
+    agree(model := Custom(body, calls=0), run)
     assert model.calls == 4
     twice(model)
     assert model.calls == 8

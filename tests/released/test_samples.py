@@ -18,7 +18,7 @@ FIGURES = json.loads((SAMPLES / "figures.json").read_text())
 
 
 def trained(model, step):
-    return history(model, lambda _: step().backward(), 3)
+    return history(model, lambda _: step().backward())
 
 
 @pytest.mark.parametrize("row", FIGURES, ids=lambda row: row.get("file") or f"{row['model']}-{'+'.join(row['keep'])}")

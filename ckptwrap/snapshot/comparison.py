@@ -1,0 +1,148 @@
+"""Copies of what modules and objects hold, which are compared with the originals in bulk."""
+
+import copy
+import itertools
+import operator
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ckptwrap import _compat, patching
+from ckptwrap.snapshot import loans
+from ckptwrap.snapshot.objects import FORWARD_COUNTER
+from ckptwrap.snapshot.settings import call
+from ckptwrap.snapshot.walk import Owner
+
+_OURS = {patching.BEHAVIOUR, patching.CACHE, FORWARD_COUNTER}
+_HOOK_TABLES = set(_compat.HOOK_TABLES)
+_placement = operator.attrgetter("shape", "requires_grad")
+
+
+class _Same:
+    """Equal to one object only, in place of a tensor or array, whose own `==` computes."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.value
+
+
+def _comparable(container: Any) -> Any:
+    known = copy.copy(container)
+    if not isinstance(container, (set, bytearray)):
+        for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+            if isinstance(value, (Tensor, np.ndarray)):
+                known[key] = _Same(value)
+    return known
+
+
+def _restore(container: Any, known: Any) -> None:
+    def original(value: Any) -> Any:
+        return value.value if type(value) is _Same else value
+
+    if isinstance(container, dict):
+        items = [(key, original(value)) for key, value in known.items()]
+        for key in [key for key in container if key not in known]:
+            del container[key]
+        container.update(items)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(map(original, known))
+
+
+def _nothing(_: dict) -> None:
+    return None
+
+
+def _is_hooked(attributes: dict) -> bool:
+    return any(map(attributes.get, _compat.HOOK_TABLES))
+
+
+def _places(buffers: list[Tensor]) -> list:
+    return [*zip(map(Tensor.data_ptr, buffers), map(_placement, buffers))]
+
+
+class OwnerCopy:
+    """What one owner holds now. The copy of the wrapped module, the root, does not refer to it or to its `__dict__`."""
+
+    def __init__(self, owner: Owner, is_root: bool) -> None:
+        own = vars(owner.instance)
+        self.key, self.dict_id, self.size = id(owner.instance), id(own), len(own)
+        self.instance, self.dict = (None, None) if is_root else (owner.instance, own)
+        self.behaviour = None if is_root else own.get(patching.BEHAVIOUR)
+        self._attributes = _comparable({name: value for name, value in own.items() if name not in _OURS})
+        # Most of a module's attributes are empty tables for hooks, and only a new hook can fill one.
+        self.unused_hooks = [own[name] for name in own.keys() & _HOOK_TABLES if not own[name]]
+        self.is_hooked = _is_hooked(own)
+        internals = _compat.MODULE_INTERNALS
+        names = [name for name, v in self._attributes.items() if name not in internals or (isinstance(v, dict) and v)]
+        self.getter = operator.itemgetter(*names) if names else _nothing
+        self.values = self.getter(self._attributes)
+        unused = set(map(id, self.unused_hooks))
+        self.empty = [container for container in owner.containers if not container and id(container) not in unused]
+        self.filled = [container for container in owner.containers if container]
+        self.copies = [*map(_comparable, self.filled)]
+        self.buffers, self.places = owner.buffers, _places(owner.buffers)
+
+    def restore(self, root: nn.Module, *, modules_only: bool) -> None:
+        own = vars(instance := root if self.instance is None else self.instance)
+        if isinstance(instance, nn.Module):
+            tables = set(map(id, (*_compat.module_tables(own), *_compat.hook_tables(own))))
+        elif modules_only:
+            return
+        _restore(own, {**self._attributes, **{name: own[name] for name in own.keys() & _OURS}})
+        emptied = ((container, ()) for container in (*self.empty, *self.unused_hooks))
+        for container, known in (*zip(self.filled, self.copies), *emptied):
+            if not modules_only or id(container) in tables:
+                _restore(container, known) if known else container.clear()
+
+
+class Comparison:
+    """Some owners' copies, joined so that a few calls into C compare them all."""
+
+    def __init__(self, copies: list[OwnerCopy]) -> None:
+        def joined(name: str) -> list:
+            return [item for own in copies for item in getattr(own, name)]
+
+        copies = sorted(copies, key=lambda own: own.instance is None)  # the root's comes last
+        others = [own for own in copies if own.instance is not None]
+        self._root_dict_id = copies[-1].dict_id if len(others) < len(copies) else None
+        self._instances, self._dicts = [own.instance for own in others], [own.dict for own in others]
+        self._behaviours = [(own.dict, own.behaviour) for own in others if own.behaviour is not None]
+        self._getters, self._values = [own.getter for own in copies], [own.values for own in copies]
+        self._sizes, self._hooked = [own.size for own in copies], [own.is_hooked for own in copies]
+        self._unused_hooks, self._empty = joined("unused_hooks"), joined("empty")
+        self._filled, self._copies = joined("filled"), joined("copies")
+        self._buffers, self._places = joined("buffers"), joined("places")
+        # Equal dicts may differ in order.
+        ordered = [pair for pair in zip(self._filled, self._copies) if type(pair[0]) is dict and len(pair[1]) > 1]
+        self._ordered, self._keys = [live for live, _ in ordered], [key for _, known in ordered for key in known]
+        self._was_lent = loans.any_in_force()
+        self._hooks_registered: int | None = None
+
+    def is_current(self, root: nn.Module) -> bool:
+        dicts: list[Any] = self._dicts if self._root_dict_id is None else [*self._dicts, vars(root)]
+        if self._was_lent or loans.any_in_force():
+            is_own = all(map(operator.is_, map(vars, self._instances), dicts))
+            if not is_own or self._root_dict_id not in (None, id(vars(root))):
+                return False
+        if self._hooks_registered != (registered := _compat.hooks_registered()):
+            if any(self._unused_hooks) or [*map(_is_hooked, dicts)] != self._hooked:
+                return False
+            self._hooks_registered = registered
+        try:
+            return (
+                self._sizes == [*map(len, dicts)]
+                and self._values == [*map(call, self._getters, dicts)]
+                and not any(self._empty)
+                and self._copies == self._filled
+                and self._keys == [*itertools.chain(*self._ordered)]
+                and (not self._behaviours or all(own[patching.BEHAVIOUR] is how for own, how in self._behaviours))  # type: ignore[index]
+                and (not self._buffers or self._places == _places(self._buffers))
+            )
+        except Exception:  # an attribute is gone, or something with an `==` of its own has taken its place
+            return False
