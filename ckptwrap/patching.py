@@ -58,7 +58,10 @@ def attach(module: nn.Module, behaviour: Behaviour | None) -> None:
 
 
 class _Cache(dict):
-    """It may refer to submodules, which a table outside the module would keep alive. Copies and pickles leave it out."""
+    """What the engine has worked out about a module. Copies and pickles leave it out.
+
+    It may refer to submodules, which a table outside the module would keep alive.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)

@@ -76,6 +76,6 @@ def draws_differ(name: str, operator: object) -> ReplayError:
 def generator_shared(name: str) -> ReplayError:
     return ReplayError(
         f"the replay of checkpointed {name} drew other random numbers than its forward, since another thread drew from "
-        "torch's generator meanwhile. Give that thread a torch.Generator of its own, or run the step again: this module "
-        "keeps its random results from now on."
+        "torch's generator meanwhile. Give that thread a torch.Generator of its own, or run the step again: this "
+        "module keeps its random results from now on."
     )

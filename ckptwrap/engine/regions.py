@@ -34,10 +34,9 @@ def run(
     if snapshot.obstacle is None and not snapshot.is_lazy:
         return region.run(function, args, kwargs)
     del region
-    if not snapshot.is_lazy:
-        if options.around_forward is None and not contexts.state.checkpointing:
-            if module is None or obstacle_to_recording(module) is None:
-                return _record(name, options, frozenset(), function, args, kwargs, module)
+    if snapshot.obstacle is not None and not snapshot.is_lazy:
+        if options.around_forward is None and obstacle_to_recording(module) is None:
+            return _record(name, options, frozenset(), function, args, kwargs, module)
         snapshot.history.warn_once(f"{name} keeps its activations, since it cannot be replayed", snapshot.obstacle)
     if options.on_release is not None:
         options.on_release()
@@ -48,10 +47,10 @@ def warn_of_unused_keep(name: str, module: nn.Module, cause: str) -> None:
     history_of(module).warn_once(f"`keep` has no effect on {name}", cause)
 
 
-def obstacle_to_recording(module: nn.Module) -> str | None:
+def obstacle_to_recording(module: nn.Module | None) -> str | None:
     if contexts.state.checkpointing:
         return "it runs inside another checkpointed call"
-    return Submodules.of(module).obstacle
+    return None if module is None else Submodules.of(module).obstacle
 
 
 def _record(

@@ -99,6 +99,7 @@ class CallTracer:
                 stack.callback(storages.close)
                 self._recorder = ObservingRecorder(name, log, storages, self._step.precedents)
                 stack.callback(self._recorder.close)
+                stack.callback(self._recorder.after_custom_function)
                 stack.enter_context(self._recorder)
             return forward(*args, **kwargs)
 

@@ -56,8 +56,9 @@ def _measure(device: torch.device) -> HostCosts:
         return max(fixed - above[0], _LEAST_SECONDS), max(slope - above[1], _LEAST_SECONDS)
 
     forward, backward = line(0, 0), line(0, 1)
-    added = [line(way, direction, above) for way in (1, 2) for direction, above in enumerate((forward, backward))]
-    return HostCosts(forward[1], backward[1], *(part for pair in added for part in pair), device.type != "cpu")
+    whole = *line(1, 0, forward), *line(1, 1, backward)
+    recorded = *line(2, 0, forward), *line(2, 1, backward)
+    return HostCosts(forward[1], backward[1], *whole, *recorded, device.type != "cpu")
 
 
 @functools.cache

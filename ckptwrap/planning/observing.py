@@ -23,7 +23,7 @@ _WATCHED_PER_SIGNATURE = 6
 class Precedent(NamedTuple):
     """The last watched call of one signature."""
 
-    count: int
+    watched_calls: int
     template: templates.Template
     operators: list[Operator]
     saves_after: list[int]  # how many of those ran before each save
@@ -95,7 +95,7 @@ class ObservingRecorder(Recorder):
 
     def _template_for(self, signature: tuple) -> templates.Template | None:  # type: ignore[override]
         self._signature, precedent = signature, self._precedents.get(signature)
-        if precedent is None or precedent.count < _WATCHED_PER_SIGNATURE:
+        if precedent is None or precedent.watched_calls < _WATCHED_PER_SIGNATURE:
             return None
         self._precedent = precedent
         self._log.begin_repeat()
@@ -134,6 +134,6 @@ class ObservingRecorder(Recorder):
         if template.is_reusable and is_paired and self._signature is not None:
             earlier = self._precedents.get(self._signature)
             saves_after = [count - decomposer.first_operator for count in log.hook_positions[decomposer.first_save :]]
-            count = 1 if earlier is None else earlier.count + 1
+            count = 1 if earlier is None else earlier.watched_calls + 1
             self._precedents[self._signature] = Precedent(count, template, operators, saves_after)
             log.results_of.update({id(own): [log.call.results[index] for index in own.results] for own in operators})

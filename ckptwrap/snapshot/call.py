@@ -133,7 +133,7 @@ class Snapshot:
     def settle(self) -> bool:
         """Call after forward. False if it has destroyed something that a replay would need."""
         history, states = self.history, self._changing
-        structure = self._structure and self._structure()
+        structure = None if self._structure is None else self._structure()
         # Later calls need no check here: the one before the replay sees the same changes.
         if structure is None or (self.is_first_call and not structure.is_current()):
             if structure is not None and (module := structure.module()) is not None:
@@ -180,7 +180,7 @@ class Snapshot:
         if present != self._settings:
             settings.OF_FORWARD.write(self._settings)
 
-        structure = self._structure and self._structure()
+        structure = None if self._structure is None else self._structure()
         self._is_checked = structure is None or not structure.is_current()
         if structure is not None and not self._is_checked:
             rewind.on_close(self._restore, structure)

@@ -72,7 +72,8 @@ class OwnerCopy:
     def __init__(self, owner: Owner, is_root: bool) -> None:
         own = vars(owner.instance)
         self.key, self.dict_id, self.size = id(owner.instance), id(own), len(own)
-        self.instance, self.dict = (None, None) if is_root else (owner.instance, own)
+        self.instance: Any = None if is_root else owner.instance
+        self.dict: Any = None if is_root else own
         self.behaviour = None if is_root else own.get(patching.BEHAVIOUR)
         self._attributes = _comparable({name: value for name, value in own.items() if name not in _OURS})
         # Most of a module's attributes are empty tables for hooks, and only a new hook can fill one.
@@ -141,7 +142,7 @@ class Comparison:
                 and not any(self._empty)
                 and self._copies == self._filled
                 and self._keys == [*itertools.chain(*self._ordered)]
-                and (not self._behaviours or all(own[patching.BEHAVIOUR] is how for own, how in self._behaviours))  # type: ignore[index]
+                and (not self._behaviours or all(own[patching.BEHAVIOUR] is how for own, how in self._behaviours))
                 and (not self._buffers or self._places == _places(self._buffers))
             )
         except Exception:  # an attribute is gone, or something with an `==` of its own has taken its place

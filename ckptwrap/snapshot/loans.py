@@ -49,7 +49,7 @@ def lend_to_this_thread(instance: Any, cls: type, attributes: dict, rewind: Rewi
         redirecting = _redirecting(cls)
     except TypeError:  # it allows no subclass
         return lend(instance, attributes, rewind)
-    loan = threading.get_ident(), object.__new__(cls)
+    loan: tuple[int, object] = threading.get_ident(), object.__new__(cls)
     object.__setattr__(loan[1], "__dict__", attributes)
     rewind.on_close(_end_redirection, instance, cls, loan)
     with _lock:

@@ -146,7 +146,7 @@ class Copy(Node):
 
 
 class Reference(Node):
-    """An object that keeps its identity, since hooks, closures and tables may refer to it. A blank one if it is gone."""
+    """An object that keeps its identity, since hooks, closures and tables may refer to it. Blank if it is gone."""
 
     __slots__ = ("cls", "instance")
 

@@ -240,9 +240,9 @@ class TensorState:
             self._copies += [self._on_trial[index] for index in changed & self._on_trial.keys()]
             unchanged = [index for index in range(len(self.shared)) if index not in changed]
             self._checksums = {new: self._checksums[i] for new, i in enumerate(unchanged) if i in self._checksums}
-            self.shared, self._labels, self._versions = (
-                [column[index] for index in unchanged] for column in (self.shared, self._labels, self._versions)
-            )
+            self.shared = [self.shared[index] for index in unchanged]
+            self._labels = [self._labels[index] for index in unchanged]
+            self._versions = [self._versions[index] for index in unchanged]
         if self._checksums:  # not of weights, whose storage FSDP frees and refills before backward
             self._checksums = {i: known for i, known in self._checksums.items() if self._labels[i].role == "buffer"}
         on_trial, self._on_trial = self._on_trial, {}

@@ -91,7 +91,8 @@ class Walk:
 
     def resume(self, instance: Any, place: Place) -> None:
         """Describe an owner that an earlier walk postponed."""
-        self.seen[id(instance)] = _describer(type(instance))(self, instance, "", place)
+        cls: type = type(instance)
+        self.seen[id(instance)] = _describer(cls)(self, instance, "", place)
 
     def _items(self, items: Any, place: Place) -> dict:
         return {key: value if type(value) in ATOMS else self.describe(value, key, place) for key, value in items}
@@ -142,7 +143,8 @@ class Walk:
         return function
 
     def _bound(self, value: Any, name: Any, place: Place) -> None:
-        if _describer(type(value)) in _BINDABLE:
+        cls: type = type(value)
+        if _describer(cls) in _BINDABLE:
             self.describe(value, name, place._replace(in_argument=False))
         else:
             self._find_sources([value], name, place)
@@ -275,7 +277,7 @@ class Walk:
             del state.attributes[name]
 
 
-_BINDABLE = {Walk._module, Walk._object, Walk._callable, Walk._generator}
+_BINDABLE: set[Callable] = {Walk._module, Walk._object, Walk._callable, Walk._generator}
 
 
 def closure_of(function: Any) -> Iterator[Any]:

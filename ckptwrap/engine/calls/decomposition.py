@@ -20,7 +20,10 @@ def outputs_of(result: Any) -> Any:
 
 
 class Decomposer(_compat.DispatchMode):
-    """`sources` are the call's tensors, if it has a signature. The tensors of the slots in `retain` are kept at hand."""
+    """Builds the template of the call that runs under it.
+
+    `sources` are the call's tensors, if it has a signature. The tensors of the slots in `retain` are kept at hand.
+    """
 
     def __init__(self, storages: Storages, sources: Sources | None, retain: Collection[int]) -> None:
         super().__init__()
@@ -171,7 +174,7 @@ class Decomposer(_compat.DispatchMode):
         first_saved = len(tensors) - len(saved)
         # An integer may have been read as a Python number, by no operator.
         template.is_reusable &= not (self._unread and template.operators)
-        outputs = [(position, tensors[position]) for position in range(len(self._arguments), first_saved)]
+        outputs: list[tuple[int | None, Any]] = [(i, tensors[i]) for i in range(len(self._arguments), first_saved)]
         for slot, tensor in self._written.values():
             outputs.append((slot, tensors[slot]) if slot < len(self._arguments) else (None, tensor))
         if not template.operators:  # it only made views, unless dispatch modes were switched off
@@ -181,10 +184,10 @@ class Decomposer(_compat.DispatchMode):
         listed = set()
         for position, output in outputs:
             for part in _compat.inner_tensors(output) if isinstance(output, Tensor) else ():
-                if (slot := self._made_slot(part)) is not None and slot not in listed:
-                    listed.add(slot)
-                    place = self._place(slot, part, position if part is output else None, tensors)
-                    template.outputs.append((place.position, slot, place.layout))
+                if (made := self._made_slot(part)) is not None and made not in listed:
+                    listed.add(made)
+                    place = self._place(made, part, position if part is output else None, tensors)
+                    template.outputs.append((place.position, made, place.layout))
         for position, (tensor, version) in enumerate(saved, first_saved):
             is_stale = _compat.version(tensor) != version
             template.saves.append(None if is_stale else self._saved(tensor, position, tensors))

@@ -62,7 +62,7 @@ class Recorder(TorchFunctionMode):
         if not _forward_grad_enabled():
             return self._in_custom_function(about, func, args, kwargs or {})
         if self._seen_in_function:
-            self._after_custom_function()
+            self.after_custom_function()
         if effect is _VIEW or (about.is_view is not None and about.is_view(args, kwargs)):
             return func(*args, **kwargs) if kwargs else func(*args)
         if effect is _OPERATORS and not (kwargs and kwargs.get("out") is not None):
@@ -102,7 +102,7 @@ class Recorder(TorchFunctionMode):
             selection = template.selection(kept := self._kept(template) | template.drawn)
         elif self._policy.names_modules:
             selection = template.selection(kept := self._kept(template))
-        elif (selection := template.by_policy.get(self._policy)) is None:
+        elif (selection := template.by_policy.get(self._policy)) is None:  # type: ignore[assignment]
             selection = template.by_policy[self._policy] = template.selection(self._kept(template))
         if selection.hidden or (selection.settings and not selection.settings.is_in_force()):
             if not selection.hidden:
@@ -198,7 +198,7 @@ class Recorder(TorchFunctionMode):
         if policy.names_modules:
             path, turns = self._paths.get(id(_compat.calling_module(self._frame)), ""), self._turns
             for name, kind, first, bits in template.names:
-                turn = turns[place] = turns.get(place := (path, name), -1) + 1
+                turn = turns[path, name] = turns.get((path, name), -1) + 1
                 kept |= (policy.kept_results((path, name, turn), kind) & bits) << first
         else:
             for kind in policy.entries:
@@ -238,7 +238,7 @@ class Recorder(TorchFunctionMode):
             for saved, how in zip(saves, template.saves):
                 self._bind_parts(saved, how, slots)
             return
-        for saved, (slot, layout) in zip(saves, template.saves):  # type: ignore[misc]
+        for saved, (slot, layout) in zip(saves, template.saves):
             if (value := slots[slot]) is None:
                 continue
             if value.is_activation:
@@ -310,8 +310,11 @@ class Recorder(TorchFunctionMode):
                         self._seen_in_function.append(tensor)
         return result
 
-    def _after_custom_function(self) -> None:
+    def after_custom_function(self) -> None:
+        """Hold the storages that it has returned views of. Call it when forward ends, too."""
         seen, self._seen_in_function = self._seen_in_function, []
         with _compat.no_function_modes():
-            for tensor in filter(_compat.comes_from_custom_function, seen):
-                self.storages.drop_operator(tensor)
+            for tensor in seen:
+                # Without a gradient, nothing tells whether the Function has returned it.
+                if not tensor.requires_grad or _compat.comes_from_custom_function(tensor):
+                    self.storages.drop_operator(tensor)

@@ -75,6 +75,7 @@ class RecordedRegion:
             _compat.push_saved_tensor_hooks(recorder.save, _open)
             with recorder:
                 result = function(*args, **kwargs)
+            recorder.after_custom_function()
             with _compat.no_function_modes():
                 self._finish(storages)
             has_saved = recorder.has_saved
@@ -148,7 +149,7 @@ class RecordedRegion:
 
     def _start_borrowing(self) -> None:
         if _borrower.region is not None and (earlier := _borrower.region()) not in (None, self):
-            earlier._give_back()  # type: ignore[union-attr]
+            earlier._give_back()
         _borrower.region = weakref.ref(self)
         _compat.after_backward(functools.partial(_give_back, _borrower.region))
 
@@ -170,7 +171,7 @@ def _give_back(reference: "weakref.ref[RecordedRegion]") -> None:
 
 def _offload(held: list[Value], tier: str) -> None:
     # A view, so that it has the tensor's version, by which the store tells whether it has these bytes already.
-    whole = [(v, v.stored.bits if v.tensor is None else memory.whole_storage(v.tensor)) for v in held]  # type: ignore[arg-type]
+    whole = [(v, v.stored.bits if v.tensor is None else memory.whole_storage(v.tensor)) for v in held]
     moving = [
         (value, tensor) for value, tensor in whole if offload.would_move(tensor, tier) and not value.has_changed()
     ]

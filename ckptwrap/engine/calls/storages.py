@@ -74,7 +74,9 @@ class Storages:
 
     def read(self, args: tuple, kwargs: Any, signature: list) -> tuple[list[Tensor], list[Value | None]]:
         """Add a call's arguments to its signature, and return its tensors and their values."""
-        items, tensors, values = [*args], [], []  # type: ignore[var-annotated]
+        items = [*args]
+        tensors: list[Tensor] = []
+        values: list[Value | None] = []
         if kwargs:
             signature.append((*kwargs,))
             items += kwargs.values()
@@ -176,7 +178,8 @@ class Storages:
         """After something that the recorder cannot follow may have changed `tensor`."""
         for key in memory.storages_of(tensor):
             if (cell := self.cells.get(key)) is not None and cell[0].operator is not None:
-                self._forget(tensor if memory.is_dense(tensor) else cell[2].on(key()), key, _compat.version(tensor))
+                storage: Any = key()
+                self._forget(tensor if memory.is_dense(tensor) else cell[2].on(storage), key, _compat.version(tensor))
 
     def _forget(self, tensor: Tensor, key: Key, version: int | None) -> Value | None:
         if (cell := self.cells.pop(key, None)) is None:

@@ -26,11 +26,13 @@ class Submodules:
     @classmethod
     def of(cls, module: nn.Module) -> "Submodules":
         cache = patching.cache_of(module)
-        known = cache.get(cls)
-        is_current = known is not None and known._own is _compat.children_of(module)
-        if not (is_current and known._tables == known._known and known._modes == known._modes_now(module)):
+        if (known := cache.get(cls)) is None or not known._is_current(module):
             known = cache[cls] = cls(module)
         return known
+
+    def _is_current(self, module: nn.Module) -> bool:
+        is_own = self._own is _compat.children_of(module)
+        return is_own and self._tables == self._known and self._modes == self._modes_now(module)
 
     def _modes_now(self, module: nn.Module) -> list[Any]:
         return [module.training, *(takes_fast_path(part, module) for part in self._attention)]

@@ -95,7 +95,7 @@ class Template:
         self.places: dict[int, Place] = {}  # of the slots that the call returns, writes for its caller, or saves
         self.retained: dict[int, Place] = {}  # of others, in the one run that this template was learnt from
         self.outputs: list[tuple[int, int, Layout]] = []  # position, slot, layout
-        self.saves: list[tuple[int, Layout] | Parts | None] = []
+        self.saves: list[Any] = []  # each a slot and a layout, `Parts`, or None for one to hold as it is
         self.writes: list[tuple[int, bool]] = []  # sources, and whether each is a statistic that no result depends on
         self.draws_on: torch.device | None = None
         self.is_reusable = True  # for another call with the same signature

@@ -38,7 +38,7 @@ class Value:
     )
     siblings: "dict[int, weakref.ref[Value]]"  # by slot, if its operator has several results
     state: Any  # of the generator, if its operator draws
-    stored: Callable[[], Tensor]  # from its tier or its bits, if it has neither a tensor nor an operator
+    stored: Any  # a ticket's `get` or a `masks.Packed`, if it has neither a tensor nor an operator
 
     def __init__(self, operator: Operator | None = None, reads: "list[Value]" = _NOTHING, order: int = 0) -> None:
         self.operator, self.reads, self.order = operator, reads, order  # that is its operator's place in forward

@@ -23,9 +23,9 @@ class SaveAudit:
         with _compat.no_function_modes():
             if self._snapshot.has_displaced_weights(tensor):  # an early stop would skip the line that puts them back
                 self._snapshot.history.writes_after_saving = True
-            if memory.is_dense(tensor) and not memory.is_weight(tensor):
-                if self._rewound.isdisjoint(memory.storages_of(tensor)):
-                    self._saved.append((weakref.ref(handle), tensor.data_ptr(), memory.checksum(tensor)))
+            is_activation = memory.is_dense(tensor) and not memory.is_weight(tensor)
+            if is_activation and self._rewound.isdisjoint(memory.storages_of(tensor)):
+                self._saved.append((weakref.ref(handle), tensor.data_ptr(), memory.checksum(tensor)))
 
     def finish(self) -> None:
         for reference, address, checksum in self._saved:

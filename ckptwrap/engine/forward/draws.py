@@ -21,7 +21,7 @@ def precautions(name: str, snapshot: Snapshot) -> tuple["Draws | None", "Generat
     history, device = snapshot.history, next(iter(snapshot.devices), _CPU)
     if threads.share_generator(device):
         return Draws(name, history, device), None
-    if device != _CPU or history.draws is False and not snapshot.is_first_call or not threads.others():  # noqa: RUF021
+    if device != _CPU or (history.draws is False and not snapshot.is_first_call) or not threads.others():
         return None, None
     if history.shares_generator or history.draws is None or snapshot.is_first_call:
         return Draws(name, history, device), None
@@ -90,7 +90,7 @@ class Draws(_compat.DispatchMode):
         if recorded is not func:
             raise messages.draws_differ(self._name, func)
         if kept is None:
-            return func(*args, **kwargs)
+            return facts.operator(*args, **kwargs)
         for tensor, copy in zip(written, kept[1]):
             tensor.copy_(copy)
         return written[0] if kept[0] is _IN_PLACE else _cloned(kept[0])
