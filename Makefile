@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ lint: .venv/.dev
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks $(BENCHMARK_FLAGS)
+
+# It installs nothing, since a GPU machine may have no network: it uses .venv if there is one, or else $(PYTHON).
+gpu:
+	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(GPU_FLAGS)
 
 # torch goes first and pinned: an open range can fetch gigabytes of another build.
 .venv/.torch:

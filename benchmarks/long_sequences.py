@@ -54,7 +54,7 @@ def longest_for_fit(depth: int | None, lengths: tuple[int, int] = (1024, 2048)) 
     for length in lengths:
         model, step, _ = workloads.smollm2(depth, length)
         traces.append(Analysis(Trials(model, step, None).trace(("lm_head",))[0]))
-    menu = menu_for(traces[1].trace.calls, [costs.FLOPS.of_operator, costs.bytes_moved])
+    menu = menu_for(traces[1].trace, [costs.FLOPS.of_operator, costs.bytes_moved])
     short, long = (table_for(analysis.trace, menu, analysis.baseline) for analysis in traces)
 
     def floor_at(length: int) -> int:
