@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ckptwrap import checkpoint_wrapper
 from ckptwrap.snapshot.call import Snapshot
-from tests.oracle import WIDTH, Custom, agree, backward, batch, block, counted, history, seed, train
+from tests.oracle import STEPS, WIDTH, Custom, agree, backward, batch, block, counted, history, seed, train
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def test_a_full_graph_is_exact_and_still_recomputed(device):
         return y, x.grad
 
     agree(nn.Sequential(block()), run, at=["0"], device=device, replays=False)
-    assert flops[1] == flops[0] + 2 * 5 * WIDTH * WIDTH
+    assert flops[STEPS:] == [plain + 2 * 5 * WIDTH * WIDTH for plain in flops[:STEPS]]
 
 
 @pytest.mark.parametrize("strict", [False, True])
