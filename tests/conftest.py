@@ -1,4 +1,5 @@
 import gc
+import os
 import random
 
 import numpy as np
@@ -6,6 +7,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+pytest.register_assert_rewrite("tests.libraries.checks", "tests.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 

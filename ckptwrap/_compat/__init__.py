@@ -82,6 +82,7 @@ from ckptwrap._compat.parallel import (
     is_moved_by_fsdp,
     is_replica,
     is_sharding,
+    mesh_groups,
 )
 from ckptwrap._compat.parallel_trials import (
     bucket_views,

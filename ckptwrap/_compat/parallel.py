@@ -65,12 +65,14 @@ def active_ddp() -> nn.Module | None:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
+def mesh_groups(model: nn.Module) -> list[Any]:
+    """The process group of each dimension of the widest mesh that a weight lies on, as under FSDP2."""
+    meshes = [weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")]
+    return max(meshes, key=lambda mesh: mesh.size()).get_all_groups() if meshes else []
+
+
 def data_parallel_group(module: nn.Module) -> Any:
-    """The widest process group that this module's wrapper spans, or None if it is no data-parallel wrapper."""
-    if is_fsdp2(type(module)):
-        meshes = [weight.device_mesh for weight in module.parameters() if hasattr(weight, "device_mesh")]
-        mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
-        return None if mesh is None else mesh.get_group(mesh.ndim - 1)
+    """The process group that this module spans, if it is DDP's or an FSDP's wrapper."""
     if isinstance(module, nn.parallel.DistributedDataParallel) or is_fsdp_wrapper(type(module)):
         return module.process_group
     return None

@@ -24,7 +24,7 @@ from ckptwrap.planning.ranks import worst_case
 from ckptwrap.planning.table import UNWRAPPED, WHOLE, Solution, Table, Tier
 from ckptwrap.planning.tabulation import table_for
 from ckptwrap.planning.trace import HostCosts, Operator
-from ckptwrap.planning.trials import Trials, collector_paused
+from ckptwrap.planning.trials import Trials, without_full_collections
 from ckptwrap.planning.units import format_bytes
 from ckptwrap.sandbox import Step
 
@@ -80,7 +80,7 @@ def fit(
             bar.update()
 
         trials.on_step = advance
-        with collector_paused():
+        with without_full_collections():
             plan = _Fitting(trials, objective, tier).plan(budget_bytes, limit.share, exact)
     plan.apply(model)
     return plan

@@ -64,9 +64,11 @@ def _kind(call: Call) -> tuple:
 
 
 def _can_keep(call: Call, index: int) -> bool:
-    """One that is overwritten later would have to be copied, and the result of that write does as well."""
+    """One that cannot be repeated is held anyway. One that is overwritten later would have to be copied, and the
+    result of that write does as well."""
     result = call.results[index]
-    return result.is_keepable and (not result.overwritten or bool(result.packed_bytes))
+    is_a_choice = result.is_keepable and call.operators[result.operator].repeatable
+    return is_a_choice and (not result.overwritten or bool(result.packed_bytes))
 
 
 def _price(call: Call, index: int) -> int:
@@ -134,4 +136,5 @@ def _cheapest(call: Call, cost: Callable[[Operator], float], price: float) -> fr
             limit = {"capacity": round(price * _price(call, index) / unit)} if _can_keep(call, index) else {}
             graph.add_edge(2 * index, 2 * maker + 1, **limit)
     _, (chosen, _) = networkx.minimum_cut(graph, source, sink, flow_func=boykov_kolmogorov)
-    return frozenset(i for i in needed if 2 * i in chosen and 2 * call.results[i].operator + 1 not in chosen)
+    cut = (i for i in needed if 2 * i in chosen and 2 * call.results[i].operator + 1 not in chosen)
+    return frozenset(index for index in cut if _can_keep(call, index))

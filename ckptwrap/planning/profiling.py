@@ -133,13 +133,14 @@ def _block(call: Call) -> BlockProfile:
     saved = footprint.releases(call)
     listed = tuple(
         OperatorProfile(
-            operator.name,
+            operator.name or "(a kernel outside torch)",
             sum(call.results[index].nbytes for index in operator.results),
             sum(call.results[index].nbytes for index in operator.results if index in saved),
             operator.seconds,
             operator.flops,
         )
         for operator in call.operators
+        if operator.name or call.results[operator.results[0]].nbytes
     )
     return BlockProfile(
         call.block,

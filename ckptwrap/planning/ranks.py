@@ -1,4 +1,4 @@
-"""The ranks of a data-parallel job plan as one. Each decides from the same gathered figures, so none waits in vain."""
+"""The ranks that share a model plan as one. Each decides from the same gathered figures, so none waits in vain."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,27 +16,37 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Without DDP or FSDP it is this process alone, even in a distributed job: pipeline stages plan separately."""
+    """Without DDP, FSDP or weights on a mesh it is this process alone: pipeline stages plan separately."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device
-        groups = [group for module in model.modules() if (group := _compat.data_parallel_group(module)) is not None]
-        self.group = max(groups, key=dist.get_world_size, default=None)
+        wrappers = [group for module in model.modules() if (group := _compat.data_parallel_group(module)) is not None]
+        self.wrapper_group = max(wrappers, key=dist.get_world_size, default=None)
+        self._mesh_groups = _compat.mesh_groups(model)[::-1]
+
+    @property
+    def _groups(self) -> list[Any]:
+        return self._mesh_groups + ([] if self.wrapper_group is None else [self.wrapper_group])
 
     @property
     def index(self) -> int:
-        return 0 if self.group is None else dist.get_rank(self.group)
+        """This rank's place in what `gather` returns."""
+        index = 0
+        for group in self._groups[::-1]:
+            index = index * dist.get_world_size(group) + dist.get_rank(group)
+        return index
 
     @property
     def is_first(self) -> bool:
         return self.index == 0
 
     def gather(self, value: T) -> list[T]:
-        if self.group is None:
-            return [value]
-        values: list[Any] = [None] * dist.get_world_size(self.group)
-        with torch.accelerator.device_index(self._device.index):  # NCCL goes by the current device
-            dist.all_gather_object(values, value, group=self.group)
+        values = [value]
+        for group in self._groups:
+            parts: list[Any] = [None] * dist.get_world_size(group)
+            with torch.accelerator.device_index(self._device.index):  # NCCL goes by the current device
+                dist.all_gather_object(parts, values, group=group)
+            values = [item for part in parts for item in part]
         return values
 
     def in_step(self, work: Callable[[], T]) -> T:

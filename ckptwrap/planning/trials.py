@@ -23,6 +23,8 @@ from ckptwrap.planning.tracing import Traced, Tracer
 from ckptwrap.sandbox import Sandbox, Step, gradients_discarded, is_distributed, leaves_of, loss_of
 from ckptwrap.wrapper import Checkpointing
 
+_NEVER = 2**31 - 1
+
 
 def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.Module]:
     """Without repeated blocks, a list's layers can still be chained, and any other model is one block."""
@@ -46,15 +48,17 @@ def _weight_count(module: nn.Module) -> int:
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """It would free other steps' tensors during one, at no fixed moment, and go over a trace's records many times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def without_full_collections() -> Iterator[None]:
+    """One would free other steps' tensors at no fixed moment, and go over a trace's records many times.
+
+    Young objects are still collected, as in training: some kernels' launchers leave their tensors in cycles.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 class Trials:
@@ -91,7 +95,7 @@ class Trials:
                 self.copy_inputs = True
             else:
                 if tracer.ddp is not None:
-                    self.ranks.group = self.ranks.group or tracer.ddp.process_group
+                    self.ranks.wrapper_group = self.ranks.wrapper_group or tracer.ddp.process_group
                     self._rebuilds_buckets = bool(tracer.ddp.static_graph)
                 return tracer.finish(), report
             finally:
@@ -117,7 +121,8 @@ class Trials:
                 with torch.enable_grad():
                     stack.enter_context(gradients_discarded([get_gradient_edge(weight).node for weight in weights]))
             stack.enter_context(self._sandbox.trial())
-            stack.enter_context(collector_paused())
+            stack.enter_context(without_full_collections())
+            gc.collect(1)  # so that later collections come at the same moments on every run
             stack.enter_context(meter.running())
             try:
                 with around_forward:
@@ -130,7 +135,7 @@ class Trials:
             with gradients_discarded(leaves):
                 _backward(loss)
             del loss, leaves
-        gc.collect(0)  # what this step has left in cycles
+        gc.collect(1)  # what this step has left in cycles
         self.on_step()
 
 

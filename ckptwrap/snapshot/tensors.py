@@ -21,6 +21,7 @@ from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Node, Rewind
 
+_WEIGHTS_PER_LAYER = 2  # a walk finds them just before that layer's other tensors
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -167,13 +168,18 @@ class Found:
         return weight
 
     def _buffer(self, buffer: Tensor, name: str) -> StandIn:
-        if memory.size_of(buffer) <= memory.SMALL_BYTES or (key := (name, buffer.dim())) in self._history.written:
+        is_small = memory.size_of(buffer) <= memory.SMALL_BYTES and not self._lies_on_a_weight(buffer)
+        if (key := (name, buffer.dim())) in self._history.written or is_small:
             return self._copy(buffer)
         node = StandIn(buffer)
         self.large.append(len(self.shared))
         self.shared.append(node.tensor)
         self.labels.append(Shared("buffer", name, key))
         return node
+
+    def _lies_on_a_weight(self, tensor: Tensor) -> bool:
+        """As the `.data` that an 8-bit layer keeps of its own."""
+        return bool(self.dense_weights) and memory.shares_storage(tensor, self.dense_weights[-_WEIGHTS_PER_LAYER:])
 
     def _copy(self, tensor: Tensor) -> StandIn:
         if not memory.is_dense(tensor):

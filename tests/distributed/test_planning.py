@@ -1,6 +1,8 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import ckptwrap
@@ -10,7 +12,17 @@ from tests.planning.models import Net, fit, peak, step_for
 
 
 def parallel(kind):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
     model = jobs.new(Net, depth=4)
+    if kind == "tensor":
+        styles = {"blocks.*.mlp.0": ColwiseParallel(), "blocks.*.mlp.3": RowwiseParallel()}
+        return parallelize_module(model, jobs.mesh(), styles)
+    if kind == "replicated shards":
+        mesh = init_device_mesh(device().type, (2, 1), mesh_dim_names=("replicas", "shards"))
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=mesh)
+        return model
     if kind == "ddp":
         return nn.parallel.DistributedDataParallel(model)
     return jobs.sharded(kind, jobs.unwrapped, net=model, **({"bucket_cap_mb": 0} if kind == "fairscale" else {}))
@@ -39,9 +51,24 @@ def fit_on_other_batches(kind):
     return plan.blocks
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "fsdp1", "fairscale"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "replicated shards", "fsdp1", "fairscale"])
 def test_ranks_agree_on_a_plan_that_fits_each(pair, kind):
     first, second = pair.run(fit_on_other_batches, kind)
+    assert first == second
+
+
+def fit_with_split_weights():
+    model, plain = parallel("tensor"), parallel("tensor")
+    budget = int((0.6, 0.9)[rank()] * ckptwrap.profile(model, step_for(model)).unwrapped_peak_bytes)
+    plan = fit(model, step_for(model), budget, minimize="flops")
+    assert_close(trained(model, [128] * 3), trained(plain, [128] * 3), rtol=0, atol=0)
+    assert peak(model, step_for(model)) <= budget
+    assert any(block.keep for block in plan.blocks)
+    return plan.blocks
+
+
+def test_tensor_parallel_ranks_agree_on_a_plan_that_keeps_results(pair):
+    first, second = pair.run(fit_with_split_weights)
     assert first == second
 
 

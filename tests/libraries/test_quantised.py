@@ -1,0 +1,58 @@
+"""Frozen weights from bitsandbytes and torchao, with LoRA on them."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from tests.libraries import checks
+from tests.oracle import every_keep
+
+LENGTH = 128
+
+
+def by_bitsandbytes(model, bits):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    for path, layer in list(model.model.layers.named_modules()):
+        if type(layer) is nn.Linear:
+            sizes = layer.in_features, layer.out_features
+            if bits == 4:
+                packed = bitsandbytes.nn.Linear4bit(*sizes, False, torch.float32, quant_type="nf4")
+            else:
+                packed = bitsandbytes.nn.Linear8bitLt(*sizes, False, has_fp16_weights=False)
+            packed.load_state_dict(layer.state_dict())
+            model.model.layers.set_submodule(path, packed.to(model.device))
+    setattr(model, f"is_loaded_in_{bits}bit", True)  # peft goes by it
+
+
+def by_torchao(model):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model.model.layers, quantization.Int8WeightOnlyConfig())
+
+
+QUANTISERS = {
+    "nf4": lambda model: by_bitsandbytes(model, 4),
+    "int8": lambda model: by_bitsandbytes(model, 8),
+    "torchao": by_torchao,
+}
+
+
+@pytest.fixture(params=QUANTISERS)
+def build(request, device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", None)  # or bitsandbytes tries to download one
+
+    def build():
+        QUANTISERS[request.param](model := checks.llama(device))
+        return checks.with_adapters(model)
+
+    return build
+
+
+@every_keep
+def test_keep(build, keep):
+    checks.check_keep(build, keep, LENGTH)
+
+
+def test_fit(build):
+    checks.check_fit(build, LENGTH)
