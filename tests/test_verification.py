@@ -66,3 +66,13 @@ def test_a_step_that_does_not_repeat_itself_is_named_as_the_cause():
     x, turns = batch(model), itertools.count(1)
     result = verify(model, lambda: model(x).sum() * next(turns))
     assert not result and "two steps without it differ too" in str(result)
+
+
+def test_an_int_that_counts_replays_is_named():
+    def body(self, x):
+        self.calls += 1
+        return self.first(x).sin()
+
+    model = checkpoint_wrapper(Custom(body, calls=0))
+    assert "the int 'calls' ends at 2, not 1" in str(verify(model, lambda: model(torch.ones(WIDTH)).sum()))
+    assert model.calls == 0

@@ -114,6 +114,31 @@ def test_tensor_parallelism(pair, how, style):
     pair.run(tensor_parallel, how, style)
 
 
+class Summing(Split):
+    def forward(self, x):
+        hidden = self.up(x)
+        total = hidden.detach().sin()
+        own = hidden * (total + 1)
+        torch.distributed.all_reduce(total)
+        torch.distributed.broadcast(first := hidden.detach().cos(), 0)
+        return x + self.down(F.gelu(own) * (total * 2) * (first + 1))
+
+
+def collectives(how):
+    def build(wrap):
+        net = new(Net, Summing)
+        for block in net.blocks:
+            wrap(block)
+        return net
+
+    compare(build, WRAPS[how])
+
+
+@every_wrap
+def test_collectives_that_write_a_blocks_tensors(pair, how):
+    pair.run(collectives, how)
+
+
 def verify_split():
     def before(*_):
         verdict = verify(model, lambda: jobs.loss_of(model, 50))

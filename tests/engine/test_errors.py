@@ -86,3 +86,30 @@ def test_a_second_backward_needs_a_retained_graph(keep):
     backward(y := model(batch(model)))
     with pytest.raises(RuntimeError, match="second time"):
         backward(y)
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, MemoryError, torch.OutOfMemoryError])
+def test_an_interrupt_or_a_lack_of_memory_in_the_replay_keeps_its_type(kind):
+    def body(self, x):
+        if is_recomputing():
+            raise kind
+        return self.first(x).sin()
+
+    model = checkpoint_wrapper(Custom(body))
+    with torch.autocast("cpu"):
+        y = model(batch(model))
+    with pytest.raises(kind):
+        backward(y)
+    assert not (is_recomputing() or is_checkpointing() or torch.is_autocast_enabled("cpu"))
+
+
+@every_keep
+def test_a_fused_optimizer_step_is_noticed_only_before_backward(keep):
+    model = checkpoint_wrapper(Custom(lambda self, x: (x + self.first.bias).sin()), keep=keep)
+    optimizer = torch.optim.SGD(model.parameters(), fused=True)
+    for _ in range(2):
+        train(model), optimizer.step()
+    y = model(batch(model))
+    optimizer.step()
+    with pytest.raises(CheckpointError, match=r"parameter.*in place"):
+        backward(y)

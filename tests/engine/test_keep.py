@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ckptwrap import checkpoint_wrapper
-from tests.oracle import WIDTH, Custom, agree, backward, batch, train
+from tests.oracle import WIDTH, Custom, agree, backward, batch, block, train
 
 PRODUCT = 2 * 5 * WIDTH * WIDTH
 
@@ -80,3 +80,19 @@ def test_a_name_that_matches_nothing_is_refused():
         checkpoint_wrapper(two_products(), keep="matmuls")
     with pytest.raises(TypeError, match="string"):
         checkpoint_wrapper(two_products(), keep=[torch.mm])
+
+
+@pytest.mark.parametrize(
+    ("cause", "middle", "keep"),
+    [
+        ("ran no operator that 'convolution' names", nn.Tanh, "convolution"),
+        ("'1' is a TorchScript module", lambda: torch.jit.script(nn.Tanh()), "matmul"),
+        ("the `keep` of an enclosing module", lambda: checkpoint_wrapper(block(), keep="matmul"), ()),
+        ("inside another checkpointed call", lambda: checkpoint_wrapper(block(), keep="matmul"), None),
+    ],
+)
+def test_a_keep_that_has_no_effect_is_warned_of_once(cause, middle, keep):
+    model = checkpoint_wrapper(block(middle()), keep=keep)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        train(model), train(model)
+    assert len([item for item in caught if "`keep`" in str(item.message)]) == 1

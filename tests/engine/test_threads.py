@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ckptwrap import checkpoint_wrapper
-from tests.oracle import WIDTH, Custom, agree, backward, batch, block, every_keep
+from ckptwrap import checkpoint_wrapper, is_recomputing
+from tests.oracle import WIDTH, Custom, agree, backward, batch, block, every_keep, train
 
 pytestmark = every_keep
 
@@ -53,3 +53,19 @@ def test_threads_that_draw_in_turn_replay_their_own_masks(keep, device):
 
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(check, [checkpoint_wrapper(Custom(body), keep=keep) for _ in range(2)]))
+
+
+def test_what_another_thread_writes_during_a_replay_stays(keep):
+    class Progress:
+        loaded = 0
+
+    def body(self, x):
+        if is_recomputing():
+            loader.submit(setattr, progress, "loaded", 7).result()
+        return self.first(x).sin()
+
+    progress = Progress()
+    with ThreadPoolExecutor(1) as loader:
+        loader.submit(int).result()
+        train(checkpoint_wrapper(Custom(body, progress=progress), keep=keep))
+    assert progress.loaded == (7 if keep is None else 0)  # with `keep`, no Python runs again

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 import pickle
@@ -8,6 +9,7 @@ from torch import nn
 
 import ckptwrap
 from ckptwrap import Plan, PlanError
+from ckptwrap.planning import wording
 from tests.planning.models import Block, Net, assert_exact, fit, peak, step_for, wrapped_names
 
 STORED = Path(__file__).with_name("plan_v1.json")
@@ -94,3 +96,28 @@ def test_tables_show_the_total_and_escape_names():
     for report in (plan, profile):
         assert "blocks.<script>" in str(report)
         assert "&lt;script&gt;" in report._repr_html_() and "<script>" not in report._repr_html_()
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_other(plan, tmp_path):
+    resource = pytest.importorskip("resource")
+    (path := tmp_path / "plan.json").write_text("earlier")
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError), contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, hard))
+        plan.save(path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"plan.json": "earlier"}
+
+
+@pytest.mark.parametrize("lost", [0, 3, 5])
+def test_a_file_that_has_lost_a_block_is_refused(plan, lost, tmp_path):
+    document = plan.to_dict()
+    document["blocks"] = [block for index, block in enumerate(document["blocks"]) if index != lost]
+    (tmp_path / "plan.json").write_text(json.dumps(document))
+    with pytest.raises(PlanError, match="block"):
+        Plan.load(tmp_path / "plan.json").apply(Net())
+
+
+def test_what_is_kept_is_said_in_the_models_terms():
+    names = ["attn:_scaled_dot_product_flash_attention#0.1", "mlp.up_proj.base_layer:mm#0", "norm:rsqrt#0", ":add#1"]
+    assert wording.of_kept(names) == "attention, `mlp.up_proj`, norm statistics and residual sums"
