@@ -27,6 +27,7 @@ from ckptwrap._compat.autograd import (
 )
 from ckptwrap._compat.compiler import copy_calling_convention, fake_tensor_mode, is_exporting, never_compiled, untraced
 from ckptwrap._compat.dispatch import (
+    CAN_STEP_INTO_FUNCTIONS,
     DispatchMode,
     below_autograd,
     can_step_into,
@@ -45,6 +46,7 @@ from ckptwrap._compat.dispatch import (
     overloads_of,
     schema,
     sharing_versions,
+    step_into,
     without_dispatch_modes,
     without_modes,
     without_subclass_functions,

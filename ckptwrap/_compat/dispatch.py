@@ -99,6 +99,14 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+CAN_STEP_INTO_FUNCTIONS = hasattr(torch.overrides, "redispatch_function")  # not in torch 2.11
+
+
+def step_into(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Run a function so that function modes miss it, but see the calls that it makes."""
+    return torch.overrides.redispatch_function(func, (), args, kwargs)
+
+
 def overloads_of(func: Any) -> list[Any]:
     """For one of `torch.ops`; empty for anything else."""
     if isinstance(func, torch._ops.OpOverloadPacket):

@@ -41,10 +41,7 @@ BINDINGS = {
     **_bindings(Tensor, "add_.Tensor mul_.Tensor relu_.default bernoulli_.float"),
     **_bindings(torch.nn.functional, "gelu.default"),
 }
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype, False, True)  # a copy in any case
+_CASTS = {torch.float32: Tensor.float, torch.bfloat16: Tensor.bfloat16, torch.float16: Tensor.half}
 
 
 class Facts:
@@ -94,11 +91,15 @@ class Facts:
             return args[position]
         return kwargs.get(name, self.defaults.get(name))
 
-    def binding_for(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
-        """The quickest way to call it: a common operator's Python binding takes half the time of `torch.ops`."""
-        if self.name == "_to_copy" and kwargs.keys() == {"dtype"} and self.is_builtin:
-            return _cast
-        return BINDINGS.get(str(self.operator), self.call)
+    def binding_for(self, args: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """The quickest way to call it, and the keywords that this needs.
+
+        A common operator's Python binding takes half the time of `torch.ops`.
+        """
+        is_cast = self.name == "_to_copy" and self.is_builtin and kwargs.keys() == {"dtype"}
+        if is_cast and kwargs["dtype"] in _CASTS and kwargs["dtype"] is not args[0].dtype:
+            return _CASTS[kwargs["dtype"]], {}
+        return BINDINGS.get(str(self.operator), self.call), kwargs
 
     def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that this call changes in place."""

@@ -135,7 +135,9 @@ def test_a_compiled_function_that_writes_its_argument(keep):
 @every_keep
 @pytest.mark.parametrize("measure", [torch.linalg.svdvals, lambda w: torch.linalg.norm(w, "nuc"), torch.linalg.cond])
 def test_singular_values_that_need_no_gradient(measure, keep):
-    agree(Custom(lambda self, x: (self.first(x) / measure(self.second.weight.detach() + x[0].detach())).sin()), keep=keep)
+    agree(
+        Custom(lambda self, x: (self.first(x) / measure(self.second.weight.detach() + x[0].detach())).sin()), keep=keep
+    )
 
 
 @every_keep

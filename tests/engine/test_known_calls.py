@@ -61,14 +61,23 @@ def test_each_quick_binding_runs_the_operator_that_it_stands_for():
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("keep", [(), ["matmul", "attention"]], ids=["nothing", "kinds"])
-def test_only_the_first_call_of_a_signature_is_taken_apart(keep, autocast):
+def test_a_signature_is_taken_apart_once(keep, autocast):
     layers = block(nn.LayerNorm(WIDTH), nn.Dropout()), nn.TransformerEncoderLayer(WIDTH, 2, 8)
     model = checkpoint_wrapper(nn.Sequential(*layers), keep=keep)
     step = torch.autocast("cpu", enabled=autocast)(train)
-    step(model)
+    step(model), step(model)
     with counted(Recorder, "_decompose") as calls:
         step(model)
-    assert not calls
+    assert len(calls) == (bool(keep) and autocast and not known.COMPOSITES)
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_kept_product_that_only_the_calls_inside_attention_return(weights, device):
+    def body(self, x):
+        with torch.autocast(device.type, torch.bfloat16):
+            return self.attention(x, x, x, need_weights=weights)[0].sin()
+
+    agree(Custom(body, attention=nn.MultiheadAttention(WIDTH, 2, 0.2)), keep="matmul", device=device)
 
 
 @every_keep

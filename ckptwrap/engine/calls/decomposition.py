@@ -64,7 +64,7 @@ class Decomposer(_compat.DispatchMode):
         template, operator, device = self.template, Operator(facts), operators.device_of(args, kwargs)
         written = [tensor for tensor in facts.written(args, kwargs) if memory.is_dense(tensor)]
         template.is_reusable &= not facts.depends_on_data(args)
-        operator.call = facts.binding_for(kwargs)
+        operator.call, keywords = facts.binding_for(args, kwargs)
         operator.is_repeatable = facts.repeats(args, kwargs, device) and _compat.forward_grad_enabled()
         described: dict[int, Any] = {}
         try:
@@ -72,7 +72,7 @@ class Decomposer(_compat.DispatchMode):
                 described[id(tensor)] = Blank(layout_of(tensor), tensor.untyped_storage().nbytes())
             if not facts.allocates:
                 operator.args = [self._describe(item, operator, described) for item in args]
-                operator.kwargs = {name: self._describe(item, operator, described) for name, item in kwargs.items()}
+                operator.kwargs = {name: self._describe(item, operator, described) for name, item in keywords.items()}
         except Undescribable:
             operator.is_repeatable = False
         if self._is_foreign and (facts.name == "clone" or not operator.reads):

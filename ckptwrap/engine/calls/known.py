@@ -129,6 +129,7 @@ _BY_NAME = (
     ({"untyped_storage"}, Known(Effect.STORAGE)),
 )
 UNKNOWN = Known(Effect.UNKNOWN)
+COMPOSITES = {F.multi_head_attention_forward} if _compat.CAN_STEP_INTO_FUNCTIONS else set()  # written in Python
 
 _MOST_REMEMBERED = 4096
 remembered: dict[Any, Known] = {}

@@ -29,7 +29,7 @@ from ckptwrap.snapshot import generators, memory, settings, threads
 _MOST_TEMPLATES = 4096
 _templates: dict[tuple, Template] = {}
 
-_call = settings.call
+_call, _AUTOCAST_READERS = settings.call, settings.AUTOCAST.readers
 _NONE, _VIEW, _OPERATORS = Effect.NONE, Effect.VIEW, Effect.OPERATORS
 _ref, _version, _remembered = weakref.ref, _compat.unchecked_version, known.remembered
 _is_compiling, _forward_grad_enabled = torch.compiler.is_dynamo_compiling, _compat.forward_grad_enabled
@@ -88,8 +88,10 @@ class Recorder(TorchFunctionMode):
     def _record(self, about: Known, func: Any, args: tuple, kwargs: Any) -> Any:
         """This runs for every call, on cold caches, where each Python call and line shows in the step's time."""
         signature = [func, self._settings, *map(_call, about.readers)]
-        if signature[2] or signature[3]:  # autocast, or another function mode
-            signature += settings.AUTOCAST.read(), _compat.default_devices()
+        if signature[2]:  # autocast
+            signature += map(_call, _AUTOCAST_READERS)
+        if signature[3]:  # another function mode
+            signature.append(_compat.default_devices())
         try:
             tensors, slots = self.storages.read(args, kwargs, signature)
             template = self._template_for(key := tuple(signature))
@@ -107,6 +109,9 @@ class Recorder(TorchFunctionMode):
         if selection.hidden or (selection.settings and not selection.settings.is_in_force()):
             if not selection.hidden:
                 _templates.pop(key, None)
+            elif kept is None and func in known.COMPOSITES:  # one of the calls inside it returns that result
+                with self:
+                    return _compat.step_into(func, args, kwargs or {})
             return self._decompose(
                 about, func, args, kwargs or {}, Sources(key, tensors, slots), kept, selection.hidden
             )

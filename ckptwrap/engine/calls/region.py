@@ -43,7 +43,12 @@ def _open(saved: Saved) -> Tensor:
         region.recomputation.bring_back(value)
     elif value.version is not None and _version(value.tensor) != value.version:
         raise messages.saved_tensor_changed(region.name)
-    return value.tensor if value.layout is saved.layout else saved.layout.beside(value.tensor)
+    if value.layout is saved.layout:
+        return value.tensor
+    view = saved.layout.beside(value.tensor)
+    if value.version is None:  # the next to ask often wants the same, as attention's three projections do
+        value.tensor, value.layout = view, saved.layout
+    return view
 
 
 class _Borrower(threading.local):
