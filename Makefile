@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test lint benchmark gpu
 
 demo: .venv/.demo
-	$(BIN)/python examples/demo.py
+	$(BIN)/python -m examples.demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)

@@ -50,7 +50,7 @@ def fit(
     """Wrap `model`, in place, for the fastest step whose peak is within `budget`, and return that plan.
 
     Weights, gradients, buffers and generators are left as they were. Earlier wrapping is replaced, unless this
-    raises. Under DDP or FSDP, call it on every rank.
+    raises. Under DDP, FSDP or tensor parallelism, call it on every rank.
 
     Args:
         step: Runs forward on the largest batch that you expect, and returns the loss.
