@@ -1,6 +1,7 @@
 """Trial steps that leave no trace on weights, gradients, buffers, attributes or generators."""
 
 import ctypes
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.snapshot import generators, memory
-from ckptwrap.snapshot.call import enclosed
+from ckptwrap.snapshot.call import carried
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState
@@ -29,6 +30,7 @@ class _Tensors(Found):
     def __init__(self) -> None:
         super().__init__(History())
         self.dense: list[Tensor] = []
+        self.names: dict[int, str] = {}  # of those, by id
 
     def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
         self.devices[tensor.device] = None
@@ -36,6 +38,7 @@ class _Tensors(Found):
         if not memory.is_dense(tensor):
             return super().add(tensor, name, False) if is_buffer else tensor
         self.dense.append(tensor)
+        self.names[id(tensor)] = name
         return StandIn(tensor) if is_buffer else tensor
 
 
@@ -43,18 +46,22 @@ class _Backups(_compat.DispatchMode):
     """Copies in host memory of the storages that a trial may write.
 
     Buffers and small weights are copied beforehand, since a kernel may write them by address. As a mode, this copies a
-    large weight before the first operator that writes it.
+    large weight before the first operator that writes it. A kernel's write to one shows only afterwards.
     """
 
     sees_only_writes = True
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], names: dict[int, str]) -> None:
         super().__init__()
         self._guarded = {weakref.ref(tensor.untyped_storage()) for tensor in tensors}
         self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, bytes]] = {}
+        self._checksums: dict[weakref.ref, tuple[str, int]] = {}
         for tensor in tensors:
             if memory.size_of(tensor) <= memory.SMALL_BYTES or not memory.is_weight(tensor):
                 self._copy(tensor.untyped_storage())
+            else:
+                storage = tensor.untyped_storage()
+                self._checksums[weakref.ref(storage)] = names[id(tensor)], memory.checksum_of(storage)
 
     def _copy(self, storage: torch.UntypedStorage) -> None:
         if (key := weakref.ref(storage)) in self._guarded and key not in self._copies:
@@ -69,11 +76,19 @@ class _Backups(_compat.DispatchMode):
     def put_back(self) -> None:
         """Every trial runs the same step, so what the first has left alone needs no copy any more."""
         is_first, self._guarded = bool(self._guarded), set()
+        checksums, self._checksums = self._checksums, {}
+        unseen = [(key(), *known) for key, known in checksums.items() if key not in self._copies]
         for key, (storage, copy) in list(self._copies.items()):
             if not _on_host(storage).startswith(copy):
                 memory.bytes_of(storage)[: len(copy)].copy_(torch.frombuffer(bytearray(copy), dtype=torch.uint8))
             elif is_first and len(copy) > memory.SMALL_BYTES:
                 del self._copies[key]
+        if lost := [name for own, name, known in unseen if own is not None and memory.checksum_of(own) != known]:
+            warnings.warn(
+                f"a trial step has changed the parameter '{lost[0]}' by its address, which cannot be undone. "
+                "Load the weights again afterwards, or make it a buffer.",
+                stacklevel=2,
+            )
 
 
 def _on_host(storage: torch.UntypedStorage) -> bytes:
@@ -99,7 +114,7 @@ class Sandbox:
         _compat.start_fsdp(self._model)
         walk = Walk(found := _Tensors())
         walk.pushes_back = True
-        for value in (self._model, *enclosed(self._step)):
+        for value in (self._model, *carried(self._step)):
             walk.describe(value, "the step")
         if walk.lazy is not None:
             raise ValueError(f"'{walk.lazy}' of a lazy module has no shape yet. Run one forward first.")
@@ -108,7 +123,7 @@ class Sandbox:
         is_sharded = any(isinstance(state, ModuleState) and state.sharded for state in walk.states)
         tensors = [tensor for tensor in found.dense if not (is_sharded and memory.is_weight(tensor))]
         if not self.has_run or self._backups is None:
-            self._backups = _Backups(tensors)
+            self._backups = _Backups(tensors, found.names)
         rewind = Rewind({}, is_replay=False)
         with closing(rewind):
             rewind.on_close(generators.write_states, self.sources, generators.read_states(self.sources))

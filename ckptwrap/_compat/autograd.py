@@ -43,10 +43,21 @@ def without_post_accumulate_hooks(leaf: Tensor) -> Iterator[None]:
         hooks.update(earlier)
 
 
+transforms_are_active = _C._are_functorch_transforms_active
+no_transforms = _C._DisableFuncTorch
+
+
+def below_transforms(tensor: Tensor) -> Tensor:
+    """The plain tensor that one of `torch.func`'s wraps."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def in_transform() -> bool:
     """Whether `torch.func`, forward-mode AD or a tracer is running, none of which can follow a replay."""
     return (
-        _C._are_functorch_transforms_active()
+        transforms_are_active()
         or torch.autograd.forward_ad._current_level >= 0
         or not _C._autograd._saved_tensors_hooks_is_enabled()
         or _C._is_tracing()

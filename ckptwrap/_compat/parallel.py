@@ -41,6 +41,11 @@ def is_moved_by_fsdp(weight: Tensor) -> bool:
     return "_fp32_shard" in vars(weight)
 
 
+def is_managed_by_fsdp(weight: Tensor) -> bool:
+    """Whether its attributes hold the shards and bookkeeping of torch's first FSDP or of fairscale's."""
+    return not vars(weight).keys().isdisjoint(("_fp32_shard", "_local_shard", "_param_infos"))
+
+
 def fairscale_replay_forward(fsdp: Any) -> Callable[..., Any]:
     """fairscale's `FSDP.forward` resets its state machine, so a replay only gathers the weights and goes inside."""
 

@@ -97,6 +97,8 @@ def _container_room() -> list[int]:
 
 
 def _local_bytes(tensor: Tensor) -> int:
+    if nn.parameter.is_lazy(tensor):  # the first trial step refuses it by name
+        return 0
     return sum(part.numel() * part.element_size() for part in _compat.inner_tensors(tensor))
 
 

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ckptwrap import offload as offloading
 from ckptwrap.blocks import Selector, require_module
+from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.errors import BudgetError
 from ckptwrap.planning import costs
 from ckptwrap.planning.analysis import Analysis
@@ -26,7 +27,7 @@ from ckptwrap.planning.tabulation import table_for
 from ckptwrap.planning.trace import HostCosts, Operator
 from ckptwrap.planning.trials import Trials, without_full_collections
 from ckptwrap.planning.units import format_bytes
-from ckptwrap.sandbox import Step
+from ckptwrap.sandbox import Step, is_distributed
 
 _CORRECTIONS = 3
 _UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheaper to allow for than to correct
@@ -150,9 +151,12 @@ class _Fitting:
 
     def _trace(self, heads: tuple[str, ...]) -> tuple[_Traced, list[str]]:
         """Also every rank's reason, if any, why the loss was not chunked."""
-        trace, report = self._trials.ranks.in_step(lambda: self._trials.trace(heads))
+        trials, learnt = self._trials, self._trials.learnt()
+        trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
+        if any(trials.ranks.gather(trials.learnt() != learnt)):
+            trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
         analysis = Analysis(trace)
-        reasons = self._trials.ranks.gather(why_unchunked(report) if heads else None)
+        reasons = trials.ranks.gather(why_unchunked(report) if heads else None)
         return _Traced(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]
 
     def _trace_chunked(self) -> _Traced | None:
@@ -205,7 +209,16 @@ class _Fitting:
         return table, table.only(lambda block, way: way.keep is None or way.keep in steady[block])
 
     def _solve(self, traced: _Traced, exact: bool) -> Plan:
-        table, steady = self._tables(traced)
+        tables = self._tables(traced)
+        try:
+            return self._search(traced, exact, *tables)
+        except ChangedInPlace:
+            if is_distributed():  # a reducer cannot go on after a backward that has failed
+                raise
+        self._notes.append("No results are kept, since the step changes one of them in place before backward.")
+        return self._search(traced, exact, *(table.only(lambda _, way: way.keep is None) for table in tables))
+
+    def _search(self, traced: _Traced, exact: bool, table: Table, steady: Table) -> Plan:
         target = self._budgets[0] - max(self._reserves) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
         for correction in range(_CORRECTIONS if target >= steady.floor_bytes() else 0):
             if (solution := table.solve(target, self._objective)) is None:

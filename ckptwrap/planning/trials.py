@@ -21,6 +21,7 @@ from ckptwrap.planning.ranks import Ranks
 from ckptwrap.planning.trace import Trace
 from ckptwrap.planning.tracing import Traced, Tracer
 from ckptwrap.sandbox import Sandbox, Step, gradients_discarded, is_distributed, leaves_of, loss_of
+from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Checkpointing
 
 _NEVER = 2**31 - 1
@@ -78,6 +79,10 @@ class Trials:
             self._is_cold = False
             self._trace(heads, Meter)
         return self._trace(heads, functools.partial(meter_for, self.device, repeatable=True))
+
+    def learnt(self) -> list[tuple[int, bool]]:
+        """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
+        return [(len(history.written), bool(history.draws)) for history in map(history_of, self.blocks.values())]
 
     def _trace(self, heads: tuple[str, ...], new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
         while True:

@@ -5,7 +5,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from ckptwrap.snapshot.objects import ModuleState, State
 from ckptwrap.snapshot.structure import Structure
 from ckptwrap.snapshot.tensors import Found, Input, InputAudit, TensorState
 from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of
+
+_CPU = torch.device("cpu")
 
 
 def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable, tuple, dict[str, Any]]:
@@ -34,7 +36,19 @@ def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable
 
 def enclosed(function: Callable) -> Iterator[Any]:
     """The modules and generators that a function closes over, as in `lambda x: self.block(x)`."""
-    return (value for value in closure_of(function) if isinstance(value, (nn.Module, *generators.EXPLICIT_TYPES)))
+    return _stateful(closure_of(function))
+
+
+def carried(function: Callable) -> Iterator[Any]:
+    """Those, and the ones that a partial or a bound method has as arguments or in their attributes."""
+    function, args, kwargs = unbind(function, (), {})
+    values = [function, *args, *kwargs.values()]
+    attributes = [value for own in values for value in getattr(own, "__dict__", {}).values()]
+    return _stateful([*closure_of(function), *values, *attributes])
+
+
+def _stateful(values: Iterable[Any]) -> Iterator[Any]:
+    return (value for value in values if isinstance(value, (nn.Module, *generators.EXPLICIT_TYPES)))
 
 
 class Snapshot:
@@ -97,6 +111,7 @@ class Snapshot:
         self._disabled, self._recording = contexts.state.disabled, contexts.state.recording
         self.thread, self._interval = threading.get_ident(), optimizers.now()
         self._draws: list = []
+        self._relevant = settings.OF_FORWARD
         self._settings: tuple = ()
         self._is_checked = False
 
@@ -125,7 +140,9 @@ class Snapshot:
         """Call last before forward."""
         self._sources += generators.global_sources(self.devices, of_torch=torch_generators)
         self._draws = generators.read_states(self._sources)
-        self._settings = settings.OF_FORWARD.read()
+        if self.devices and _CPU not in self.devices:
+            self._relevant = settings.OF_FORWARD.of_accelerators
+        self._settings = self._relevant.read()
 
     def has_displaced_weights(self, saved: Tensor) -> bool:
         return any(state.has_displaced_weights(saved) for state in self._tensors)
@@ -176,9 +193,9 @@ class Snapshot:
             rewind.on_close(_compat.set_parametrization_cache, *_compat.parametrization_state())
             _compat.set_parametrization_cache(*((0, {}) if self._cache is None else (1, rewind(self._cache))))
         rewind.on_close(settings.clear_autocast_cache_if_outermost)
-        rewind.on_close(settings.OF_FORWARD.write, present := settings.OF_FORWARD.read())
+        rewind.on_close(self._relevant.write, present := self._relevant.read())
         if present != self._settings:
-            settings.OF_FORWARD.write(self._settings)
+            self._relevant.write(self._settings)
 
         structure = None if self._structure is None else self._structure()
         self._is_checked = structure is None or not structure.is_current()

@@ -1,6 +1,5 @@
 """Gives an object other attributes until a rewind closes, while it keeps its identity."""
 
-import functools
 import threading
 from typing import Any
 
@@ -9,6 +8,7 @@ from ckptwrap.snapshot.nodes import Rewind
 # Per object, its own attributes and then those on loan. Replays on several threads end in any order.
 _loans: dict[int, list[dict]] = {}
 _lock = threading.RLock()
+_IMMUTABLE_TYPE = 1 << 8  # among a class's flags
 
 
 def any_in_force() -> bool:
@@ -42,38 +42,46 @@ def lend_attribute(instance: Any, name: str, value: Any, rewind: Rewind) -> None
 # Per object, the thread and the stand-in of each loan.
 _stand_ins: dict[int, list[tuple[int, object]]] = {}
 
+# Per class of those objects, its own methods of these names. A subclass with others would show in `type()`.
+_ACCESSORS = "__getattribute__", "__setattr__", "__delattr__"
+_own_accessors: dict[type, dict[str, Any]] = {}
+
 
 def lend_to_this_thread(instance: Any, cls: type, attributes: dict, rewind: Rewind) -> None:
     """Other threads go on reading and writing the object's own attributes. This one's go to a stand-in."""
-    try:
-        redirecting = _redirecting(cls)
-    except TypeError:  # it allows no subclass
+    if cls.__flags__ & _IMMUTABLE_TYPE:
         return lend(instance, attributes, rewind)
     loan: tuple[int, object] = threading.get_ident(), object.__new__(cls)
     object.__setattr__(loan[1], "__dict__", attributes)
     rewind.on_close(_end_redirection, instance, cls, loan)
     with _lock:
         _stand_ins.setdefault(id(instance), []).append(loan)
-        object.__setattr__(instance, "__class__", redirecting)
+        if cls not in _own_accessors:
+            _own_accessors[cls] = own = {name: vars(cls).get(name) for name in _ACCESSORS}
+            for name, method in own.items():
+                type.__setattr__(cls, name, _redirected(cls, name, method))
 
 
 def _end_redirection(instance: object, cls: type, loan: tuple[int, object]) -> None:
     with _lock:
         _stand_ins[id(instance)] = [other for other in _stand_ins.get(id(instance), ()) if other is not loan]
         if not _stand_ins[id(instance)]:
-            object.__setattr__(instance, "__class__", cls)
             del _stand_ins[id(instance)]
+        if not any(type(loans[0][1]) is cls for loans in _stand_ins.values()):
+            for name, method in _own_accessors.get(cls, {}).items():
+                if method is not None:
+                    type.__setattr__(cls, name, method)
+                elif name in vars(cls):
+                    type.__delattr__(cls, name)
+            _own_accessors.pop(cls, None)
 
 
-@functools.lru_cache(maxsize=256)
-def _redirecting(cls: type) -> type:
-    def redirected(name: str) -> Any:
-        def method(self: object, *args: Any) -> Any:
-            thread = threading.get_ident()
-            own = [stand_in for owner, stand_in in _stand_ins.get(id(self), ()) if owner == thread]
-            return getattr(cls, name)(own[-1] if own else self, *args)
+def _redirected(cls: Any, name: str, own: Any) -> Any:
+    def method(self: object, *args: Any) -> Any:
+        for thread, stand_in in reversed(_stand_ins.get(id(self), ())):
+            if thread == threading.get_ident():
+                self = stand_in
+                break
+        return getattr(super(cls, self), name)(*args) if own is None else own(self, *args)
 
-        return method
-
-    members = {name: redirected(name) for name in ("__getattribute__", "__setattr__", "__delattr__")}
-    return type(cls)(cls.__name__, (cls,), {**members, "__slots__": (), "__module__": cls.__module__})
+    return method

@@ -34,11 +34,11 @@ class WeightState:
 
     __slots__ = ("attributes", "weight")
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight, self.attributes = weight, vars(weight).copy()
+    def __init__(self, weight: Tensor, attributes: dict) -> None:
+        self.weight, self.attributes = weight, attributes
 
     def lend(self, rewind: Rewind) -> None:
-        loans.lend(self.weight, self.attributes.copy(), rewind)
+        loans.lend(self.weight, rewind.fill({}, self.attributes), rewind)
 
 
 class Count(int):

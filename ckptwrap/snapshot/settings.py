@@ -19,6 +19,11 @@ class Settings:
         self._settings = settings
         self.readers = [read for read, _ in settings]
 
+    @functools.cached_property
+    def of_accelerators(self) -> "Settings":
+        """Without the CPU's own. A loader that pins memory leaves autograd's thread with another count of threads."""
+        return Settings([setting for setting in self._settings if setting not in _OF_THE_CPU])
+
     def read(self) -> tuple:
         return (*map(call, self.readers),)
 
@@ -61,11 +66,11 @@ def _select_gpu(index: int | None) -> None:
 
 _ACCELERATOR = torch.accelerator.current_accelerator()
 _AUTOCAST = [*_autocast("cpu"), *(_autocast(_ACCELERATOR.type) if _ACCELERATOR is not None else ())]
-_ELEMENTWISE: list[Setting] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
+_OF_THE_CPU: list[Setting] = [
     (torch.get_num_threads, torch.set_num_threads),  # it changes the order of sums
     _compat.ONEDNN_ENABLED,  # GELU has a kernel there
 ]
+_ELEMENTWISE: list[Setting] = [(torch.get_default_dtype, torch.set_default_dtype), *_OF_THE_CPU]
 
 
 def _of_forward() -> list[Setting]:

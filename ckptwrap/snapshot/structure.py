@@ -42,7 +42,7 @@ class Structure:
     def of(cls, module: nn.Module, history: History) -> "Structure":
         cache = patching.cache_of(module)
         known = cache.get(cls)
-        if known is not None and known.is_valid and known.written == len(history.written):
+        if known is not None and known.is_valid and known.written == len(history.written) and not known._has_moved():
             if known._all.is_current(module):
                 return known
             changed = {own.key for own in known._changed(module)}  # such as by `eval()`, which need not happen again
@@ -50,6 +50,10 @@ class Structure:
             known._changed_once = changed
         structure = cache[cls] = cls(module, history, known)
         return structure
+
+    def _has_moved(self) -> bool:
+        """`to(device)` leaves a module the same parameters."""
+        return bool(self.found.weights) and self.found.weights[0].device not in self.found.devices
 
     def describe_the_rest(self, module: nn.Module, walk: Walk) -> None:
         for instance, place in self._postponed:

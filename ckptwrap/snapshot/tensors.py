@@ -13,6 +13,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,15 +37,16 @@ class StandIn(Node):
         self.attributes = tensor.__dict__.copy() if self.is_parameter or type(tensor) is Tensor else None
 
     def make(self, rewind: Rewind) -> Tensor:
-        return self._dressed(self.tensor.detach())
+        return self._dressed(self.tensor.detach(), rewind)
 
-    def _dressed(self, detached: Tensor) -> Tensor:
+    def _dressed(self, detached: Tensor, rewind: Rewind) -> Tensor:
         if self.is_parameter:
             detached = nn.Parameter(detached, self.requires_grad)
         elif self.requires_grad:
             detached.requires_grad_()
         if self.attributes:
-            detached.__dict__.update(self.attributes)
+            rewind.made[self] = detached  # an attribute may lead back to it
+            rewind.fill(detached.__dict__, self.attributes)
         return detached
 
 
@@ -58,7 +60,7 @@ class Clone(StandIn):
         self.tensor = self.tensor.clone()
 
     def make(self, rewind: Rewind) -> Tensor:
-        return self._dressed(self.tensor.clone())
+        return self._dressed(self.tensor.clone(), rewind)
 
 
 class Input(StandIn):
@@ -84,7 +86,7 @@ class Input(StandIn):
     def make(self, rewind: Rewind) -> Tensor:
         if self.is_recomputed:
             return rewind.inputs[self]
-        tensor = self._dressed(rewind.inputs[self].detach())
+        tensor = self._dressed(rewind.inputs[self].detach(), rewind)
         return memory.exact_clone(tensor) if self.is_copied else tensor
 
 
@@ -107,9 +109,17 @@ class Bytes:
     def read(self) -> tuple[list[Tensor], list[int]]:
         return [torch.cat(views) for views, _ in self._groups], _compat.versions(self._versioned)
 
+    def read_to_host(self) -> tuple[list[Tensor], list[int]]:
+        """Outside torch's allocators, so that a first call has the peak of the later ones."""
+        copies = [torch.from_numpy(np.empty(sum(sizes), np.uint8)) for _, sizes in self._groups]
+        for (views, sizes), copy in zip(self._groups, copies):
+            for part, view in zip(copy.split(sizes), views):
+                part.copy_(view)
+        return copies, _compat.versions(self._versioned)
+
     def write(self, copies: list[Tensor], versions: list[int]) -> None:
         for (views, sizes), copy in zip(self._groups, copies):
-            torch.split_with_sizes_copy(copy, sizes, out=views)
+            torch.split_with_sizes_copy(copy.to(views[0].device), sizes, out=views)
         _compat.set_versions(self._versioned, versions)
 
     def as_they_are(self) -> "Bytes":
@@ -209,7 +219,7 @@ class TensorState:
             weights = set(map(id, self._weights))
             audited = [*found.large, *(index for index, tensor in enumerate(self.shared) if id(tensor) in weights)]
             for index in filter(lambda index: memory.is_dense(self.shared[index]), found.large):
-                self._on_trial[index] = (own := Bytes([self.shared[index]])), own.read()
+                self._on_trial[index] = (own := Bytes([self.shared[index]])), own.read_to_host()
         else:
             audited = [index for index in found.large if memory.is_always_audited(self.shared[index])]
         for index in audited:

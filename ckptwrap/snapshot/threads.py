@@ -4,6 +4,8 @@ import threading
 
 import torch
 
+from ckptwrap import _compat
+
 _users: dict[threading.Thread, torch.device] = {}
 
 
@@ -25,6 +27,8 @@ def share_generator(device: torch.device) -> bool:
     thread = threading.current_thread()
     if len(_users) == 1 and _users.get(thread) == device:
         return False
+    if _is_ours(thread) and _compat.backward_id() != -1:  # autograd's, which works for a thread that waits
+        return sum(used == device and other.is_alive() for other, used in list(_users.items())) > 1
     newcomer = thread not in _users
     _users[thread] = device
     if newcomer and thread is not threading.main_thread():

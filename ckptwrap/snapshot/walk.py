@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import io
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -110,15 +111,27 @@ class Walk:
         if place.in_sharded and memory.is_weight(tensor):
             self.found.watch(tensor, name)
             return tensor
-        described = self.found.add(tensor, name, place.in_argument)
+        described = self.seen[id(tensor)] = self.found.add(tensor, name, place.in_argument)
+        if described is not tensor and described.attributes:
+            described.attributes = self._attributes(tensor, place)
         if described is tensor and isinstance(tensor, nn.Parameter):
-            self.states.append(WeightState(tensor))
+            self.states.append(WeightState(tensor, self._attributes(tensor, place)))
             self._owner.containers.append(vars(tensor))
         elif type(described) is StandIn and memory.is_dense(tensor) and not described.is_parameter:
             self._owner.buffers.append(tensor)
         else:
             self._owner.is_comparable = False
         return described
+
+    def _attributes(self, tensor: Tensor, place: Place) -> dict:
+        """Trainers hang their own affairs on weights: shards, gradient buffers, and functions that manage them."""
+        attributes = vars(tensor).copy()
+        if not memory.is_weight(tensor):
+            return self._items(attributes.items(), place)
+        if attributes and not _compat.is_managed_by_fsdp(tensor):
+            own = [(name, value) for name, value in attributes.items() if not (callable(value) or _is_large(value))]
+            attributes.update(self._items(own, place._replace(in_argument=False)))
+        return attributes
 
     def _generator(self, generator: Any, name: Any, place: Place) -> Any:
         if (source := generators.explicit_source(str(name), generator)) is not None:
@@ -134,13 +147,22 @@ class Walk:
         """It stays as it is, but the objects that it is bound to are found."""
         self.seen[id(function)] = function
         if type(function) is types.FunctionType:
-            self._find_sources([*closure_of(function), *(function.__defaults__ or ())], name, place)
+            defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+            self._find_sources([*closure_of(function), *defaults], name, place)
         elif isinstance(function, functools.partial):
             for value in (function.func, *function.args, *function.keywords.values()):
                 self._bound(value, name, place)
         else:
             self._bound(function.__self__, name, place)
         return function
+
+    def _holder(self, instance: Any, name: Any, place: Place) -> Any:
+        """An object that stays as it is, such as a sampler, but whose generators and iterators are found."""
+        self.seen[id(instance)] = instance
+        if place.depth < _OBJECT_DEPTH:
+            values = [value for key, value in getattr(instance, "__dict__", {}).items() if key != "dataset"]
+            self._find_sources(values, name, place._replace(depth=place.depth + 1))
+        return instance
 
     def _bound(self, value: Any, name: Any, place: Place) -> None:
         cls: type = type(value)
@@ -277,13 +299,17 @@ class Walk:
             del state.attributes[name]
 
 
-_BINDABLE: set[Callable] = {Walk._module, Walk._object, Walk._callable, Walk._generator}
+_BINDABLE: set[Callable] = {Walk._module, Walk._object, Walk._callable, Walk._generator, Walk._holder}
 
 
 def closure_of(function: Any) -> Iterator[Any]:
     for cell in function.__closure__ or () if type(function) is types.FunctionType else ():
         with contextlib.suppress(ValueError):  # not assigned yet
             yield cell.cell_contents
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, Tensor) and memory.size_of(value) > memory.SMALL_BYTES
 
 
 def _draws_in_cudnn(rnn: nn.RNNBase) -> bool:
@@ -298,8 +324,6 @@ def _is_plain_class(cls: type) -> bool:
     module = str(cls.__module__)
     is_data = module.startswith(_DATA_MODULES) or (module == "types" and dataclasses.is_dataclass(cls))
     if (module.partition(".")[0] in _SHARED_PACKAGES and not is_data) or issubclass(cls, (enum.Enum, type)):
-        return False
-    if hasattr(cls, "__del__"):
         return False
     try:
         object.__new__(cls)
@@ -322,10 +346,13 @@ def _describer(cls: type) -> Callable[[Walk, Any, Any, Place], Any]:
         return Walk._flat
     if issubclass(cls, (types.FunctionType, functools.partial, *_METHODS)):
         return Walk._callable
-    if cls.__module__ in ("builtins", "itertools", "collections", "_collections") and hasattr(cls, "__next__"):
-        return Walk._iterator
     if cls is np.ndarray:
         return Walk._array
     if issubclass(cls, generators.EXPLICIT_TYPES):
         return Walk._generator
-    return Walk._object if _is_plain_class(cls) else Walk._itself
+    is_plain = _is_plain_class(cls)
+    if is_plain and not hasattr(cls, "__del__"):  # which would run for the replay's stand-in
+        return Walk._object
+    if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase):
+        return Walk._iterator
+    return Walk._holder if is_plain or str(cls.__module__).startswith("torch.utils.data") else Walk._itself

@@ -188,3 +188,29 @@ def test_trial_steps_put_back_a_weights_attributes_and_what_a_kernel_wrote(look)
     model, x = ckptwrap.checkpoint_wrapper(staged_model()), torch.ones(WIDTH)
     look(model, lambda: model(x).sum())
     assert trained(model) == trained(staged_model())
+
+
+def by_scripted_function(self, x):
+    hidden = self.first(x)
+    return (hidden * 2).sin() + torch.jit.script(halve)(hidden)
+
+
+def halve(x):
+    return x.mul_(0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_kept_result_that_a_scripted_function_overwrites_is_refused():
+    with pytest.raises(ckptwrap.ReplayError, match="kept result was changed in place"):
+        train(ckptwrap.checkpoint_wrapper(Custom(by_scripted_function), keep="matmul"))
+
+
+@pytest.mark.parametrize("look", [ckptwrap.profile, ckptwrap.verify])
+def test_trial_steps_warn_of_a_large_weight_that_a_kernel_wrote(look):
+    def body(self, x):
+        by_address(self.table)[:] += 1
+        return self.first(x).sin()
+
+    model = ckptwrap.checkpoint_wrapper(Custom(body, table=nn.Parameter(torch.zeros(2**15), False)))
+    with pytest.warns(UserWarning, match="changed the parameter 'table'"):
+        look(model, lambda: model(torch.ones(WIDTH)).sum())

@@ -8,6 +8,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 from ckptwrap import checkpoint_wrapper, is_recomputing
 from ckptwrap.snapshot import memory
+from ckptwrap.snapshot.call import Snapshot
 from tests.oracle import WIDTH, Custom, agree, backward, batch, block, counted, every_keep, train
 
 
@@ -199,3 +200,53 @@ def test_a_weight_that_forward_binarises_and_puts_back(put, keep, device):
         return y
 
     agree(Custom(body), keep=keep, device=device, replays=keep is None)
+
+
+def _next_from_tensor(holder):
+    return holder.mine.mul_(0.9) + 0
+
+
+def _next_from_list(holder):
+    holder.mine.append(None)
+    return len(holder.mine)
+
+
+ATTRIBUTES = {
+    "tensor": (lambda: torch.ones(WIDTH), _next_from_tensor),
+    "list": (list, _next_from_list),
+    "generator": (lambda: torch.Generator().manual_seed(1), lambda holder: torch.rand(WIDTH, generator=holder.mine)),
+}
+
+
+@every_keep
+@pytest.mark.parametrize("on_input", [False, True], ids=["weight", "input"])
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_mutable_attributes_of_tensors(name, on_input, keep):
+    make, advance = ATTRIBUTES[name]
+
+    def run(model):
+        x = batch(model)
+        holder = x if on_input else model.first.weight
+        vars(holder).setdefault("mine", make())
+        backward(model(x))
+        return x.grad, advance(holder)
+
+    agree(Custom(lambda self, x: (self.first(x) * advance(x if on_input else self.first.weight)).sin()), run, keep=keep)
+
+
+def test_a_large_tensor_on_a_weight_may_change_before_backward():
+    def run(model):
+        gradients = vars(model.first.weight).setdefault("main_grad", torch.zeros(2**15))
+        y = model(batch(model))
+        gradients.add_(1)
+        backward(y)
+
+    agree(Custom(lambda self, x: self.first(x).sin()), run)
+
+
+@pytest.mark.cuda
+def test_a_module_that_moves_after_a_call_is_known_to_be_on_its_new_device():
+    model = checkpoint_wrapper(block())
+    train(model)
+    x = batch(model.cuda())
+    assert list(Snapshot(nn.Sequential.forward, (model, x), {}, model, False, True).devices) == [x.device]

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.oracle import WIDTH, Custom, agree, backward, batch, block, every_keep, train
+from ckptwrap.snapshot.settings import Settings
+from tests.oracle import WIDTH, Custom, agree, backward, batch, block, counted, every_keep, train
 
 pytestmark = every_keep
 
@@ -117,3 +118,18 @@ def test_routing_by_the_data(keep, device):
         return result.index_add_(0, x[:, 1].topk(2).indices, self.second(x[:2]).sin())
 
     agree(Custom(body), lambda model: (train(model, 9, WIDTH), train(model)), keep=keep, device=device)
+
+
+@pytest.mark.cuda
+def test_a_gpus_replay_leaves_the_count_of_cpu_threads_alone(keep):
+    """A loader that pins memory gives autograd's thread another count, and setting it is slow."""
+
+    def run(model):
+        y, count = model(batch(model)), torch.get_num_threads()
+        torch.set_num_threads(count + 1)
+        with counted(Settings, "write") as writes:
+            backward(y)
+        torch.set_num_threads(count)
+        assert len(writes) <= (keep is None)  # the one that ends every replay of a forward
+
+    agree(block(), run, keep=keep, device="cuda")

@@ -69,3 +69,23 @@ def test_what_another_thread_writes_during_a_replay_stays(keep):
         loader.submit(int).result()
         train(checkpoint_wrapper(Custom(body, progress=progress), keep=keep))
     assert progress.loaded == (7 if keep is None else 0)  # with `keep`, no Python runs again
+
+
+def test_an_object_keeps_its_class_in_a_replay_beside_another_thread(keep):
+    class Context:
+        gain = 1.0
+
+        def __init_subclass__(cls):
+            raise AssertionError("a registry would now list it")
+
+    def body(self, x, context):
+        context.gain *= {Context: 0.5}[type(context)]
+        return (self.first(x) * context.gain).sin()
+
+    def run(model):
+        backward(model(batch(model), context := Context()))
+        return context.gain, sorted(vars(Context).keys() & {"__getattribute__", "__setattr__", "__delattr__"})
+
+    with ThreadPoolExecutor(1) as loader:
+        loader.submit(int).result()
+        agree(Custom(body), run, keep=keep)

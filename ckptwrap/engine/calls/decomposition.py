@@ -61,7 +61,7 @@ class Decomposer(_compat.DispatchMode):
         return result
 
     def _before(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, list[Tensor]]:
-        template, operator, device = self.template, Operator(facts), operators.device_of(args, kwargs)
+        template, operator = self.template, Operator(facts, device := operators.device_of(args, kwargs))
         written = [tensor for tensor in facts.written(args, kwargs) if memory.is_dense(tensor)]
         template.is_reusable &= not facts.depends_on_data(args)
         operator.call, keywords = facts.binding_for(args, kwargs)
@@ -139,7 +139,7 @@ class Decomposer(_compat.DispatchMode):
         is_read = any(slot in operator.reads for operator in self.template.operators)
         if is_statistic and not is_read:
             self._storages.release(tensor)
-        elif slot is None or not self._storages.before_write(tensor):
+        elif slot is None or self.values[slot] is None or not self._storages.before_write(tensor):
             self._storages.release(tensor)
             self.overwrites_held = True
         else:

@@ -33,6 +33,7 @@ _call, _AUTOCAST_READERS = settings.call, settings.AUTOCAST.readers
 _NONE, _VIEW, _OPERATORS = Effect.NONE, Effect.VIEW, Effect.OPERATORS
 _ref, _version, _remembered = weakref.ref, _compat.unchecked_version, known.remembered
 _is_compiling, _forward_grad_enabled = torch.compiler.is_dynamo_compiling, _compat.forward_grad_enabled
+_transforms_are_active = _compat.transforms_are_active
 
 
 class Recorder(TorchFunctionMode):
@@ -59,6 +60,8 @@ class Recorder(TorchFunctionMode):
         about = _remembered.get(func) or known.about(func)
         if (effect := about.effect) is _NONE:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if _transforms_are_active():
+            return self._in_transform(about, func, args, kwargs or {})
         if not _forward_grad_enabled():
             return self._in_custom_function(about, func, args, kwargs or {})
         if self._seen_in_function:
@@ -93,7 +96,11 @@ class Recorder(TorchFunctionMode):
         if signature[3]:  # another function mode
             signature.append(_compat.default_devices())
         try:
-            tensors, slots = self.storages.read(args, kwargs, signature)
+            tensors, slots = (storages := self.storages).read(args, kwargs, signature)
+            if about.may_write:  # whether it overwrites a whole storage
+                signature.append(tensors[0].untyped_storage().nbytes())
+            if signature[2] and (storages.written or storages.aliased) and storages.has_changed_a_weight(tensors):
+                raise NoSignature  # autocast may go on using its cast of the old contents
             template = self._template_for(key := tuple(signature))
         except (NoSignature, Undescribable, RuntimeError):  # a sparse tensor has no storage
             return self._decompose(about, func, args, kwargs or {}, None)
@@ -115,7 +122,7 @@ class Recorder(TorchFunctionMode):
             return self._decompose(
                 about, func, args, kwargs or {}, Sources(key, tensors, slots), kept, selection.hidden
             )
-        is_recorded = not template.writes or self._before_writes(template, tensors)
+        is_recorded = not template.writes or self._before_writes(template, tensors, slots)
         state = template.draws_on and generators.fork(template.draws_on)
         saves: list[Saved] = []
         try:
@@ -154,11 +161,11 @@ class Recorder(TorchFunctionMode):
         for saved in saves:
             self.storages.hold_saved(saved)
 
-    def _before_writes(self, template: Template, tensors: list[Tensor]) -> bool:
+    def _before_writes(self, template: Template, tensors: list[Tensor], slots: list[Value | None]) -> bool:
         """False if the call overwrites held contents. Then its results are held too, which saves a copy."""
         is_recorded = True
         for slot, is_statistic in template.writes:
-            if is_statistic or not self.storages.before_write(tensors[slot]):
+            if is_statistic or slots[slot] is None or not self.storages.before_write(tensors[slot]):
                 self.storages.release_dense(tensors[slot])
                 is_recorded &= is_statistic
         return is_recorded
@@ -298,6 +305,18 @@ class Recorder(TorchFunctionMode):
             storages.activations.update(memory.storages_of(result))
         elif effect is Effect.STORAGE:
             storages.watch(result)
+        return result
+
+    def _in_transform(self, about: Known, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Nothing is recorded under `torch.func`, whose tensors stand for others of another shape."""
+        is_read = about.effect in (_OPERATORS, _VIEW, Effect.READS, Effect.ALLOCATES)
+        if not is_read or about.may_write or kwargs.get("inplace") or kwargs.get("out") is not None:
+            with _compat.no_function_modes(), _compat.no_transforms():
+                for tensor in memory.tensor_arguments(args, kwargs):
+                    self.storages.release(_compat.below_transforms(tensor), for_good=not is_read)
+        result, saves = self._call(func, args, kwargs)
+        with _compat.no_transforms():
+            self._bind_unrecorded(saves, by_custom_function=not is_read)
         return result
 
     def _in_custom_function(self, about: Known, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -112,6 +112,15 @@ class Storages:
     def value_of_weight(self, weight: Tensor) -> Value:
         return self.cell_for(weight, _ref(weight.untyped_storage()))[0]
 
+    def has_changed_a_weight(self, tensors: list[Tensor]) -> bool:
+        """Whether this forward may have, among these."""
+        for tensor in tensors:
+            if type(tensor) is _Parameter and (
+                (key := _ref(tensor.untyped_storage())) in self.written or key in self.aliased
+            ):
+                return True
+        return False
+
     def cell_for(self, tensor: Tensor, key: Key) -> Cell:
         """For a tensor whose contents are about to be relied on."""
         version = _compat.version(tensor)

@@ -47,8 +47,9 @@ class Result(NamedTuple):
 class Operator:
     """One operator of a template. `args` and `kwargs` have a `Read` or a `Blank` in place of each tensor."""
 
-    def __init__(self, facts: Facts) -> None:
-        self.facts, self.call, self.settings = facts, facts.call, facts.settings.reading()
+    def __init__(self, facts: Facts, device: torch.device) -> None:
+        self.facts, self.call = facts, facts.call
+        self.settings = (facts.settings if device.type == "cpu" else facts.settings.of_accelerators).reading()
         self.args: list = []
         self.kwargs: dict[str, Any] = {}
         self.reads: list[int] = []
@@ -135,7 +136,7 @@ class Template:
         steps = [(operator, running[operator]) for operator in self.operators if operator in running]
         holds_saved = any(position >= self.first_saved for _, position, _ in whole + bits_only)
         settings = max((step.settings for step, _ in steps), key=lambda own: len(own.values), default=None)
-        is_fixed = settings is None or settings.settings is OF_ELEMENTWISE
+        is_fixed = settings is None or settings.settings in (OF_ELEMENTWISE, OF_ELEMENTWISE.of_accelerators)
         return Selection(whole, bits_only, steps, hidden, holds_saved, None if is_fixed else settings)
 
     def _needs(self, at_hand: set[int]) -> tuple[set[int], dict[Operator, list[int]]]:
