@@ -129,7 +129,8 @@ class Walk:
         if not memory.is_weight(tensor):
             return self._items(attributes.items(), place)
         if attributes and not _compat.is_managed_by_fsdp(tensor):
-            own = [(name, value) for name, value in attributes.items() if not (callable(value) or _is_large(value))]
+            parts = set(map(id, _compat.inner_tensors(tensor)))  # of a subclass: they are the weight
+            own = [(k, v) for k, v in attributes.items() if not (callable(v) or _is_large(v) or id(v) in parts)]
             attributes.update(self._items(own, place._replace(in_argument=False)))
         return attributes
 
