@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import yardstick
-from ckptwrap import patching
 from ckptwrap.chunked import ChunkedHead
+from ckptwrap.modules import routing
 
 WIDTH, VOCABULARY = 576, 49152
 
@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(0)
     plain = nn.Linear(WIDTH, VOCABULARY, bias=False)
     chunked = copy.copy(plain)  # shares the weight
-    patching.attach(chunked, ChunkedHead())
+    routing.attach(chunked, ChunkedHead())
     hidden = nn.Parameter(torch.randn(options.tokens, WIDTH))
     labels = torch.randint(VOCABULARY, (options.tokens,))
     steps = {

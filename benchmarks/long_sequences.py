@@ -5,12 +5,12 @@ import bisect
 
 from benchmarks import peers, workloads, yardstick
 from benchmarks.rivals import Bench, restart_with_steady_malloc
-from ckptwrap.planning import costs
-from ckptwrap.planning.analysis import Analysis
-from ckptwrap.planning.forecast import blend
-from ckptwrap.planning.menu import menu_for
-from ckptwrap.planning.tabulation import table_for
-from ckptwrap.planning.trials import Trials
+from ckptwrap.measure.trials import Trials
+from ckptwrap.planning.model import costs
+from ckptwrap.planning.model.analysis import Analysis
+from ckptwrap.planning.model.candidates import menu_for
+from ckptwrap.planning.model.forecast import blend
+from ckptwrap.planning.model.tabulation import table_for
 
 BUDGET_BYTES = 4 * 2**30
 

@@ -8,8 +8,8 @@ import torch
 from torch import fx, nn
 
 from benchmarks import yardstick
-from ckptwrap.strategies.graphs import MetaInfoProp, chen_greedy, chen_sqrtn
-from ckptwrap.strategies.layers import GradientCheckpointer
+from ckptwrap.strategies.fx.chen import MetaInfoProp, chen_greedy, chen_sqrtn
+from ckptwrap.strategies.layers.checkpointer import GradientCheckpointer
 
 WIDTH = 64
 

@@ -2,17 +2,17 @@
 
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing, is_checkpointing, is_recomputing
 from ckptwrap.errors import BudgetError, CheckpointError, OffloadError, PlanError, ReplayError
-from ckptwrap.planning.autofitting import autofit
-from ckptwrap.planning.fitting import fit
+from ckptwrap.measure.verification import verify
+from ckptwrap.planning.autofit import autofit
+from ckptwrap.planning.fit import fit
 from ckptwrap.planning.plan import Plan
-from ckptwrap.planning.profiling import Profile, profile
-from ckptwrap.plotting import plot
-from ckptwrap.strategies.elastic import ElasticModuleMixin
-from ckptwrap.strategies.elastic_controller import LinearMemoryController
-from ckptwrap.strategies.graphs import MetaInfoProp, chen_greedy, chen_sqrtn
-from ckptwrap.strategies.layers import CheckpointStrategy, GradientCheckpointer, checkpoint_sequential
-from ckptwrap.strategies.pipeline import GradientCheckpointConfig, PipelineGradientCheckpointConfig
-from ckptwrap.verification import verify
+from ckptwrap.planning.profile import Profile, profile
+from ckptwrap.report.plots import plot
+from ckptwrap.strategies.elastic.controller import LinearMemoryController
+from ckptwrap.strategies.elastic.mixin import ElasticModuleMixin
+from ckptwrap.strategies.fx.chen import MetaInfoProp, chen_greedy, chen_sqrtn
+from ckptwrap.strategies.layers.checkpointer import CheckpointStrategy, GradientCheckpointer, checkpoint_sequential
+from ckptwrap.strategies.pipeline.config import GradientCheckpointConfig, PipelineGradientCheckpointConfig
 from ckptwrap.wrapper import apply_checkpointing, checkpoint, checkpoint_wrapper, remove_checkpointing
 
 __all__ = [

@@ -12,11 +12,12 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from ckptwrap import _compat, contexts, patching
-from ckptwrap.blocks import Selector, find_blocks, is_callable, require_module
+from ckptwrap import _compat, contexts
 from ckptwrap.engine import regions
 from ckptwrap.engine.calls import keep as keeping
 from ckptwrap.engine.options import Options
+from ckptwrap.modules import routing
+from ckptwrap.modules.blocks import Selector, find_blocks, is_callable, require_module
 from ckptwrap.offload import resolve_tier
 from ckptwrap.snapshot.call import unbind
 from ckptwrap.snapshot.history import share_warnings
@@ -140,10 +141,10 @@ def _checked(block: nn.Module, to_cpu: object, counts: bool, keep: Any, offload:
     return Checkpointing(kept, "cpu" if to_cpu else tier, bool(counts), path=path)
 
 
-def wrap(module: nn.Module, how: patching.Behaviour | None) -> None:
+def wrap(module: nn.Module, how: routing.Behaviour | None) -> None:
     """Attach `how`, and add or remove the forward counters to match."""
-    counted = getattr(patching.behaviour_of(module), "counts_forwards", False)
-    patching.attach(module, how)
+    counted = getattr(routing.behaviour_of(module), "counts_forwards", False)
+    routing.attach(module, how)
     if getattr(how, "counts_forwards", False):
         _count_forward(module, 0)
     elif counted:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from ckptwrap import apply_checkpointing, checkpoint, checkpoint_wrapper, disable_checkpointing
-from ckptwrap.patching import behaviour_of
+from ckptwrap.modules.routing import behaviour_of
 from tests.oracle import Custom, agree, backward, batch, block, every_keep
 
 

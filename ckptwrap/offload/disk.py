@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckptwrap.offload.links import Link
+from ckptwrap.offload.devices import Link
 from ckptwrap.offload.space import Space, chunks
 
 from ..errors import OffloadError

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ckptwrap.offload.devices import Link
 from ckptwrap.offload.disk import DiskCopy, DiskTransfer
 from ckptwrap.offload.layout import ALIGNMENT_BYTES, Span, View
-from ckptwrap.offload.links import Link
 from ckptwrap.offload.pinned import PinnedCopy, StreamTransfer
 
 Transfer = StreamTransfer | DiskTransfer

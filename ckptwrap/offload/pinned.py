@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckptwrap.offload.links import Link
+from ckptwrap.offload.devices import Link
 from ckptwrap.offload.space import Runs, Space, chunks
 
 from ..errors import OffloadError

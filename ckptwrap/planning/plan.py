@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ckptwrap.blocks import require_module
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import PlanError
+from ckptwrap.modules.blocks import require_module
+from ckptwrap.modules.routing import Behaviour
 from ckptwrap.offload import resolve_tier
-from ckptwrap.patching import Behaviour
 from ckptwrap.planning import plan_file, units, wording
 from ckptwrap.planning.identity import Identity, named_parts
 from ckptwrap.planning.units import format_bytes

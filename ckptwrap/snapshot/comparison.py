@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ckptwrap import _compat, patching
-from ckptwrap.snapshot import loans
+from ckptwrap import _compat
+from ckptwrap.modules import routing
+from ckptwrap.snapshot import swaps
 from ckptwrap.snapshot.objects import FORWARD_COUNTER
 from ckptwrap.snapshot.settings import call
 from ckptwrap.snapshot.walk import Owner
 
-_OURS = {patching.BEHAVIOUR, patching.CACHE, FORWARD_COUNTER}
+_OURS = {routing.BEHAVIOUR, routing.CACHE, FORWARD_COUNTER}
 _HOOK_TABLES = set(_compat.HOOK_TABLES)
 _placement = operator.attrgetter("shape", "requires_grad")
 
@@ -74,7 +75,7 @@ class OwnerCopy:
         self.key, self.dict_id, self.size = id(owner.instance), id(own), len(own)
         self.instance: Any = None if is_root else owner.instance
         self.dict: Any = None if is_root else own
-        self.behaviour = None if is_root else own.get(patching.BEHAVIOUR)
+        self.behaviour = None if is_root else own.get(routing.BEHAVIOUR)
         self._attributes = _comparable({name: value for name, value in own.items() if name not in _OURS})
         # Most of a module's attributes are empty tables for hooks, and only a new hook can fill one.
         self.unused_hooks = [own[name] for name in own.keys() & _HOOK_TABLES if not own[name]]
@@ -122,12 +123,12 @@ class Comparison:
         # Equal dicts may differ in order.
         ordered = [pair for pair in zip(self._filled, self._copies) if type(pair[0]) is dict and len(pair[1]) > 1]
         self._ordered, self._keys = [live for live, _ in ordered], [key for _, known in ordered for key in known]
-        self._was_lent = loans.any_in_force()
+        self._was_lent = swaps.any_in_force()
         self._hooks_registered: int | None = None
 
     def is_current(self, root: nn.Module) -> bool:
         dicts: list[Any] = self._dicts if self._root_dict_id is None else [*self._dicts, vars(root)]
-        if self._was_lent or loans.any_in_force():
+        if self._was_lent or swaps.any_in_force():
             is_own = all(map(operator.is_, map(vars, self._instances), dicts))
             if not is_own or self._root_dict_id not in (None, id(vars(root))):
                 return False
@@ -142,7 +143,7 @@ class Comparison:
                 and not any(self._empty)
                 and self._copies == self._filled
                 and self._keys == [*itertools.chain(*self._ordered)]
-                and (not self._behaviours or all(own[patching.BEHAVIOUR] is how for own, how in self._behaviours))
+                and (not self._behaviours or all(own[routing.BEHAVIOUR] is how for own, how in self._behaviours))
                 and (not self._buffers or self._places == _places(self._buffers))
             )
         except Exception:  # an attribute is gone, or something with an `==` of its own has taken its place

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat, patching
-from ckptwrap.snapshot import loans, memory, threads
+from ckptwrap import _compat
+from ckptwrap.modules import routing
+from ckptwrap.snapshot import memory, swaps, threads
 from ckptwrap.snapshot.nodes import Reference, Rewind
 
 FORWARD_COUNTER = "_checkpoint_fwd_counter"
@@ -24,9 +25,9 @@ class ObjectState:
     def lend(self, rewind: Rewind) -> None:
         instance, attributes = rewind(self.reference), rewind.fill({}, self.attributes)
         if threads.others(rewind.forward_thread):
-            loans.lend_to_this_thread(instance, self.reference.cls, attributes, rewind)
+            swaps.lend_to_this_thread(instance, self.reference.cls, attributes, rewind)
         else:
-            loans.lend(instance, attributes, rewind)
+            swaps.lend(instance, attributes, rewind)
 
 
 class WeightState:
@@ -38,7 +39,7 @@ class WeightState:
         self.weight, self.attributes = weight, attributes
 
     def lend(self, rewind: Rewind) -> None:
-        loans.lend(self.weight, rewind.fill({}, self.attributes), rewind)
+        swaps.lend(self.weight, rewind.fill({}, self.attributes), rewind)
 
 
 class Count(int):
@@ -90,8 +91,8 @@ class ModuleState:
         for name in _compat.HOOK_TABLES:
             attributes[name] = OrderedDict() if self.hooks is None else self.hooks[name].copy()
         own = instance.__dict__
-        if patching.CACHE in own:
-            attributes[patching.CACHE] = own[patching.CACHE]
+        if routing.CACHE in own:
+            attributes[routing.CACHE] = own[routing.CACHE]
         if self.sharded:
             attributes.update(_managed(own))
             rewind.on_close(_hand_over_weights, attributes, own)
@@ -99,7 +100,7 @@ class ModuleState:
             known = (name for name in self.counts if name in attributes or hasattr(self.reference.cls, name))
             attributes.update({name: Count(self.counts[name]) for name in known})
             rewind.on_close(_keep_counts, self.counts, attributes, own)
-        loans.lend(instance, attributes, rewind)
+        swaps.lend(instance, attributes, rewind)
 
 
 def _keep_counts(counts: dict[str, int], lent: dict, own: dict) -> None:
@@ -133,7 +134,7 @@ class ForeignState:
             rewind.on_close(setattr, module, name, getattr(module, name))
             setattr(module, name, rewind(value))
         if rewind.is_replay and _compat.is_fairscale_fsdp(type(module)):
-            loans.lend_attribute(module, "forward", _compat.fairscale_replay_forward(module), rewind)
+            swaps.lend_attribute(module, "forward", _compat.fairscale_replay_forward(module), rewind)
 
 
 State = ObjectState | WeightState | ModuleState | ForeignState

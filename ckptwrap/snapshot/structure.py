@@ -8,7 +8,7 @@ import weakref
 
 from torch import nn
 
-from ckptwrap import patching
+from ckptwrap.modules import routing
 from ckptwrap.snapshot.comparison import Comparison, OwnerCopy
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.tensors import Found
@@ -40,7 +40,7 @@ class Structure:
 
     @classmethod
     def of(cls, module: nn.Module, history: History) -> "Structure":
-        cache = patching.cache_of(module)
+        cache = routing.cache_of(module)
         known = cache.get(cls)
         if known is not None and known.is_valid and known.written == len(history.written) and not known._has_moved():
             if known._all.is_current(module):

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat, patching
+from ckptwrap import _compat
+from ckptwrap.modules import routing
 from ckptwrap.snapshot import generators, memory, objects
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, Pushback, Reference, Tuple
@@ -268,7 +269,7 @@ class Walk:
 
     def _module_state(self, module: nn.Module, place: Place, reference: Reference) -> ModuleState:
         attributes, owner = module.__dict__.copy(), self._owner
-        attributes.pop(patching.CACHE, None)
+        attributes.pop(routing.CACHE, None)
         state = ModuleState(reference, attributes, place.in_sharded)
         owner.containers += *_compat.hook_tables(attributes), *_compat.module_tables(attributes)
         if any(_compat.hook_tables(attributes)):

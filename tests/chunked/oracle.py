@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import nn
 
-from ckptwrap import patching
 from ckptwrap.chunked import ChunkedHead, find_heads, watch
+from ckptwrap.modules import routing
 
 BATCH, LENGTH, WIDTH, CLASSES = 3, 100, 8, 37  # 300 tokens make three chunks, the last one short
 
@@ -33,7 +33,7 @@ def batch(device="cpu", classes=CLASSES):
 def chunked(model):
     model = copy.deepcopy(model)
     for head in find_heads(model).values():
-        patching.attach(head, ChunkedHead(chunk_bytes=1))
+        routing.attach(head, ChunkedHead(chunk_bytes=1))
     return model
 
 

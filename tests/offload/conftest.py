@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ckptwrap.offload import disk, links, pinned
+from ckptwrap.offload import devices, disk, pinned
 from tests.offload.simulator import Simulator
 
 
@@ -16,7 +16,7 @@ def simulate(monkeypatch):
 
     def install(*args, **kwargs):
         sim = Simulator(*args, **kwargs)
-        monkeypatch.setattr(links, "link_for", lambda device: sim)
+        monkeypatch.setattr(devices, "link_for", lambda device: sim)
         monkeypatch.setattr(pinned, "SLAB_BYTES", 2**18)
         monkeypatch.setattr(pinned, "_pools", {})
         monkeypatch.setattr(disk, "CHUNK_BYTES", 2**17)

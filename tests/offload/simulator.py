@@ -17,8 +17,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ckptwrap.offload.devices import Link
 from ckptwrap.offload.layout import View
-from ckptwrap.offload.links import Link
 
 SCHEDULES = ["copies late", "copies early", "random"]
 

@@ -72,4 +72,4 @@ def assert_exact(model, make_step=step_for):
 
 
 def wrapped_names(model):
-    return [name for name, module in model.named_modules() if ckptwrap.patching.behaviour_of(module) is not None]
+    return [name for name, module in model.named_modules() if ckptwrap.modules.routing.behaviour_of(module) is not None]

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 
 import ckptwrap
 from ckptwrap import _compat
-from ckptwrap.planning import costs
-from ckptwrap.planning.analysis import Analysis
-from ckptwrap.planning.menu import menu_for
-from ckptwrap.planning.meter import meter_for
-from ckptwrap.planning.tabulation import table_for
-from ckptwrap.planning.trace import HostCosts
-from ckptwrap.planning.trials import Trials
+from ckptwrap.measure.meter import meter_for
+from ckptwrap.measure.trace import HostCosts
+from ckptwrap.measure.trials import Trials
+from ckptwrap.planning.model import costs
+from ckptwrap.planning.model.analysis import Analysis
+from ckptwrap.planning.model.candidates import menu_for
+from ckptwrap.planning.model.tabulation import table_for
 from tests.planning.models import Net, peak, step_for
 
 MIB = 2**20

@@ -5,7 +5,7 @@ import torch
 
 import ckptwrap
 from benchmarks import yardstick
-from ckptwrap.planning.meter import meter_for
+from ckptwrap.measure.meter import meter_for
 from tests.planning.models import Net, peak, step_for, wrapped_names
 
 

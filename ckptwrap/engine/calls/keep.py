@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ckptwrap.blocks import suggest
+from ckptwrap.modules.blocks import suggest
 
 KINDS = ("attention", "matmul", "convolution", "random")
 _MOST_RESULTS = 16  # of one operator that can be named singly

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptwrap import _compat, patching
+from ckptwrap import _compat
+from ckptwrap.modules import routing
 
 
 class Submodules:
@@ -25,7 +26,7 @@ class Submodules:
 
     @classmethod
     def of(cls, module: nn.Module) -> "Submodules":
-        cache = patching.cache_of(module)
+        cache = routing.cache_of(module)
         if (known := cache.get(cls)) is None or not known._is_current(module):
             known = cache[cls] = cls(module)
         return known

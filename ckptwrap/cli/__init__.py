@@ -1,0 +1,1 @@
+"""The `ckptwrap` command."""

@@ -1,0 +1,86 @@
+"""The ranks that share a model plan as one. Each decides from the same gathered figures, so none waits in vain."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ckptwrap import _compat
+from ckptwrap.errors import CheckpointError
+from ckptwrap.planning.model.costs import Cost
+from ckptwrap.planning.model.table import Row, Table
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Without DDP, FSDP or weights on a mesh it is this process alone: pipeline stages plan separately."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._device = device
+        wrappers = [group for module in model.modules() if (group := _compat.data_parallel_group(module)) is not None]
+        self.wrapper_group = max(wrappers, key=dist.get_world_size, default=None)
+        self._mesh_groups = _compat.mesh_groups(model)[::-1]
+
+    @property
+    def _groups(self) -> list[Any]:
+        return self._mesh_groups + ([] if self.wrapper_group is None else [self.wrapper_group])
+
+    @property
+    def index(self) -> int:
+        """This rank's place in what `gather` returns."""
+        index = 0
+        for group in self._groups[::-1]:
+            index = index * dist.get_world_size(group) + dist.get_rank(group)
+        return index
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def gather(self, value: T) -> list[T]:
+        values = [value]
+        for group in self._groups:
+            parts: list[Any] = [None] * dist.get_world_size(group)
+            with torch.accelerator.device_index(self._device.index):  # NCCL goes by the current device
+                dist.all_gather_object(parts, values, group=group)
+            values = [item for part in parts for item in part]
+        return values
+
+    def in_step(self, work: Callable[[], T]) -> T:
+        """This rank's result, once all have one. If one rank's work raises, all raise."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self.gather("")):
+            if failure:
+                raise CheckpointError(f"planning failed on rank {rank} with {failure}")
+        return result
+
+
+def worst_case(tables: list[Table], budgets: list[int]) -> Table:
+    """A table whose plans, at the first rank's budget, fit every rank's own."""
+    if len(tables) == 1:
+        return tables[0]
+    shifts = [budgets[0] - budget for budget in budgets]
+    order = list(dict.fromkeys(block for table in tables for block in table.rows))
+    same_order = all(list(table.rows) == order for table in tables)
+    merged = {}
+    for block in order:
+        known = [(table.rows[block], shift) for table, shift in zip(tables, shifts) if block in table.rows]
+        merged[block] = {
+            way: _worst([ways[way]._replace(peak_bytes=ways[way].peak_bytes + shift) for ways, shift in known])
+            for way in known[0][0]
+            if all(way in ways for ways, _ in known) and (same_order or not way.chain)
+        }
+    outside = max(table.outside_peak_bytes + shift for table, shift in zip(tables, shifts))
+    return Table(merged, outside, max(table.pace for table in tables), max(t.typical_large_bytes for t in tables))
+
+
+def _worst(rows: list[Row]) -> Row:
+    held, peak, costs, offloaded = zip(*rows)
+    return Row(max(held), max(peak), Cost(*map(max, zip(*costs))), max(offloaded))

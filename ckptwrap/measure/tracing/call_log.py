@@ -1,0 +1,192 @@
+"""Fills in one `Call` while its forward runs: operators, the storages that they make, and what autograd saves."""
+
+import collections
+import weakref
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.engine import operators
+from ckptwrap.engine.calls import templates
+from ckptwrap.engine.calls.decomposition import outputs_of
+from ckptwrap.engine.calls.storages import Key
+from ckptwrap.measure.trace import NEVER, Call, Operator, Result, Save
+from ckptwrap.snapshot import memory
+
+
+class StepLog(Protocol):
+    """What a call's log needs of the step's."""
+
+    results_of: dict[int, list[Result]]  # by the id of an operator that may be repeated
+
+    def mark(self, operators: int = 0, *, is_empty: bool = False) -> int: ...
+    def next_interval(self) -> int: ...
+    def note_death(self, storage: torch.UntypedStorage, record: Any) -> None: ...
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> tuple[Any, int]: ...
+
+
+class CallLog:
+    """`paths` has each submodule's by its id, and `inputs` are the storages of the call's arguments."""
+
+    def __init__(self, step: StepLog, call: Call, paths: dict[int, str], inputs: set[Key]) -> None:
+        self._step, self.call, self._paths, self._inputs = step, call, paths, inputs
+        self.results_of = step.results_of
+        self.frame: Any = None  # that calls forward
+        self.contents: dict[Key, int] = {}  # the result that each storage holds now
+        self.saved_inputs: set[Key] = set()
+        self.hook_positions: list[int] = []  # how many operators ran before each tensor was saved
+        self.is_in_known_call = self.is_repeating = False
+        self._saves: dict[int, list[Save]] = collections.defaultdict(list)  # by result
+        self._waiting: list[list[tuple[Key | None, Save]]] = []  # the saves of a call that is being repeated
+        self._held: dict[Key, int] = {}  # storages that forward still uses, and how many tensors we have on each
+        self._adopted: list[int] = []
+        self._turns: dict[tuple[str, str], int] = {}
+        self._time = 0
+
+    def _name(self, path: str, operator: str) -> str:
+        turn = self._turns[path, operator] = self._turns.get((path, operator), -1) + 1
+        return f"{path}:{operator}#{turn}"
+
+    def _path(self) -> str:
+        return self._paths.get(id(_compat.calling_module(self.frame)), "")
+
+    def run_operator(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        call, step = self.call, self._step
+        self.note_what_only_we_hold()
+        # Turns are counted as the recorder counts them. What it does not take apart has turns of its own.
+        is_counted = self.is_in_known_call or not call.is_recordable
+        name = self._name(self._path(), facts.name if is_counted else f"{facts.name} (held)")
+        arguments = [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]
+        operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0)
+        result, operator.flops = step.execute(facts.operator, args, kwargs, operator)
+        step.mark()
+        returned = [tensor for tensor in outputs_of(result) if isinstance(tensor, Tensor) and memory.is_dense(tensor)]
+        operator.moved_bytes = sum(tensor.nbytes for tensor in (*arguments, *returned[:1]))
+        given = {weakref.ref(tensor.untyped_storage()) for tensor in arguments}
+        made = [key for tensor in returned if (key := weakref.ref(tensor.untyped_storage())) not in given]
+        written = [key for tensor in facts.written(args, kwargs) for key in memory.storages_of(tensor)]
+        keys = list(dict.fromkeys([*made, *(key for key in written if key in self.contents)]))
+        call.operators.append(operator)
+        for number, key in enumerate(keys):
+            self._follow(key, self._new_result(f"{name}.{number}" if len(keys) > 1 else name, key().nbytes()))  # type: ignore[union-attr]
+        return result
+
+    def begin_repeat(self) -> None:
+        """A call like one that has been watched is about to run unwatched."""
+        self.note_what_only_we_hold()
+        self.is_repeating, self._time = True, self._step.mark(len(self.call.operators))
+
+    def repeat(
+        self, watched: list[Operator], saves_after: list[int], template: Any, tensors: list, saves: list
+    ) -> None:
+        """Note that call's operators again. Without its template, only their cost counts."""
+        call, path, first = self.call, self._path(), len(self.call.operators)
+        indices: dict[int, int | None] = {}  # by slot
+        if template is not None:
+            sources = len(template.nbytes) - len(template.blank_slots)
+            indices = {slot: self.contents.get(weakref.ref(tensors[slot].untyped_storage())) for slot in range(sources)}
+        for position, like in enumerate(watched):
+            name = self._name(path, like.name.rpartition(":")[2].partition("#")[0])
+            operator = Operator(name, like.kind, self._time, [], [], [], False, like.flops, like.moved_bytes, like=like)
+            call.operators.append(operator)
+            if template is not None:
+                self._repeat_results(operator, template.operators[position], indices)
+        if template is not None:
+            tensors = [*tensors[: template.first_saved], *(saved.tensor for saved in saves)]
+            for slot, (position, _) in template.places.items():
+                self._follow(weakref.ref(tensors[position].untyped_storage()), indices[slot])  # type: ignore[arg-type]
+        waiting, self._waiting, self.is_repeating = self._waiting, [], False
+        for records, count in zip(waiting, [*saves_after, *[len(watched)] * len(waiting)]):
+            for key, record in records:
+                record.operators_before = first + count
+                self._attach(key, record)
+
+    def _repeat_results(self, operator: Operator, own: templates.Operator, indices: dict[int, int | None]) -> None:
+        assert operator.like is not None
+        if own.is_repeatable:
+            operator.repeatable = True
+            operator.reads = [index for slot in own.reads if (index := indices[slot]) is not None]
+        for number, ((slot, _, _), like) in enumerate(zip(own.results, self.results_of[id(operator.like)])):
+            name = f"{operator.name}.{number}" if len(own.results) > 1 else operator.name
+            result = self.call.results[indices.setdefault(slot, self._new_result(name, like.nbytes))]  # type: ignore[index]
+            result.packed_bytes, result.is_keepable, result.died = like.packed_bytes, like.is_keepable, self._time + 1
+        for target in own.writes:
+            if type(target) is templates.Read and (old := indices[own.reads[target.position]]) is not None:
+                self.call.results[old].overwritten = True
+                operator.overwrites.append(old)
+
+    def _new_result(self, name: str, nbytes: int) -> int:
+        """Of the last operator."""
+        call, index = self.call, len(self.call.results)
+        call.results[index] = Result(name, nbytes, len(call.operators) - 1)
+        call.operators[-1].results.append(index)
+        return index
+
+    def _follow(self, key: Key, index: int) -> None:
+        """This storage holds that result now. What autograd has saved is the storage, so that follows."""
+        result = self.call.results[index]
+        operator = self.call.operators[result.operator]
+        if (old := self.contents.get(key)) is not None:
+            self.call.results[old].died, self.call.results[old].overwritten = operator.time, True
+            operator.overwrites = list(dict.fromkeys([*operator.overwrites, old]))
+            self._saves[index] = self._saves.pop(old, [])
+        self.contents[key], result.died = index, NEVER
+        self._step.note_death(key(), result)  # type: ignore[arg-type]
+
+    def adopt(self, key: Key) -> int:
+        """Something that no operator shows has made or changed this storage's contents."""
+        self.call.operators.append(Operator("", "other", self._step.mark(), [], [], [], False, 0, 0))
+        self._follow(key, index := self._new_result("", key().nbytes()))  # type: ignore[union-attr]
+        return index
+
+    def note_save(self, tensor: Tensor) -> tuple[Tensor, list[Save]]:
+        """A tensor to hold in its place, and a record for each of its storages."""
+        alias, records = tensor, []
+        self.hook_positions.append(before := len(self.call.operators))
+        if not memory.is_weight(tensor):
+            keys = memory.storages_of(tensor)
+            counts = [_compat.tensors_on(key()) for key in keys]  # type: ignore[arg-type]
+            alias = tensor.detach()
+            for key, count in zip(keys, counts):
+                if key in self._inputs:
+                    self.saved_inputs.add(key)
+                else:
+                    self._held[key] = self._held.get(key, 0) + _compat.tensors_on(key()) - count  # type: ignore[arg-type]
+                    records.append((key, Save(None, before)))
+        own: list[tuple[Key | None, Save]] = [*records] or [(None, Save(None, before))]
+        if self.is_repeating:
+            self._waiting.append(own)
+        else:
+            for item in own:
+                self._attach(*item)
+        return alias, [record for _, record in own]
+
+    def _attach(self, key: Key | None, record: Save) -> None:
+        self.call.saves.append(record)
+        if key is not None:
+            if key not in self.contents:
+                self._adopted.append(self.adopt(key))
+            self._saves[self.contents[key]].append(record)
+
+    def note_what_only_we_hold(self) -> None:
+        """The recorder would have let go of those, so that is when they count as dead."""
+        for key, own in list(self._held.items()):
+            if (storage := key()) is None or _compat.tensors_on(storage) <= own:
+                del self._held[key]
+                if key in self.contents and (result := self.call.results[self.contents[key]]).died == NEVER:
+                    result.died = self._step.next_interval()
+
+    def conclude(self, output: Any) -> None:
+        results = self.call.results
+        for tensor in memory.tensor_arguments((output,), {}):
+            for key in memory.storages_of(tensor):
+                if (index := self.contents.get(key)) is not None:
+                    results[index].is_output = True
+        for index in self._adopted:
+            if results[index].died == NEVER and not results[index].is_output:  # a buffer or the like
+                results[index].nbytes = 0
+        for index, records in self._saves.items():
+            for record in records:
+                record.result = index

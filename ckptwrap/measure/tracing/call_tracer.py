@@ -1,0 +1,117 @@
+"""Runs one call of a block for a trace, and notes when backward opens and releases each tensor that it saved."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, contexts
+from ckptwrap.engine import messages
+from ckptwrap.engine.calls.storages import Key
+from ckptwrap.engine.calls.submodules import Submodules
+from ckptwrap.engine.forward.region import Region, open_handle
+from ckptwrap.engine.options import Options
+from ckptwrap.measure.trace import Call, Save
+from ckptwrap.measure.tracing.call_log import CallLog
+from ckptwrap.measure.tracing.recorder import ObservingRecorder, ObservingStorages
+from ckptwrap.snapshot import memory
+from ckptwrap.wrapper import Checkpointing
+
+
+class _TracedSave:
+    """`held` is a region's handle, or a tensor with its version and the call's inputs."""
+
+    __slots__ = ("call", "held", "records", "step")
+
+    def __init__(self, step: Any, call: Call, records: list[Save], held: Any) -> None:
+        self.step, self.call, self.records, self.held = step, call, records, held
+
+    def __del__(self) -> None:
+        now = self.step.mark_release(len(self.call.operators))
+        for record in self.records:
+            record.released = now
+
+
+@_compat.untraced
+def _open(saved: _TracedSave) -> Tensor:
+    step, held = saved.step, saved.held
+    is_replay = type(held) is not tuple and held.tensor is None
+    now = step.mark_opening(0 if is_replay else len(saved.call.operators))
+    for record in saved.records:
+        record.opened = min(record.opened, now)
+    if is_replay:
+        saved.call.replayed_at = min(saved.call.replayed_at, now)
+    try:
+        step.is_replaying = is_replay
+        if type(held) is not tuple:
+            return open_handle(held)
+        if _compat.version(held[0]) != held[1]:
+            raise messages.saved_tensor_changed(f"'{saved.call.block}'")
+        return held[0]
+    finally:
+        step.is_replaying = False
+        step.mark(is_empty=not is_replay)
+
+
+class CallTracer:
+    """`step` is the step's `Tracer`."""
+
+    def __init__(self, step: Any, call: Call, module: nn.Module, inputs: set[Key]) -> None:
+        self._step, self._call, self._module = step, call, module
+        submodules = Submodules.of(module)
+        call.is_recordable = submodules.obstacle is None
+        self.log = CallLog(step, call, submodules.paths, inputs)
+        self._recorder: ObservingRecorder | None = None
+
+    def run(self, how: Checkpointing | None, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Replayed whole, or with `how=None` keeping its activations."""
+        call, module, args, state = self._call, self._module, (self._module, *args), contexts.state
+        name = Checkpointing(path=call.block).name_for(module)
+        try:
+            state.recording = True  # so that checkpointed calls within stand aside, in the replay too
+            region = Region(name, Options(copy_inputs=bool(how and how.copy_inputs)), forward, args, kwargs, module)
+            call.is_replayable = region.snapshot.obstacle is None
+            history, traced = region.snapshot.history, functools.partial(self._forward, name, forward)
+            if how is None or not call.is_replayable or region.snapshot.is_lazy:
+                del region
+                inputs = [tensor.detach() for tensor in memory.tensor_arguments(args, kwargs)]
+                result = traced(lambda tensor: (tensor, _compat.version(tensor), inputs), *args, **kwargs)
+            else:
+                result = region.run(functools.partial(traced, region.save), args, kwargs)
+                call.is_dropped, call.stops_early = region.is_dropped, region.may_stop_early
+            call.has_counters = history.has_counters
+        finally:
+            state.recording = False
+        self.log.conclude(result)
+        return result
+
+    def _forward(self, name: str, forward: Callable, hold: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        log = self._step.current = self.log
+        log.frame = _compat.current_frame()
+        with ExitStack() as stack:
+            stack.callback(self._end_forward)
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(functools.partial(self._save, hold), _open))
+            if self._call.is_recordable:
+                storages = ObservingStorages(log, memory.tensor_arguments(args, kwargs))
+                stack.callback(storages.close)
+                self._recorder = ObservingRecorder(name, log, storages, self._step.precedents)
+                stack.callback(self._recorder.close)
+                stack.callback(self._recorder.after_custom_function)
+                stack.enter_context(self._recorder)
+            return forward(*args, **kwargs)
+
+    def _end_forward(self) -> None:
+        self.log.frame = self._step.current = self._recorder = None
+        self.log.note_what_only_we_hold()
+        self._step.mark()
+
+    @_compat.untraced
+    def _save(self, hold: Callable[[Tensor], Any], tensor: Tensor) -> _TracedSave:
+        if self._recorder is not None:
+            self._recorder.save(tensor)
+        with _compat.no_function_modes():
+            alias, records = self.log.note_save(tensor)
+            return _TracedSave(self._step, self._call, records, hold(alias))

@@ -1,0 +1,139 @@
+"""The engine's recorder, made to hold nothing and to tell a trace which operators could run again."""
+
+import weakref
+from collections.abc import Hashable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.engine.calls import keep, templates
+from ckptwrap.engine.calls.decomposition import Decomposer
+from ckptwrap.engine.calls.recorder import Recorder
+from ckptwrap.engine.calls.storages import Cell, Key, Storages
+from ckptwrap.engine.calls.values import Value
+from ckptwrap.measure.trace import Operator
+from ckptwrap.measure.tracing.call_log import CallLog
+
+# Watching a call's operators costs ten times what a tiny one does. After this many, its timings are known well enough.
+_WATCHED_PER_SIGNATURE = 6
+
+
+class Precedent(NamedTuple):
+    """The last watched call of one signature."""
+
+    watched_calls: int
+    template: templates.Template
+    operators: list[Operator]
+    saves_after: list[int]  # how many of those ran before each save
+
+
+class ObservingStorages(Storages):
+    def __init__(self, log: CallLog, arguments: list[Tensor]) -> None:
+        super().__init__(arguments)
+        self._log = log
+
+    def cell_for(self, tensor: Tensor, key: Key) -> Cell:
+        cell = super().cell_for(tensor, key)
+        if cell[0].is_activation and key not in self.arguments and key not in self._log.contents:
+            self._log.adopt(key)
+        cell[0].tensor = None
+        return cell
+
+    def hold(self, tensor: Tensor, layout: Any) -> Value:
+        return Value()
+
+    def _forget(self, tensor: Tensor, key: Key, version: int | None) -> Value | None:
+        value = super()._forget(tensor, key, version)
+        if value is not None and value.operator is not None:
+            self._log.adopt(key)
+        return value
+
+
+class _ObservingDecomposer(Decomposer):
+    """Pairs each operator of the template with the trace's, and with the results that it reads."""
+
+    def __init__(self, log: CallLog, *args: Any) -> None:
+        super().__init__(*args)
+        self._log, self._reads = log, list[int]()
+        self.traced: list[tuple[Operator, list[int]]] = []
+        self.first_operator, self.first_save = len(log.call.operators), len(log.hook_positions)
+
+    def _slot_of(self, tensor: Tensor) -> int:
+        slot = super()._slot_of(tensor)
+        if (index := self._log.contents.get(weakref.ref(tensor.untyped_storage()))) is not None:
+            self._reads.append(index)
+        return slot
+
+    def _after(self, operator: templates.Operator, result: Any, written: list[Tensor]) -> None:
+        super()._after(operator, result, written)
+        self.traced.append((self._log.call.operators[-1], self._reads))
+        self._reads = []
+
+
+class ObservingRecorder(Recorder):
+    """`precedents` is shared by all calls of one trace."""
+
+    def __init__(self, name: str, log: CallLog, storages: Storages, precedents: dict[Hashable, Precedent]) -> None:
+        super().__init__(name, keep.policy_for(frozenset()), {}, storages, None)
+        self._log, self._precedents = log, precedents
+        self._signature: Hashable = None
+        self._precedent: Precedent | None = None  # of the call that is running, if that is not watched
+        self._decomposer: Any = None
+        self._unwatched = ExitStack()
+
+    def _record(self, *args: Any) -> Any:
+        try:
+            with self._unwatched:
+                return super()._record(*args)
+        finally:
+            if self._precedent is not None:  # it was not recorded after all
+                self._log.repeat(self._precedent.operators, self._precedent.saves_after, None, [], [])
+            self._signature = self._precedent = self._decomposer = None
+            self._log.is_in_known_call = self._log.is_repeating = False
+
+    def _template_for(self, signature: tuple) -> templates.Template | None:  # type: ignore[override]
+        self._signature, precedent = signature, self._precedents.get(signature)
+        if precedent is None or precedent.watched_calls < _WATCHED_PER_SIGNATURE:
+            return None
+        self._precedent = precedent
+        self._log.begin_repeat()
+        if not precedent.template.writes and _compat.modes_see_only_writes():
+            self._unwatched.enter_context(_compat.no_dispatch_modes())
+        return precedent.template
+
+    def decomposer(self, *args: Any) -> Decomposer:  # type: ignore[override]
+        self._log.is_in_known_call, self._log.is_repeating, self._precedent = True, False, None
+        self._unwatched.close()
+        self._decomposer = _ObservingDecomposer(self._log, *args)
+        return self._decomposer
+
+    def _note(
+        self, template: templates.Template, selection: Any, slots: list, tensors: list, saves: list, state: Any
+    ) -> None:
+        if (precedent := self._precedent) is not None:
+            self._precedent = None
+            self._log.repeat(precedent.operators, precedent.saves_after, template, tensors, saves)
+        else:
+            self._mark_repeatable(template)
+        super()._note(template, selection, slots, tensors, saves, state)
+
+    def _mark_repeatable(self, template: templates.Template) -> None:
+        log, decomposer = self._log, self._decomposer
+        for operator, (traced, reads) in zip(template.operators, decomposer.traced):
+            if operator.is_repeatable:
+                traced.repeatable, traced.reads = True, reads
+                for (slot, layout, _), index in zip(operator.results, traced.results):
+                    result = log.call.results[index]
+                    if template.noise_of(slot) is not None:
+                        result.packed_bytes = -(-result.nbytes // (8 * layout.dtype.itemsize))
+                    result.is_keepable = slot in template.places or bool(result.packed_bytes)
+        operators = log.call.operators[decomposer.first_operator :]
+        is_paired = [len(own.results) for own in operators] == [len(own.results) for own in template.operators]
+        if template.is_reusable and is_paired and self._signature is not None:
+            earlier = self._precedents.get(self._signature)
+            saves_after = [count - decomposer.first_operator for count in log.hook_positions[decomposer.first_save :]]
+            count = 1 if earlier is None else earlier.watched_calls + 1
+            self._precedents[self._signature] = Precedent(count, template, operators, saves_after)
+            log.results_of.update({id(own): [log.call.results[index] for index in own.results] for own in operators})

@@ -1,0 +1,247 @@
+"""Records a step as a `Trace`. Blocks are replayed whole meanwhile, so it needs no more than torch's checkpoint."""
+
+import collections
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, contexts
+from ckptwrap.engine import operators
+from ckptwrap.engine.calls.submodules import takes_fast_path
+from ckptwrap.measure import host
+from ckptwrap.measure.meter import Meter
+from ckptwrap.measure.trace import NEVER, Call, Operator, Outside, Result, Trace
+from ckptwrap.measure.tracing import clock
+from ckptwrap.measure.tracing.call_log import CallLog
+from ckptwrap.measure.tracing.call_tracer import CallTracer
+from ckptwrap.measure.tracing.recorder import Precedent
+from ckptwrap.snapshot import memory
+from ckptwrap.wrapper import Checkpointing, stands_aside
+
+_OPERATORS_PER_SKIPPED_MARK = 200
+
+
+class Tracer:
+    def __init__(self, model: nn.Module, meter: Meter, device: torch.device) -> None:
+        self.meter, self.device = meter, device
+        self.calls: list[Call] = []
+        self.is_open, self.is_replaying = True, False
+        self.ddp: nn.Module | None = None  # one that the step turned out to run under
+        self.current: CallLog | None = None  # while a block's own forward runs
+        self._host = host.costs_on(device)
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._has_children = {path: any(True for _ in module.children()) for path, module in model.named_modules()}
+        self._has_fast_path = any(takes_fast_path(module, model) for module in model.modules())
+        self._outside: list[Outside] = []
+        self._by_storage: dict[weakref.ref, Outside] = {}
+        self._watches: list[weakref.ref] = []
+        self._timings: dict[Hashable, list[tuple[Operator | None, Callable[[], float]]]] = collections.defaultdict(list)
+        self.precedents: dict[Hashable, Precedent] = {}
+        self.results_of: dict[int, list[Result]] = {}
+        self._skipped, self._is_opening = 0, False
+        self._last_event: str | None = None
+        self._inputs: list[_Input] = []
+        self._outputs: list[weakref.ref] = []  # storages, of the latest call
+        self._outside_flops = self._backward_start = 0
+
+    def mark(self, operators: int = 0, *, is_empty: bool = False) -> int:
+        """Begin an interval. In a call of that many operators each is a small part, and the meter skips some marks."""
+        if not self.is_open:
+            return NEVER
+        self._last_event = None
+        if not is_empty and self._skipped < operators // _OPERATORS_PER_SKIPPED_MARK:
+            self._skipped, is_empty = self._skipped + 1, True
+        elif not is_empty:
+            self._skipped = 0
+        return self.meter.skip() if is_empty else self.meter.mark()
+
+    def mark_opening(self, operators: int) -> int:
+        """Nothing is allocated between one node's openings."""
+        now = self.mark(operators, is_empty=self._is_opening and operators > 0)
+        self._is_opening = True
+        return now
+
+    def mark_release(self, operators: int) -> int:
+        """One node's releases share an interval."""
+        if self._last_event != "release":
+            self.mark(operators)
+        self._last_event, self._is_opening = "release", False
+        return self.meter.now if self.is_open else NEVER
+
+    def next_interval(self) -> int:
+        return self.meter.now + 1 if self.is_open else NEVER
+
+    def note_death(self, storage: torch.UntypedStorage, record: Any) -> None:
+        reference = weakref.ref(self)
+
+        def died(_: weakref.ref) -> None:
+            if record.died == NEVER and (tracer := reference()) is not None:
+                if tracer.current is not None:  # it was alive at this interval's peak, during the last operator
+                    record.died = tracer.next_interval()
+                elif tracer.is_replaying or type(record) is _Input:  # in the interval of the release that frees it
+                    record.died = tracer.meter.now
+                else:
+                    record.died = tracer.mark()
+
+        self._watches.append(weakref.ref(storage, died))
+
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> tuple[Any, int]:
+        """An operator's result and FLOPs. Its time is pooled with that of identical ones."""
+        result, seconds = clock.timed(self.device, func, args, kwargs)
+        shapes = tuple((arg.dtype, arg.shape) for arg in args if isinstance(arg, Tensor) and not arg.is_nested)
+        self._timings[id(func), shapes].append((operator, seconds))
+        return result, _compat.flops_of(func, args, kwargs, result)
+
+    def run_block(self, behaviour: "Traced", module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
+        self.ddp = self.ddp or _compat.active_ddp()
+        call = Call(behaviour.how.path, type(module).__name__, self.mark())
+        self.calls.append(call)
+        inputs = self._note_inputs(call, args, kwargs)
+        block = CallTracer(self, call, module, set(inputs))
+        result = block.run(behaviour.how if behaviour.is_replayed else None, forward, args, kwargs)
+        for key in block.log.saved_inputs:
+            inputs[key].is_saved = True
+        outputs = result if type(result) in (tuple, list) else [result]
+        self._outputs = [
+            weakref.ref(t.untyped_storage()) for t in outputs if type(t) is Tensor and memory.is_dense(t) and t.grad_fn
+        ]
+        call.end = self.mark()
+        return result
+
+    def _note_inputs(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> dict[weakref.ref, "_Input"]:
+        inputs = {}
+        direct = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        for tensor in memory.tensor_arguments(args, kwargs):
+            for key in memory.storages_of(tensor):
+                storage: Any = key()
+                follows = key in self._outputs and any(tensor is arg for arg in direct)
+                inputs[key] = _Input(call, storage.nbytes(), follows)
+                self.note_death(storage, inputs[key])
+        self._inputs += inputs.values()
+        return inputs
+
+    @contextmanager
+    def forward(self, *, is_real: bool = False) -> Iterator[None]:
+        """`is_real` for a step of training, whose bits count."""
+        with _Operators(self), operators.watching() if is_real and not self._has_fast_path else nullcontext():
+            yield
+        self._backward_start = self.mark()
+
+    def run_outside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        born = self.mark()
+        result, flops = self.execute(func, args, kwargs, None)
+        self._outside_flops += flops
+        inputs = {weakref.ref(tensor.untyped_storage()): tensor for tensor in memory.dense_tensors((args, kwargs))}
+        path = self._paths.get(id(_compat.calling_module(None)))
+        for tensor in memory.dense_tensors(result):
+            if (key := weakref.ref(storage := tensor.untyped_storage())) not in inputs:
+                sources = (
+                    self._by_storage.get(key) for key, source in inputs.items() if source.numel() <= 2 * tensor.numel()
+                )
+                source = max(
+                    (item for item in sources if item and item.died == NEVER),
+                    key=lambda item: item.nbytes,
+                    default=None,
+                )
+                if path and not self._has_children[path]:
+                    owner = f"the output of '{path}'"
+                elif source is not None and source.nbytes >= storage.nbytes() // 4:
+                    owner = source.owner
+                else:
+                    owner = f"a result of {operators.facts_of(func).name}" + (f" in '{path}'" if path else "")
+                self._outside.append(Outside(owner, storage.nbytes(), born))
+                self._by_storage[key] = self._outside[-1]
+                self.note_death(storage, self._outside[-1])
+        return result
+
+    def finish(self) -> Trace:
+        self.is_open = False
+        self._watches.clear()
+        self.precedents.clear()
+        self.meter.finish()
+        peaks, levels = self.meter.peaks, self.meter.levels
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        seconds = 0.0
+        for timings in self._timings.values():  # one timing is noise, and the first is cold
+            typical = sorted(read() for _, read in timings)[(len(timings) - 1) // 3]
+            seconds += typical * len(timings)
+            for operator, _ in timings:
+                if operator is not None:
+                    operator.seconds = typical
+        for call in self.calls:
+            for operator in call.operators:
+                if (like := operator.like) is not None:
+                    operator.seconds, operator.scratch_bytes, operator.like = like.seconds, like.scratch_bytes, None
+                    seconds += operator.seconds
+                elif operator.repeatable:
+                    made = sum(call.results[index].nbytes for index in operator.results if not operator.overwrites)
+                    operator.scratch_bytes = max(0, peaks[operator.time] - levels[operator.time - 1] - made)
+            if call.replayed_at < len(peaks):
+                call.replay_bytes = peaks[call.replayed_at] - levels[call.replayed_at - 1]
+        for item in self._inputs:
+            item.credit()
+        flops = self._outside_flops + sum(operator.flops for call in self.calls for operator in call.operators)
+        return Trace(self.calls, self._outside, peaks, levels, self._backward_start, seconds, flops, self._host)
+
+
+@dataclass
+class _Input:
+    call: Call
+    nbytes: int
+    follows: bool
+    is_saved: bool = False
+    died: int = NEVER
+
+    def credit(self) -> None:
+        """Count it for its call if it died in that call's backward, for then nothing else held it."""
+        call = self.call
+        opened = [save for save in call.saves if save.opened != NEVER]
+        if opened and min(s.opened for s in opened) <= self.died <= max(s.released for s in opened) < NEVER:
+            call.input_bytes += self.nbytes
+            call.unsaved_input_bytes += 0 if self.is_saved else self.nbytes
+            call.linked_bytes = call.linked_bytes or (self.nbytes if self.follows else 0)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The behaviour of a block while it is traced. One that is not replayed keeps its activations."""
+
+    tracer: Tracer
+    how: Checkpointing
+    is_replayed: bool = True
+
+    @_compat.never_compiled
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled() or stands_aside() or contexts.state.checkpointing:
+            return forward(module, *args, **kwargs)
+        return self.tracer.run_block(self, module, forward, args, kwargs)
+
+
+class _Operators(_compat.DispatchMode):
+    sees_only_writes = True  # as far as a call that is being repeated goes
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    @_compat.untraced
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (log := self._tracer.current) is not None and log.is_repeating:
+            return func(*args, **(kwargs or {}))
+        if types and any(hasattr(cls, "__tensor_flatten__") for cls in types):
+            return NotImplemented  # it comes back as operators on plain tensors
+        tracer, facts = self._tracer, operators.facts_of(func)
+        if types or facts.is_view:
+            return func(*args, **(kwargs or {}))
+        with _compat.no_function_modes():
+            if tracer.current is not None:
+                return tracer.current.run_operator(facts, args, kwargs or {})
+            if contexts.state.checkpointing:
+                return func(*args, **(kwargs or {}))
+            return tracer.run_outside(func, args, kwargs or {})

@@ -1,0 +1,154 @@
+"""Runs the user's step for the planner: traced, or under a candidate plan to measure its peak."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+
+from ckptwrap import _compat, chunked
+from ckptwrap.contexts import enable_checkpointing
+from ckptwrap.engine.messages import ChangedInPlace
+from ckptwrap.measure.meter import Meter, device_of, meter_for
+from ckptwrap.measure.ranks import Ranks
+from ckptwrap.measure.sandbox import Sandbox, Step, gradients_discarded, is_distributed, leaves_of, loss_of
+from ckptwrap.measure.trace import Trace
+from ckptwrap.measure.tracing.tracer import Traced, Tracer
+from ckptwrap.modules import routing
+from ckptwrap.modules.blocks import Selector, find_blocks, is_callable
+from ckptwrap.planning.identity import named_parts
+from ckptwrap.snapshot.history import history_of
+from ckptwrap.wrapper import Checkpointing
+
+_NEVER = 2**31 - 1
+
+
+def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.Module]:
+    """Without repeated blocks, a list's layers can still be chained, and any other model is one block."""
+    parts = named_parts(model)
+    try:
+        found = list(find_blocks(model, selector).values())
+    except ValueError:
+        if selector is not None:
+            raise
+        lists = [part for part in parts.values() if isinstance(part, (nn.Sequential, nn.ModuleList))]
+        longest = max(lists, key=len, default=())
+        found = [_compat.inside_fsdp_wrapper(layer) for layer in longest if is_callable(layer)]
+        if len(found) < 3 or sum(map(_weight_count, found)) < 0.8 * _weight_count(model):
+            found = [parts[""]]
+    chosen = set(map(id, found))
+    return {name: part for name, part in parts.items() if id(part) in chosen}
+
+
+def _weight_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+
+
+@contextlib.contextmanager
+def without_full_collections() -> Iterator[None]:
+    """One would free other steps' tensors at no fixed moment, and go over a trace's records many times.
+
+    Young objects are still collected, as in training: some kernels' launchers leave their tensors in cycles.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+class Trials:
+    def __init__(self, model: nn.Module, step: Step, selector: Selector | None) -> None:
+        self.model, self._sandbox = model, Sandbox(model, step)
+        self.parts, self.blocks = named_parts(model), blocks_to_plan(model, selector)
+        self.device = device_of(model)
+        self.ranks = Ranks(model, self.device)
+        self._is_cold = self.device.type != "cpu"
+        self.copy_inputs = False
+        self.on_step: Callable[[], object] = lambda: None
+        self._rebuilds_buckets = False
+
+    def trace(self, heads: tuple[str, ...] = ()) -> tuple[Trace, chunked.Report]:
+        """With every block checkpointed and these heads chunked."""
+        if self._is_cold:  # an accelerator's first step allocates workspaces and tries out kernels
+            self._is_cold = False
+            self._trace(heads, Meter)
+        return self._trace(heads, functools.partial(meter_for, self.device, repeatable=True))
+
+    def learnt(self) -> list[tuple[int, bool]]:
+        """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
+        return [(len(history.written), bool(history.draws)) for history in map(history_of, self.blocks.values())]
+
+    def _trace(self, heads: tuple[str, ...], new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
+        while True:
+            meter = new_meter()
+            tracer = Tracer(self.model, meter, self.device)
+            behaviours: dict[int, Any] = {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
+            for name, block in self.blocks.items():
+                behaviours[id(block)] = Traced(tracer, Checkpointing(copy_inputs=self.copy_inputs, path=name))
+            try:
+                with chunked.watch() as report:
+                    self._run(behaviours, meter, tracer.forward())
+            except ChangedInPlace:  # as in `x += block(x)`
+                if self.copy_inputs or is_distributed():
+                    raise
+                self.copy_inputs = True
+            else:
+                if tracer.ddp is not None:
+                    self.ranks.wrapper_group = self.ranks.wrapper_group or tracer.ddp.process_group
+                    self._rebuilds_buckets = bool(tracer.ddp.static_graph)
+                return tracer.finish(), report
+            finally:
+                tracer.is_open = False
+
+    def measure(self, behaviours: dict[int, Any]) -> int:
+        """The step's peak with these behaviours, by module id, and no others."""
+        if self._rebuilds_buckets:  # once, in its second step, which would count as that step's memory
+            self._rebuilds_buckets = False
+            self.measure(behaviours)
+        meter = meter_for(self.device)
+        self._run(behaviours, meter, contextlib.nullcontext())
+        return meter.finish()
+
+    def _run(self, behaviours: dict[int, Any], meter: Meter, around_forward: AbstractContextManager) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(routing.attached((part, behaviours.get(id(part))) for part in self.model.modules()))
+            stack.enter_context(enable_checkpointing())
+            # A reducer needs real gradients. Without one they are dropped as they arrive, which takes no memory.
+            stack.enter_context(self._sandbox.gradients_set_aside(allocated=is_distributed()))
+            if not is_distributed():
+                weights = (p for p in self.model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
+                with torch.enable_grad():
+                    stack.enter_context(gradients_discarded([get_gradient_edge(weight).node for weight in weights]))
+            stack.enter_context(self._sandbox.trial())
+            stack.enter_context(without_full_collections())
+            gc.collect(1)  # so that later collections come at the same moments on every run
+            stack.enter_context(meter.running())
+            try:
+                with around_forward:
+                    loss = loss_of(self._sandbox.forward())
+            except StopIteration as error:
+                raise ValueError("step runs several times and must reuse one batch, but its data ran out.") from error
+            leaves = leaves_of(loss)
+            if is_distributed():
+                leaves = [node for node in leaves if not isinstance(node.variable, nn.Parameter)]
+            with gradients_discarded(leaves):
+                _backward(loss)
+            del loss, leaves
+        gc.collect(1)  # what this step has left in cycles
+        self.on_step()
+
+
+def _backward(loss: torch.Tensor) -> None:
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        if "backward through the graph a second time" not in str(error):
+            raise
+        raise ValueError("step must build its whole graph anew and return the loss, and not call backward.") from error

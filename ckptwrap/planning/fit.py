@@ -1,0 +1,303 @@
+"""`fit`: trace, solve, measure, and tighten until the measured peak is within the budget."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ckptwrap import offload as offloading
+from ckptwrap.engine.messages import ChangedInPlace
+from ckptwrap.errors import BudgetError
+from ckptwrap.measure.ranks import worst_case
+from ckptwrap.measure.sandbox import Step, is_distributed
+from ckptwrap.measure.trace import HostCosts, Operator
+from ckptwrap.measure.trials import Trials, without_full_collections
+from ckptwrap.modules.blocks import Selector, require_module
+from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget, resident_bytes
+from ckptwrap.planning.heads import chunkable_heads, why_unchunked
+from ckptwrap.planning.identity import Identity
+from ckptwrap.planning.model import costs
+from ckptwrap.planning.model.analysis import Analysis
+from ckptwrap.planning.model.candidates import Menu, menu_for
+from ckptwrap.planning.model.table import UNWRAPPED, WHOLE, Solution, Table, Tier
+from ckptwrap.planning.model.tabulation import table_for
+from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
+from ckptwrap.planning.units import format_bytes
+
+_CORRECTIONS = 3
+_UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheaper to allow for than to correct
+_WORTH_A_TRY = 1.02  # the unwrapped step is measured if it is predicted to be at most this far over the budget
+_LOGITS_COPIES = 3  # in fp32, at the peak of a plain cross-entropy
+_TRADE_OFF_POINTS = 12
+
+
+def fit(
+    model: nn.Module,
+    step: Step,
+    budget: Budget = "auto",
+    *,
+    blocks: Selector | None = None,
+    minimize: str = "time",
+    offload: str | os.PathLike | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    exact: bool = True,
+    progress: bool = True,
+) -> Plan:
+    """Wrap `model`, in place, for the fastest step whose peak is within `budget`, and return that plan.
+
+    Weights, gradients, buffers and generators are left as they were. Earlier wrapping is replaced, unless this
+    raises. Under DDP, FSDP or tensor parallelism, call it on every rank.
+
+    Args:
+        step: Runs forward on the largest batch that you expect, and returns the loss.
+        budget: The peak above parameters and gradients: bytes, a size such as "6GiB", a float in (0, 1] as a share
+            of the unwrapped peak, or "auto" for what the device has free.
+        blocks: The blocks to choose for, as in `apply_checkpointing`. By default they are found.
+        minimize: "time", as measured, or "flops", which gives the same plan on every run.
+        offload: "cpu", "disk" or a directory: a tier that inputs and kept results may move to.
+        optimizer: Its state, if not yet allocated, is set aside from what is free.
+        exact: False also allows computing the output head and its cross-entropy in chunks, which changes rounding.
+        progress: Show a progress bar.
+
+    Raises:
+        BudgetError: No plan fits. Its `floor_bytes` is the lowest peak that one reaches.
+    """
+    require_module(model, "model")
+    limit, objective, tier = parse_budget(budget), costs.objective_named(minimize), offloading.resolve_tier(offload)
+    check_optimizer(optimizer)
+    trials = Trials(model, step, blocks)
+    budget_bytes = limit.in_bytes(model, trials.device, optimizer)
+    with tqdm(
+        desc="ckptwrap: planning", total=2, unit="step", leave=False, disable=not (progress and trials.ranks.is_first)
+    ) as bar:
+
+        def advance() -> None:
+            bar.total = max(bar.total, bar.n + 1)
+            bar.update()
+
+        trials.on_step = advance
+        with without_full_collections():
+            plan = _Fitting(trials, objective, tier).plan(budget_bytes, limit.share, exact)
+    plan.apply(model)
+    return plan
+
+
+def tier_model(tier: str | None, device: torch.device) -> Tier | None:
+    if tier is None or (tier == "cpu" and device.type == "cpu"):
+        return None
+    return Tier(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
+
+
+def block_plans(names: Any, solution: Solution, tier: str | None, copy_inputs: bool) -> tuple[BlockPlan, ...]:
+    """A block that the traced step skipped may run in the next, so it is wrapped."""
+    plans = []
+    for name in names:
+        way = solution.ways.get(name, WHOLE)
+        keep = None if way.keep is None else tuple(sorted(way.keep))
+        held = solution.held_bytes.get(name, 0)
+        plans.append(BlockPlan(name, way.wrapped, keep, tier if way.offloaded else None, way.chain, copy_inputs, held))
+    return tuple(plans)
+
+
+@dataclass
+class _Traced:
+    analysis: Analysis
+    heads: tuple[str, ...]
+    unwrapped_peak_bytes: int
+
+
+class _Fitting:
+    """Every decision rests on figures gathered from all ranks, so that all run the same number of steps."""
+
+    def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None) -> None:
+        self._trials, self._objective, self._tier = trials, objective, tier
+        self._budgets: list[int] = []
+        self._reserves: list[int] = []
+        self._notes: list[str] = []
+        self._plain: _Traced | None = None
+        self._logits_bytes = 0
+
+    def plan(self, budget_bytes: int | None, share: float | None, exact: bool) -> Plan:
+        traced = None if exact else self._trace_chunked()
+        if traced is None or share is not None:
+            self._plain = self._trace(())[0]
+        if share is not None:
+            assert self._plain is not None
+            budget_bytes = int(share * self._plain.unwrapped_peak_bytes)
+        assert budget_bytes is not None
+        self._budgets = self._trials.ranks.gather(budget_bytes)
+        traced = traced or self._plain
+        assert traced is not None
+        self._allow_for_skipped_blocks(traced)
+        return self._unwrapped_if_it_fits(traced, share) or self._solve(traced, exact)
+
+    def _allow_for_skipped_blocks(self, traced: _Traced) -> None:
+        """Under layer drop, a later step may run more blocks than the traced one. Each would hold its input."""
+        calls, trials = traced.analysis.trace.calls, self._trials
+        ran, inputs = {call.block for call in calls}, {call.block_class: 0 for call in calls}
+        for call in calls:
+            inputs[call.block_class] = max(inputs[call.block_class], call.input_bytes)
+        skipped = [type(block).__name__ for name, block in trials.blocks.items() if name not in ran]
+        self._reserves = trials.ranks.gather(sum(inputs.get(name, 0) for name in skipped))
+        if counting := [call.block for call in calls if call.has_counters and not call.is_recordable]:
+            self._notes.append(f"'{counting[0]}' increases an int attribute, which each replay increases again.")
+        if skipped:
+            self._notes.append(f"{len(skipped)} blocks did not run in this step. They are replayed if they do.")
+
+    def _trace(self, heads: tuple[str, ...]) -> tuple[_Traced, list[str]]:
+        """Also every rank's reason, if any, why the loss was not chunked."""
+        trials, learnt = self._trials, self._trials.learnt()
+        trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
+        if any(trials.ranks.gather(trials.learnt() != learnt)):
+            trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
+        analysis = Analysis(trace)
+        reasons = trials.ranks.gather(why_unchunked(report) if heads else None)
+        return _Traced(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]
+
+    def _trace_chunked(self) -> _Traced | None:
+        trials = self._trials
+        heads, self._notes = chunkable_heads(trials.model, trials.blocks)
+        if not heads:
+            return None
+
+        def note_size(_module: nn.Module, _args: tuple, logits: torch.Tensor) -> None:
+            self._logits_bytes += 4 * logits.numel()
+
+        hooks = [trials.parts[name].register_forward_hook(note_size) for name in heads]
+        try:
+            traced, reasons = self._trace(heads)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self._notes += reasons[:1]
+        return None if reasons else traced
+
+    def _unwrapped_if_it_fits(self, traced: _Traced, share: float | None) -> Plan | None:
+        plain = self._plain or traced
+        expected = plain.unwrapped_peak_bytes + (0 if self._plain else _LOGITS_COPIES * self._logits_bytes)
+        if any(
+            peak > _WORTH_A_TRY * budget for peak, budget in zip(self._trials.ranks.gather(expected), self._budgets)
+        ):
+            return None
+        held = plain.analysis.unwrapped_held()
+        solution = Solution(dict.fromkeys(held, UNWRAPPED), expected, costs.Cost(), held)
+        peaks = self._measure(solution, ())
+        if share == 1:
+            self._budgets = peaks
+        self._plain = _Traced(plain.analysis, (), self._own(peaks))
+        return self._finish(self._plain, solution, peaks, None) if self._excess(peaks) <= 0 else None
+
+    def _tables(self, traced: _Traced) -> tuple[Table, Table]:
+        """Every way, and those that owe nothing to timings. The floor is theirs, so it is the same on every run."""
+        ranks, trace = self._trials.ranks, traced.analysis.trace
+
+        def menu_of(*objectives: Callable[[HostCosts, Operator], float]) -> Menu:
+            return ranks.gather(ranks.in_step(lambda: menu_for(trace, objectives) if ranks.is_first else {}))[0]
+
+        steady = menu = menu_of(costs.FLOPS.of_operator, costs.bytes_moved)
+        if self._objective is costs.TIME:
+            timed = menu_of(costs.TIME.of_operator)
+            menu = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in timed.items()}
+        tier = tier_model(self._tier, self._trials.device)
+        own = ranks.in_step(lambda: table_for(trace, menu, traced.analysis.baseline, tier))
+        table = worst_case(ranks.gather(own), self._budgets)
+        return table, table.only(lambda block, way: way.keep is None or way.keep in steady[block])
+
+    def _solve(self, traced: _Traced, exact: bool) -> Plan:
+        tables = self._tables(traced)
+        try:
+            return self._search(traced, exact, *tables)
+        except ChangedInPlace:
+            if is_distributed():  # a reducer cannot go on after a backward that has failed
+                raise
+        self._notes.append("No results are kept, since the step changes one of them in place before backward.")
+        return self._search(traced, exact, *(table.only(lambda _, way: way.keep is None) for table in tables))
+
+    def _search(self, traced: _Traced, exact: bool, table: Table, steady: Table) -> Plan:
+        target = self._budgets[0] - max(self._reserves) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
+        for correction in range(_CORRECTIONS if target >= steady.floor_bytes() else 0):
+            if (solution := table.solve(target, self._objective)) is None:
+                break
+            peaks = self._measure(solution, traced.heads)
+            is_lowest = solution.peak_bytes <= table.floor_bytes()  # then there is no room to make for drift
+            if (excess := self._excess(peaks) + (0 if is_lowest else solution.drift_bytes)) <= 0:
+                return self._finish(traced, solution, peaks, table)
+            if is_lowest:
+                break
+            target = solution.peak_bytes + solution.slack_bytes - excess * 2**correction
+        lowest, peaks = self._lowest(traced, steady)
+        if self._excess(peaks) > 0:
+            raise self._out_of_reach(traced, lowest, [peak + lowest.drift_bytes for peak in peaks], exact)
+        return self._finish(traced, lowest, peaks, table)
+
+    def _lowest(self, traced: _Traced, steady: Table) -> tuple[Solution, list[int]]:
+        """The plan that sets the floor, and its peaks: the first of a few that fits, or else the one that peaks lowest.
+
+        They are the same whatever the budget, so a floor that is named is accepted. Beside the one that is predicted
+        lowest they are those of torch's checkpoint on every block and on none, in case the prediction is wrong.
+        """
+        measured: list[tuple[Solution, list[int]]] = []
+        for table in (steady, steady.only(lambda _, way: way == WHOLE), steady.only(lambda _, way: way == UNWRAPPED)):
+            solution = table.lowest()
+            least = min((max(peaks) for _, peaks in measured), default=math.inf)
+            if solution.peak_bytes < _WORTH_A_TRY * least and all(solution.ways != own.ways for own, _ in measured):
+                measured.append((solution, self._measure(solution, traced.heads)))
+                if self._excess(measured[-1][1]) <= 0:
+                    break
+        return min(measured, key=lambda pair: self._excess(pair[1]))
+
+    def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
+        trials = self._trials
+        behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
+        peaks = trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
+        return [peak + reserve for peak, reserve in zip(peaks, self._reserves)]
+
+    def _block_plans(self, solution: Solution) -> tuple[BlockPlan, ...]:
+        return block_plans(self._trials.blocks, solution, self._tier, self._trials.copy_inputs)
+
+    def _excess(self, peaks: list[int]) -> int:
+        return max(peak - budget for peak, budget in zip(peaks, self._budgets))
+
+    def _own(self, values: list[int]) -> int:
+        return values[self._trials.ranks.index]
+
+    def _finish(self, traced: _Traced, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
+        analysis, model = traced.analysis, self._trials.model
+        pace = costs.Pace.of(analysis.trace)
+        points = [] if table is None else table.trade_off(self._objective, _TRADE_OFF_POINTS)
+        return Plan(
+            Identity.of(model),
+            self._block_plans(solution),
+            traced.heads,
+            peak_bytes=max(peaks),
+            budget_bytes=max(self._budgets),
+            unwrapped_peak_bytes=None if self._plain is None else self._plain.unwrapped_peak_bytes,
+            resident_bytes=resident_bytes(model),
+            slowdown=pace.slowdown(solution.cost),
+            replayed_flops=int(solution.cost.flops),
+            notes=tuple(self._notes),
+            memory_before=(self._plain or traced).analysis.curve({}),
+            memory_after=analysis.curve(solution.ways),
+            trade_off=tuple((max(point.peak_bytes, 0), pace.slowdown(point.cost)) for point in points),
+        )
+
+    def _out_of_reach(self, traced: _Traced, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:
+        ranks = self._trials.ranks
+        worst = max(range(len(peaks)), key=lambda rank: peaks[rank] - self._budgets[rank])
+        owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.ways))[worst].items())
+        held = "; ".join(f"{format_bytes(nbytes)} is {owner}" for owner, nbytes in owners[:3])
+        message = (
+            f"no plan fits in {format_bytes(self._budgets[worst])} ({self._budgets[worst]} bytes)"
+            f"{f' on rank {worst}' if len(peaks) > 1 else ''}. "
+            f"The smallest needs {format_bytes(peaks[worst])} ({peaks[worst]} bytes), of which {held}."
+        )
+        notes = list(self._notes)
+        if exact and (chunked := self._trace_chunked()) is not None:
+            lower = max(self._measure(self._tables(chunked)[1].lowest(), chunked.heads))
+            notes += [f"With exact=False it needs {format_bytes(lower)}."] * (lower < max(peaks))
+        return BudgetError(" ".join([message, *notes, "Raise the budget, or use a smaller batch."]), max(peaks))

@@ -1,0 +1,66 @@
+"""What a trace implies: memory over the step under any choice of ways, and who holds it."""
+
+import collections
+from collections.abc import Mapping
+
+import numpy as np
+
+from ckptwrap.measure.trace import Trace
+from ckptwrap.planning.model import footprint
+from ckptwrap.planning.model.table import UNWRAPPED, Way
+from ckptwrap.planning.model.tabulation import footprint_of
+
+_CURVE_POINTS = 200
+
+
+class Analysis:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.baseline = footprint.baseline(trace)
+
+    def _footprints(self, ways: Mapping[str, Way]) -> list[footprint.Footprint]:
+        footprints = []
+        for call in self.trace.calls:
+            way = ways.get(call.block, UNWRAPPED)
+            footprints.append(own := footprint_of(call, way))
+            # The baseline holds every input until its block's backward.
+            if not way.wrapped:
+                last = max((save.released for save in call.saves), default=0)
+                own.spans.append((call.end, last, -call.unsaved_input_bytes))
+            elif way.offloaded or way.chain > 1:
+                opened = footprint.first_opened(call)
+                own.spans += [(max(start, call.end), opened, -size) for start, _, size in own.spans if start < opened]
+                own.spans.append((call.end, opened, -(call.input_bytes if way.offloaded else call.linked_bytes)))
+        return footprints
+
+    def memory(self, ways: Mapping[str, Way]) -> np.ndarray:
+        """Bytes in each interval. Blocks that `ways` leaves out are unwrapped."""
+        return self.baseline + footprint.total(self._footprints(ways), len(self.baseline))
+
+    def owners_at_peak(self, ways: Mapping[str, Way]) -> dict[str, int]:
+        """Largest first."""
+        memory = self.memory(ways)
+        time = int(memory.argmax())
+        owners: collections.Counter[str] = collections.Counter()
+        for item in self.trace.outside:
+            if item.born <= time < item.died:
+                owners[item.owner] += item.nbytes
+        rest = "gradients and temporaries of backward" if time >= self.trace.backward_start else "temporaries"
+        if owners and self.trace.backward_start <= time < min(map(footprint.first_opened, self.trace.calls), default=0):
+            rest = f"gradients of {owners.most_common(1)[0][0]} and other temporaries"
+        for call, own in zip(self.trace.calls, self._footprints(ways)):
+            alive = (r.nbytes for r in call.results.values() if call.operators[r.operator].time <= time < r.died)
+            owners[f"'{call.block}'" if call.block else "the model"] += sum(alive) + int(own.over(time, time + 1)[0])
+        owners[rest] = int(memory[time]) - owners.total()
+        return {owner: nbytes for owner, nbytes in owners.most_common() if nbytes > 0}
+
+    def unwrapped_held(self) -> dict[str, int]:
+        """What each block that ran holds at the end of forward, if unwrapped."""
+        held: collections.Counter[str] = collections.Counter()
+        for call in self.trace.calls:
+            held[call.block] += footprint.unwrapped(call).at(self.trace.backward_start)
+        return dict(held)
+
+    def curve(self, ways: Mapping[str, Way]) -> tuple[int, ...]:
+        memory = self.memory(ways)
+        return tuple(max(int(part.max()), 0) for part in np.array_split(memory, min(_CURVE_POINTS, len(memory))))

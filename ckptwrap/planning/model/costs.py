@@ -1,0 +1,115 @@
+"""What a way of running a block adds to the step, in time and in FLOPs."""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptwrap.measure.trace import Call, HostCosts, Operator, Trace
+
+_MASK_BYTES_PER_SECOND = 4e9
+_TIE = 0.05  # the weight of the side that is not the slower
+_BACKWARD_PER_FORWARD = 2  # two products for each of forward's
+
+# Counting FLOPs alone would make every other operator free. This settles ties, the same way on every run.
+_FLOPS_PER_BYTE = 1e-3
+
+
+class Cost(NamedTuple):
+    seconds: float = 0.0  # of the device
+    flops: float = 0.0
+    moved_bytes: float = 0.0
+    host_forward_seconds: float = 0.0
+    host_backward_seconds: float = 0.0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*map(operator.add, self, other))
+
+    def weighted(self, weights: "Cost") -> float:
+        return sum(map(operator.mul, self, weights))
+
+
+class Pace(NamedTuple):
+    """The unwrapped step. An accelerator empties a queue while the host fills it, and the slower sets the time."""
+
+    forward_seconds: float = 0.0  # of the device
+    host_forward_seconds: float = 0.0
+    host_backward_seconds: float = 0.0
+    is_queued: bool = False
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Pace":
+        count, host = len(trace.outside) + sum(len(call.operators) for call in trace.calls), trace.host
+        forward, backward = count * host.forward_per_operator, count * host.backward_per_operator
+        return cls(trace.forward_seconds, forward, backward, host.is_queued)
+
+    def step_seconds(self, cost: Cost) -> float:
+        backward = _BACKWARD_PER_FORWARD * self.forward_seconds + cost.seconds
+        host_forward = self.host_forward_seconds + cost.host_forward_seconds
+        host_backward = self.host_backward_seconds + cost.host_backward_seconds
+        if not self.is_queued:
+            return self.forward_seconds + backward + host_forward + host_backward
+        return max(self.forward_seconds + backward, host_forward + max(backward, host_backward))
+
+    def slowdown(self, cost: Cost) -> float:
+        return 1.0 if cost == Cost() else self.step_seconds(cost) / max(self.step_seconds(Cost()), 1e-9)
+
+    def weights(self) -> list[Cost]:
+        """`step_seconds` is the largest of several sums, and the solver takes one at a time."""
+        if not self.is_queued:
+            return [Cost(1, 0, 0, 1, 1)]
+        return [Cost(1, 0, 0, _TIE, _TIE), Cost(1, 0, 0, 1, _TIE), Cost(_TIE, 0, 0, 1, 1)]
+
+
+class Objective(NamedTuple):
+    of_operator: Callable[[HostCosts, Operator], float]
+    weights: Callable[[Pace], list[Cost]]  # the solver runs with each
+    of_step: Callable[[Pace, Cost], float]  # and this judges its answers
+
+
+_FLOP_WEIGHTS = Cost(0, 1, _FLOPS_PER_BYTE)
+
+TIME = Objective(
+    lambda host, operator: operator.seconds + host.recomputing_per_operator, Pace.weights, Pace.step_seconds
+)
+FLOPS = Objective(
+    lambda _, operator: operator.flops + _FLOPS_PER_BYTE * (operator.moved_bytes + 1),
+    lambda _: [_FLOP_WEIGHTS],
+    lambda _, cost: cost.weighted(_FLOP_WEIGHTS),
+)
+
+
+def bytes_moved(_: HostCosts, operator: Operator) -> float:
+    """Recomputing few bytes makes for a low peak in the block's own backward, which is what sets the floor."""
+    return operator.moved_bytes + 1
+
+
+def objective_named(name: str) -> Objective:
+    if name not in ("time", "flops"):
+        raise ValueError(f"minimize must be 'time' or 'flops', not {name!r}.")
+    return TIME if name == "time" else FLOPS
+
+
+def _of_operators(operators: list[Operator]) -> Cost:
+    return Cost(
+        sum(operator.seconds for operator in operators),
+        sum(operator.flops for operator in operators),
+        1 + sum(operator.moved_bytes for operator in operators),
+    )
+
+
+def of_whole(host: HostCosts, call: Call, replayed: list[Operator]) -> Cost:
+    forward = host.snapshot + host.hooks_per_operator * len(call.operators)
+    return _of_operators(replayed).plus(Cost(0, 0, 0, forward, host.rewind + host.replay_per_operator * len(replayed)))
+
+
+def of_selective(host: HostCosts, call: Call, replayed: list[Operator], kept: list[int]) -> Cost:
+    mask_bytes = sum(call.results[index].nbytes for index in kept if call.results[index].packed_bytes)
+    forward = host.recording + host.recording_per_operator * len(call.operators)
+    backward = host.opening + host.recomputing_per_operator * len(replayed)
+    return _of_operators(replayed).plus(Cost(mask_bytes / _MASK_BYTES_PER_SECOND, 0, 1, forward, backward))
+
+
+def of_transfer(nbytes: int, bytes_per_second: float, hidden_seconds: float) -> Cost:
+    """Out and back. Copies hide behind `hidden_seconds` of compute, but are never quite free."""
+    seconds = nbytes / bytes_per_second
+    return Cost(2 * max(seconds - hidden_seconds, 0.05 * seconds), 0, nbytes)

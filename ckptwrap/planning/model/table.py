@@ -1,0 +1,139 @@
+"""Every way of running every block, with its bytes and cost, and the best choice among them for a budget."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptwrap.planning.model import costs, slack, solver
+from ckptwrap.planning.model.costs import Cost, Objective, Pace
+
+_OPTIONS_IN_TRADE_OFF = 15_000
+
+
+class Way(NamedTuple):
+    wrapped: bool = True
+    keep: frozenset[str] | None = None
+    offloaded: bool = False
+    chain: int = 0  # this block's place in a run of chained calls
+
+
+UNWRAPPED, WHOLE = Way(wrapped=False), Way()
+
+
+class Row(NamedTuple):
+    held_bytes: int
+    peak_bytes: int
+    cost: Cost
+    offloaded_bytes: int = 0
+
+
+class Tier(NamedTuple):
+    bytes_per_second: float
+    overlaps: bool  # with compute; on a CPU the writer takes the same cores
+    smallest_bytes: int
+
+
+class Solution(NamedTuple):
+    ways: dict[str, Way]
+    peak_bytes: int
+    cost: Cost
+    held_bytes: dict[str, int]
+    slack_bytes: int = 0  # left free for the allocator, above `peak_bytes`
+
+    @property
+    def drift_bytes(self) -> int:
+        """By how much a later step may pass a measured one."""
+        return self.slack_bytes // slack.PER_DRIFT
+
+
+def _wrapped(ways: dict[Way, Row]) -> Iterator[tuple[Way, Row]]:
+    return (item for item in ways.items() if item[0].wrapped)
+
+
+@dataclass
+class Table:
+    """`rows[block][way]`, blocks in the order of their last call. A way with `chain=k` stands for k blocks."""
+
+    rows: dict[str, dict[Way, Row]]
+    outside_peak_bytes: int  # before the first block and after its backward
+    pace: Pace = field(default_factory=Pace)
+    typical_large_bytes: int = 0  # see `slack`
+    _known_variants: dict[Objective, list] = field(default_factory=dict, init=False, repr=False)
+
+    def __getstate__(self) -> dict:
+        return {**vars(self), "_known_variants": {}}
+
+    def _variants(self, objective: Objective) -> list[tuple[int, list[list[tuple[Way, Row]]], solver.Stages]]:
+        if objective not in self._known_variants:
+            self._known_variants[objective] = self._list_variants(objective)
+        return self._known_variants[objective]
+
+    def _list_variants(self, objective: Objective) -> list:
+        """One call's offloaded bytes are always on the move, so room is set aside for the largest allowed."""
+        sizes = sorted({row.offloaded_bytes for ways in self.rows.values() for row in ways.values()} - {0})
+        variants = []
+        for reserve in {0, *sizes[:1], *sizes[:: max(1, len(sizes) // 3)], *sizes[-1:]}:
+            listed = [
+                [item for item in ways.items() if item[1].offloaded_bytes <= reserve] for ways in self.rows.values()
+            ]
+            for weights in objective.weights(self.pace):
+                stages = [
+                    [solver.Option(r.held_bytes, r.peak_bytes, r.cost.weighted(weights), w.chain or 1) for w, r in own]
+                    for own in listed
+                ]
+                variants.append((reserve, listed, stages))
+        return variants
+
+    def only(self, allowed: Callable[[str, Way], bool]) -> "Table":
+        """A block with no such way is replayed whole, or if it cannot be, keeps as little as it can."""
+        rows = {
+            block: {way: row for way, row in ways.items() if allowed(block, way)} or dict([next(_wrapped(ways))])
+            for block, ways in self.rows.items()
+        }
+        return replace(self, rows=rows)
+
+    def floor_bytes(self) -> int:
+        lowest = min(reserve + solver.floor(stages) for reserve, _, stages in self._variants(costs.FLOPS))
+        return max(lowest, self.outside_peak_bytes)
+
+    def solve(self, budget_bytes: int, objective: Objective, *, rough: bool = False) -> Solution | None:
+        """Leaves room for the allocator's slack, as far as the floor allows."""
+        if self.typical_large_bytes and (sketch := self._solve(budget_bytes, costs.FLOPS, True)) is not None:
+            room = max(budget_bytes - sketch.slack_bytes, self.floor_bytes())
+            return (self._solve(room, objective, rough) or sketch)._replace(slack_bytes=sketch.slack_bytes)
+        return self._solve(budget_bytes, objective, rough)
+
+    def _solve(self, budget_bytes: int, objective: Objective, rough: bool) -> Solution | None:
+        if budget_bytes < self.outside_peak_bytes:
+            return None
+        names, solutions = list(self.rows), []
+        for reserve, listed, stages in self._variants(objective):
+            if (chosen := solver.solve(stages, budget_bytes - reserve, rough=rough)) is None:
+                continue
+            ways, held, cost = {}, {}, Cost()
+            for index, number in chosen:
+                way, row = listed[index][number]
+                for place, name in enumerate(names[index : index + (way.chain or 1)]):
+                    ways[name], held[name] = way._replace(chain=way.chain and place + 1), max(row.held_bytes, 0)
+                cost = cost.plus(row.cost)
+            peak = reserve + solver.peak_of([stages[index][number] for index, number in chosen])
+            room = slack.slack_bytes(held, self.typical_large_bytes)
+            solutions.append(Solution(ways, max(peak, self.outside_peak_bytes), cost, held, room))
+        return min(solutions, key=lambda solution: objective.of_step(self.pace, solution.cost), default=None)
+
+    def trade_off(self, objective: Objective, points: int) -> list[Solution]:
+        """Rough solutions from the floor up to the unwrapped peak. Fewer for a deep model, as each takes longer."""
+        unwrapped = [
+            solver.Option(row.held_bytes, row.peak_bytes, 0) for row in (w[UNWRAPPED] for w in self.rows.values())
+        ]
+        floor, options = self.floor_bytes(), sum(map(len, self.rows.values())) * len(objective.weights(self.pace))
+        count = min(points, max(1, _OPTIONS_IN_TRADE_OFF // max(options, 1)))
+        budgets = np.linspace(floor, max(floor, solver.peak_of(unwrapped)), count)
+        return [found for budget in budgets if (found := self._solve(int(budget), objective, True)) is not None]
+
+    def lowest(self) -> Solution:
+        solution = self._solve(self.floor_bytes(), costs.FLOPS, False)
+        assert solution is not None
+        return solution

@@ -1,0 +1,205 @@
+"""Turns a trace into a table: for each block and way, the bytes that it holds, the peak, and the cost."""
+
+import collections
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptwrap.measure.trace import NEVER, Call, HostCosts, Trace
+from ckptwrap.planning.model import costs, footprint, slack
+from ckptwrap.planning.model.candidates import Menu
+from ckptwrap.planning.model.costs import Cost
+from ckptwrap.planning.model.table import UNWRAPPED, WHOLE, Row, Table, Tier, Way
+
+
+def _as_it_runs(call: Call, way: Way) -> Way:
+    """The engine takes the other means where one cannot be exact."""
+    if not (way.wrapped and (call.is_recordable or call.is_replayable)):
+        return UNWRAPPED
+    if not call.is_recordable:
+        return WHOLE
+    return way if call.is_replayable else Way(keep=way.keep or frozenset())
+
+
+def footprint_of(call: Call, way: Way) -> footprint.Footprint:
+    if (way := _as_it_runs(call, way)) == UNWRAPPED:
+        return footprint.unwrapped(call)
+    if way.keep is None:
+        return footprint.whole(call)
+    return footprint.selective(call, frozenset(i for i, result in call.results.items() if result.name in way.keep))
+
+
+class _Measured(NamedTuple):
+    row: Row
+    early_peak_bytes: int  # up to its replay
+    late_peak_bytes: int
+    movable: list[int]  # sizes of what it holds
+
+
+class _Turn:
+    """The intervals in which one call is at work: up to the next call's forward, and from the end of its backward."""
+
+    def __init__(
+        self,
+        call: Call,
+        host: HostCosts,
+        forward: range,
+        backward: range,
+        waiting: int,
+        baseline: np.ndarray,
+        known: dict,
+    ) -> None:
+        self.call, self.host, self._forward, self._backward = call, host, forward, backward
+        self._waiting = waiting  # a time in backward at which later calls are still at work
+        parts = [baseline[span.start : span.stop] for span in (forward, backward)]
+        self._levels = [int(part[0]) if len(part) else 0 for part in parts]
+        self._shapes = [part - level for part, level in zip(parts, self._levels)]
+        # Most calls repeat an earlier one exactly, only later and on top of more memory.
+        self._known: dict[Way, tuple] = known.setdefault(self._signature(), {})
+
+    def _place(self, time: int) -> Hashable:
+        if time in self._forward:
+            return time - self._forward.start
+        if time in self._backward:
+            return -1 - (time - self._backward.start)
+        return time <= self._forward.stop, time <= self._waiting, time <= self._backward.start, time == NEVER
+
+    def _signature(self) -> Hashable:
+        call, place = self.call, self._place
+        return (
+            tuple((o.name, place(o.time), *o.reads, o.moved_bytes, o.seconds, o.scratch_bytes) for o in call.operators),
+            tuple((index, result.nbytes, place(result.died)) for index, result in call.results.items()),
+            tuple(
+                (save.result, save.operators_before, place(save.opened), place(save.released)) for save in call.saves
+            ),
+            (call.is_recordable, call.is_replayable, call.stops_early, call.replay_bytes, place(call.end)),
+            *(shape.tobytes() for shape in self._shapes),
+        )
+
+    def measure(self, way: Way) -> _Measured:
+        if way not in self._known:
+            self._known[way] = self._simulate(way)
+        held, forward, before, after, cost, movable = self._known[way]
+        early = max(forward + self._levels[0], before + self._levels[1], 0)
+        late = max(after + self._levels[1], 0)
+        return _Measured(Row(held, max(early, late), cost), early, late, [*movable, self.call.input_bytes])
+
+    def _simulate(self, way: Way) -> tuple:
+        call, own = self.call, footprint_of(self.call, way)
+        spans = self._forward, self._backward
+        forward, backward = (shape + own.over(span.start, span.stop) for shape, span in zip(self._shapes, spans))
+        split = max(min(footprint.first_opened(call), self._backward.stop) - self._backward.start, 0)
+        peaks = (int(part.max(initial=-NEVER)) for part in (forward, backward[:split], backward[split:]))
+        if (way := _as_it_runs(call, way)) == UNWRAPPED:
+            cost = Cost()
+        elif way.keep is None:
+            cost = costs.of_whole(self.host, call, own.replayed)
+        else:
+            cost = costs.of_selective(self.host, call, own.replayed, own.kept)
+        movable = [call.results[index].kept_bytes for index in own.kept if call.results[index].died <= call.end]
+        return max(own.at(self._forward.stop), own.at(self._waiting)), *peaks, cost, movable
+
+
+def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None = None) -> Table:
+    calls = trace.calls
+    starts = [*(call.start for call in calls), trace.backward_start]
+    ends = [trace.backward_start] * (len(calls) + 2)  # of each call's backward
+    for index in reversed(range(len(calls))):
+        done = (save.released for save in calls[index].saves if save.opened != NEVER and save.released != NEVER)
+        ends[index] = min(max(ends[index + 1], max(done, default=0) + 1), len(baseline))
+
+    known: dict = {}
+    turns: dict[str, dict[int, _Turn]] = collections.defaultdict(dict)
+    for i, call in enumerate(calls):
+        forward, backward = range(starts[i], starts[i + 1]), range(ends[i + 1], ends[i])
+        turns[call.block][i] = _Turn(call, trace.host, forward, backward, ends[i + 2], baseline, known)
+    rows = {
+        block: _rows(list(own.values()), menu, tier) for block, own in sorted(turns.items(), key=lambda x: max(x[1]))
+    }
+    links = {
+        i: _Link.of(turn)
+        for own in turns.values()
+        if len(own) == 1
+        for i, turn in own.items()
+        if turn.call.is_replayable and not (turn.call.has_counters or _stores_results(turn.call))
+    }
+    for first in links:
+        rows[calls[first].block].update(_chains(links, first, max(8, 2 * math.isqrt(len(calls)))))
+    outside = max(baseline[: starts[0]].max(initial=0), baseline[ends[0] :].max(initial=0))
+    return Table(rows, int(outside), costs.Pace.of(trace), slack.typical_large_bytes(trace))
+
+
+def _stores_results(call: Call) -> bool:
+    """As in a key-value cache. Later calls, if replayed whole, would hold them for longer than the trace shows."""
+    return any(
+        r.died > call.end and not r.is_output and call.operators[r.operator].reads for r in call.results.values()
+    )
+
+
+def _rows(turns: list[_Turn], menu: Menu, tier: Tier | None) -> dict[Way, Row]:
+    rows = {}
+    ways = [Way(keep=keep) for keep in menu.get(turns[0].call.block, ())]
+    if not (ways and turns[0].call.has_counters):
+        ways.insert(0, WHOLE)
+    for way in (UNWRAPPED, *ways):
+        measured = [turn.measure(way) for turn in turns]
+        rows[way] = _in_turn([item.row for item in measured])
+        if tier is not None and way.wrapped:
+            moved = _in_turn([_offloaded(turn.call, item, tier) for turn, item in zip(turns, measured)])
+            if moved.offloaded_bytes:
+                rows[way._replace(offloaded=True)] = moved
+    return rows
+
+
+def _in_turn(rows: list[Row]) -> Row:
+    """Several calls of one block."""
+    total = rows[0]
+    for row in rows[1:]:
+        total = Row(
+            total.held_bytes + row.held_bytes,
+            max(total.peak_bytes, total.held_bytes + row.peak_bytes),
+            total.cost.plus(row.cost),
+            max(total.offloaded_bytes, row.offloaded_bytes),
+        )
+    return total
+
+
+def _offloaded(call: Call, measured: _Measured, tier: Tier) -> Row:
+    nbytes, row = sum(size for size in measured.movable if size >= tier.smallest_bytes), measured.row
+    hidden = sum(operator.seconds for operator in call.operators) if tier.overlaps else 0.0
+    cost = row.cost.plus(costs.of_transfer(nbytes, tier.bytes_per_second, hidden))
+    return Row(row.held_bytes - nbytes, row.peak_bytes, cost, nbytes)
+
+
+class _Link(NamedTuple):
+    """What one call contributes to a run of chained calls."""
+
+    whole: _Measured
+    droppable_bytes: int
+    filled_bytes: int  # what its replay leaves behind while the later calls of the run do their backward
+    full_cost: Cost  # all but the last call of a run are replayed to their end
+
+    @classmethod
+    def of(cls, turn: _Turn) -> "_Link":
+        call = turn.call
+        saved = (call.results[index] for index in footprint.releases(call))
+        filled = sum(result.nbytes for result in saved if not result.is_output)
+        return cls(turn.measure(WHOLE), call.linked_bytes, filled, costs.of_whole(turn.host, call, call.operators))
+
+
+def _chains(links: dict[int, _Link], first: int, longest: int) -> dict[Way, Row]:
+    """The runs that start at `first`."""
+    rows = {}
+    peak, cost, dropped, filled = links[first].whole.row.peak_bytes, Cost(), 0, 0
+    for length, index in enumerate(range(first + 1, first + longest), 2):
+        if index not in links or not links[index].droppable_bytes:
+            break
+        previous, whole = links[index - 1], links[index].whole
+        cost, filled = cost.plus(previous.full_cost), filled + previous.filled_bytes
+        peak = max(peak, whole.early_peak_bytes - dropped, whole.late_peak_bytes + filled)
+        dropped += links[index].droppable_bytes
+        if length <= 4 or length % (1 << (length.bit_length() - 2)) == 0:  # 2, 3, 4, 6, 8, 12, 16, ...
+            rows[Way(chain=length)] = Row(-dropped, peak, cost.plus(whole.row.cost))
+    return rows

@@ -1,0 +1,152 @@
+"""`profile`: where a step's memory goes, found without having to fit the unwrapped step."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ckptwrap.chunked import ChunkedHead
+from ckptwrap.engine.calls import keep
+from ckptwrap.measure.sandbox import Step
+from ckptwrap.measure.trace import Call
+from ckptwrap.measure.trials import Trials
+from ckptwrap.modules import routing
+from ckptwrap.modules.blocks import Selector, require_module
+from ckptwrap.planning import units
+from ckptwrap.planning.budget import resident_bytes
+from ckptwrap.planning.model import footprint, slack
+from ckptwrap.planning.model.analysis import Analysis
+from ckptwrap.planning.model.table import Way
+from ckptwrap.planning.units import format_bytes
+from ckptwrap.wrapper import Checkpointing
+
+_LISTED = 12
+
+
+@dataclass(frozen=True)
+class OperatorProfile:
+    name: str  # as `keep=` takes it
+    result_bytes: int
+    saved_bytes: int  # the part that autograd saves
+    seconds: float
+    flops: int
+
+
+@dataclass(frozen=True)
+class BlockProfile:
+    """One call of a block. Seconds and FLOPs are those of its forward, which is what a replay costs."""
+
+    name: str
+    saved_bytes: int  # when unwrapped
+    seconds: float
+    flops: int
+    operators: tuple[OperatorProfile, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Sizes are above parameters and gradients, except `resident_bytes`."""
+
+    peak_bytes: int  # of the model as it is wrapped now
+    unwrapped_peak_bytes: int
+    resident_bytes: int  # parameters, gradients and buffers
+    at_peak: dict[str, int]  # bytes by owner, largest first
+    blocks: tuple[BlockProfile, ...]
+    memory: tuple[int, ...]  # over the step
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def _sections(self) -> list[units.Section]:
+        summary = (
+            f"Peak {format_bytes(self.peak_bytes)}, above {format_bytes(self.resident_bytes)} of weights and gradients"
+        )
+        owners = list(self.at_peak.items())
+        if len(owners) > _LISTED:
+            owners[_LISTED:] = [(f"({len(owners) - _LISTED} more)", sum(nbytes for _, nbytes in owners[_LISTED:]))]
+        sections: list[units.Section] = [
+            summary,
+            [("alive at the peak", "size"), *((o, format_bytes(n)) for o, n in owners)],
+        ]
+        sections.append(_cost_table("block", self.blocks))
+        if (largest := max(self.blocks, key=lambda block: block.saved_bytes, default=None)) and largest.operators:
+            ranked = sorted(largest.operators, key=lambda operator: (-operator.saved_bytes, -operator.flops))
+            sections.append(_cost_table(f"largest operators of '{largest.name}'", ranked[:_LISTED]))
+        return sections
+
+    def __repr__(self) -> str:
+        return units.as_text(self._sections())
+
+    def _repr_html_(self) -> str:
+        return units.as_html(self._sections())
+
+
+def _cost_table(title: str, items: Any) -> units.Rows:
+    rows = [(i.name, format_bytes(i.saved_bytes), f"{i.seconds * 1e3:.2f}", f"{i.flops / 1e9:.3f}") for i in items]
+    return [(title, "saves", "forward ms", "GFLOP"), *rows]
+
+
+def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> Profile:
+    """Trace one step: its peak, who owns what is alive then, and bytes and cost per block and operator.
+
+    `step()` runs forward and returns the loss. Blocks run checkpointed meanwhile, and the unwrapped figures are
+    worked out from that, so it runs where the unwrapped step does not fit. The model is left as it was.
+    """
+    require_module(model, "model")
+    trials = Trials(model, step, blocks)
+    current = {id(part): how for part in model.modules() if (how := routing.behaviour_of(part)) is not None}
+    heads = tuple(name for name, part in trials.parts.items() if isinstance(current.get(id(part)), ChunkedHead))
+    analysis = Analysis(trials.trace(heads)[0])
+    calls = analysis.trace.calls
+    ways = {
+        call.block: _way(call, how)
+        for call in calls
+        if isinstance(how := current.get(id(trials.blocks[call.block])), Checkpointing)
+    }
+    room = slack.slack_bytes(analysis.unwrapped_held(), slack.typical_large_bytes(analysis.trace))
+    unwrapped = int(analysis.memory({}).max()) + room
+    peak = trials.measure(current) if current else unwrapped
+    return Profile(
+        peak,
+        unwrapped,
+        resident_bytes(model),
+        analysis.owners_at_peak(ways),
+        tuple(map(_block, calls)),
+        analysis.curve(ways),
+    )
+
+
+def _way(call: Call, how: Checkpointing) -> Way:
+    kept = None
+    if how.keep is not None:
+        policy = keep.policy_for(how.keep)
+        kept = frozenset(
+            call.results[index].name
+            for operator in call.operators
+            for position, index in enumerate(operator.results)
+            if operator.repeatable and policy.kept_results(keep.key_of(operator.name), operator.kind) >> position & 1
+        )
+    return Way(keep=kept, offloaded=how.tier is not None, chain=how.chain)
+
+
+def _block(call: Call) -> BlockProfile:
+    saved = footprint.releases(call)
+    listed = tuple(
+        OperatorProfile(
+            operator.name or "(a kernel outside torch)",
+            sum(call.results[index].nbytes for index in operator.results),
+            sum(call.results[index].nbytes for index in operator.results if index in saved),
+            operator.seconds,
+            operator.flops,
+        )
+        for operator in call.operators
+        if operator.name or call.results[operator.results[0]].nbytes
+    )
+    return BlockProfile(
+        call.block,
+        sum(operator.saved_bytes for operator in listed),
+        sum(operator.seconds for operator in listed),
+        sum(operator.flops for operator in listed),
+        listed,
+    )

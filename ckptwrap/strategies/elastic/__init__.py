@@ -1,0 +1,1 @@
+"""A share of checkpointed blocks that follows each batch's size."""

@@ -1,0 +1,1 @@
+"""Chen's segments on torch.fx graphs."""

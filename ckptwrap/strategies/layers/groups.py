@@ -1,0 +1,116 @@
+"""The parts of a torch model that a strategy chooses among: its blocks or, in a flat model, runs of its layers."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from ckptwrap.modules import routing
+from ckptwrap.modules.blocks import find_blocks, is_callable
+from ckptwrap.strategies.cuts import split_evenly
+from ckptwrap.strategies.layers.memory_based import Measuring
+from ckptwrap.wrapper import Checkpointing
+
+Named = tuple[str, nn.Module]
+Choice = dict[nn.Module, Checkpointing]
+
+_PASSING_LAYERS = ("Identity", "Flatten", "Unflatten", "Dropout")
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """Attention reads its child's weights without calling it, and a parametrisation only dresses up a weight."""
+    if isinstance(module, nn.MultiheadAttention):
+        return True
+    is_container = isinstance(module, nn.Sequential) or not is_callable(module)
+    return not is_container and all(name == "parametrizations" for name, _ in module.named_children())
+
+
+def may_pass_input(layer: nn.Module) -> bool:
+    """Whether its output may be its input or a view of it, which cannot be ruled out for the user's own classes."""
+    cls = type(layer)
+    return not cls.__module__.startswith("torch.nn") or any(word in cls.__name__ for word in _PASSING_LAYERS)
+
+
+def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[Named]:
+    """In the model's order, and a shared module once for each place that it has."""
+    inside = None
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name and not (inside and name.startswith(inside)) and wanted(module):
+            inside = f"{name}."
+            yield name, module
+
+
+def _is_free(module: nn.Module) -> bool:
+    """A chunked output head has a behaviour that wrapping would replace."""
+    return isinstance(routing.behaviour_of(module), (Checkpointing, Measuring, type(None)))
+
+
+def _leaf_count(module: nn.Module) -> int:
+    return max(1, sum(1 for _ in outermost(module, is_leaf)))
+
+
+def _blocks(model: nn.Module) -> set[nn.Module]:
+    try:
+        found = find_blocks(model).values()
+    except ValueError:
+        return set()
+    # A long Sequential, such as VGG's `features`, is a flat model of its own.
+    longest = max(8, math.isqrt(_leaf_count(model)))
+    return {block for block in found if not (isinstance(block, nn.Sequential) and len(block) > longest)}
+
+
+def layers_of(model: nn.Module) -> list[Named]:
+    """The blocks and the leaves listed between them, which a run must include to stay unbroken. Else all leaves."""
+    blocks = _blocks(model)
+    lists = (module for module in model.modules() if isinstance(module, (nn.Sequential, nn.ModuleList)))
+    listed = {member for members in lists for member in members.children()}
+    found = outermost(model, lambda module: module in blocks or is_leaf(module))
+    return [
+        (name, module)
+        for name, module in found
+        if _is_free(module) and (not blocks or module in blocks or module in listed)
+    ]
+
+
+def blocks_of(model: nn.Module) -> list[Named]:
+    """None if they are the smaller part of an otherwise flat model."""
+    blocks = list(outermost(model, _blocks(model).__contains__))
+    inside = sum(_leaf_count(block) for _, block in blocks)
+    return blocks if inside >= len(layers_of(model)) - len(blocks) else []
+
+
+def units_of(model: nn.Module) -> list[Choice]:
+    """How to wrap each block, or each run that stands in for one."""
+    if blocks := blocks_of(model):
+        return [{block: Checkpointing(training_only=True, path=name)} for name, block in blocks]
+    layers = layers_of(model)
+    places = collections.Counter(module for _, module in layers)
+    units = []
+    for run in split_evenly(layers):
+        name, first = run[0]
+        units.append(chained(run, len(run)))
+        if places[first] == 1:  # elsewhere, a shared layer would break a run
+            units[-1].update(chained([(name, first)], 1))
+    return units
+
+
+def guarded(model: nn.Module, choices: list[Choice]) -> list[Choice]:
+    """Copy the input of a layer such as `Identity` where `ReLU(inplace=True)` then overwrites it through the output."""
+    exposed, overwrites = set(), False
+    for _, leaf in reversed(list(outermost(model, is_leaf))):
+        overwrites = overwrites and may_pass_input(leaf) and next(leaf.parameters(), None) is None
+        overwrites = overwrites or getattr(leaf, "inplace", False) is True
+        if overwrites:
+            exposed.add(leaf)
+
+    def guard(module: nn.Module, how: Checkpointing) -> Checkpointing:
+        leaves = [part for part in module.modules() if is_leaf(part)]
+        return dataclasses.replace(how, copy_inputs=True) if leaves and exposed.issuperset(leaves) else how
+
+    return [{module: guard(module, how) for module, how in choice.items()} for choice in choices]
+
+
+def chained(layers: list[Named], length: int) -> Choice:
+    return {module: Checkpointing(chain=length, training_only=True, path=name) for name, module in layers}

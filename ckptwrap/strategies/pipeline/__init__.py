@@ -1,0 +1,1 @@
+"""A count of checkpointed layers for each pipeline stage."""
