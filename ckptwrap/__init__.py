@@ -1,5 +1,6 @@
 """Exact activation checkpointing for PyTorch. The names listed here and in `ckptwrap.nn` are the public ones."""
 
+from ckptwrap import _released
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing, is_checkpointing, is_recomputing
 from ckptwrap.errors import BudgetError, CheckpointError, OffloadError, PlanError, ReplayError
 from ckptwrap.measure.verification import verify
@@ -14,6 +15,8 @@ from ckptwrap.strategies.fx.chen import MetaInfoProp, chen_greedy, chen_sqrtn
 from ckptwrap.strategies.layers.checkpointer import CheckpointStrategy, GradientCheckpointer, checkpoint_sequential
 from ckptwrap.strategies.pipeline.config import GradientCheckpointConfig, PipelineGradientCheckpointConfig
 from ckptwrap.wrapper import apply_checkpointing, checkpoint, checkpoint_wrapper, remove_checkpointing
+
+_released.install()
 
 __all__ = [
     "BudgetError",

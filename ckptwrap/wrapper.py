@@ -13,9 +13,11 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts
+from ckptwrap._pickling import pickled_as
+from ckptwrap.block_strategy import REPLAYED, BlockStrategy
 from ckptwrap.engine import regions
 from ckptwrap.engine.calls import keep as keeping
-from ckptwrap.engine.options import Options
+from ckptwrap.engine.options import NO_OPTIONS, CallOptions
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, find_blocks, is_callable, require_module
 from ckptwrap.offload import resolve_tier
@@ -26,20 +28,18 @@ from ckptwrap.snapshot.objects import FORWARD_COUNTER
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
+@pickled_as("wrapper")
 @dataclass(frozen=True)
-class Checkpointing:
-    """How one module is checkpointed. Pickled models hold it: keep its name, and give new fields a default."""
+class Wrapper:
+    """The behaviour of a wrapped module: each call of its `forward` goes to the engine with `strategy`."""
 
-    keep: frozenset[str] | None = None  # None replays the Python forward; a set, even an empty one, single operators
-    tier: str | None = None
-    counts_forwards: bool = False
-    chain: int = 0
-    copy_inputs: bool = False
+    strategy: BlockStrategy = REPLAYED
+    path: str = ""  # the module's, in its model, for messages
+    counts_forwards: bool = False  # fairscale's `maintain_forward_counter`
     training_only: bool = False
-    path: str = ""  # in its model, for messages
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or (self.training_only and not module.training):
+        if not (self.strategy.wrapped and torch.is_grad_enabled()) or (self.training_only and not module.training):
             return forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return _hand_to_compiler(lambda *inner: forward(module, *inner, **kwargs), args, self.path)
@@ -55,21 +55,27 @@ class Checkpointing:
         report_bytes: Callable[[int], None] | None = None,
     ) -> Any:
         if stands_aside():
-            if self.keep and contexts.state.recording:
+            if self.strategy.keep and contexts.state.recording:
                 regions.warn_of_unused_keep(self.name_for(module), module, "the `keep` of an enclosing module decides")
             return forward(module, *args, **kwargs)
-        on_release = None
+        options = NO_OPTIONS if report_bytes is None else CallOptions(report_bytes=report_bytes)
         if self.counts_forwards and not contexts.state.recomputing:
             _count_forward(module, +1)
-            on_release = functools.partial(_count_forward, module, -1)
-        options = Options(self.tier, self.chain, self.copy_inputs, report_bytes=report_bytes, on_release=on_release)
-        return regions.run(self.name_for(module), options, self.keep, forward, (module, *args), kwargs, module)
+            options = options._replace(on_release=functools.partial(_count_forward, module, -1))
+        return regions.run(self.name_for(module), self.strategy, options, forward, (module, *args), kwargs, module)
 
     def name_for(self, module: nn.Module) -> str:
         return f"'{self.path}' ({type(module).__name__})" if self.path else type(module).__name__
 
 
+def wrapper_of(module: nn.Module) -> Wrapper | None:
+    """The module's wrapper, if it has one that checkpoints."""
+    behaviour = routing.behaviour_of(module)
+    return behaviour if isinstance(behaviour, Wrapper) and behaviour.strategy.wrapped else None
+
+
 def stands_aside() -> bool:
+    """Whether a wrapped call has to run plainly just now."""
     state = contexts.state
     return state.disabled or state.recording or torch.is_inference_mode_enabled() or _compat.in_transform()
 
@@ -96,7 +102,7 @@ def _hand_to_compiler(function: Callable[..., Any], args: tuple, name: str) -> A
 def _after_graph_break(function: Callable[..., Any], args: tuple, name: str) -> Any:
     # torch's checkpoint is running eagerly, where it would repeat side effects. Give it nothing to replay.
     with saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
-        return _checkpoint_eagerly(function, args, {}, Options(), name)
+        return _checkpoint_eagerly(function, args, {}, NO_OPTIONS, name)
 
 
 def checkpoint_wrapper(
@@ -129,23 +135,23 @@ def checkpoint_wrapper(
     block = _compat.inside_fsdp_wrapper(module)
     if not is_callable(block):
         raise TypeError(f"{type(block).__name__} has no forward to checkpoint. Use `apply_checkpointing` on it.")
-    wrap(block, _checked(block, offload_to_cpu, maintain_forward_counter, keep, offload, ""))
+    wrap(block, _wrapper_for(block, offload_to_cpu, maintain_forward_counter, keep, offload, ""))
     return module
 
 
-def _checked(block: nn.Module, to_cpu: object, counts: bool, keep: Any, offload: Any, path: str) -> Checkpointing:
+def _wrapper_for(block: nn.Module, to_cpu: object, counts: bool, keep: Any, offload: Any, path: str) -> Wrapper:
     tier = resolve_tier(offload)
     if to_cpu and tier not in (None, "cpu"):
         raise ValueError(f"offload_to_cpu=True and offload={offload!r} name two tiers. Give one.")
     kept = None if keep is None else keeping.normalise(keep, block)
-    return Checkpointing(kept, "cpu" if to_cpu else tier, bool(counts), path=path)
+    return Wrapper(BlockStrategy(keep=kept, offload="cpu" if to_cpu else tier), path, bool(counts))
 
 
-def wrap(module: nn.Module, how: routing.Behaviour | None) -> None:
-    """Attach `how`, and add or remove the forward counters to match."""
+def wrap(module: nn.Module, behaviour: routing.Behaviour | None) -> None:
+    """Attach `behaviour`, and add or remove the forward counters to match."""
     counted = getattr(routing.behaviour_of(module), "counts_forwards", False)
-    routing.attach(module, how)
-    if getattr(how, "counts_forwards", False):
+    routing.attach(module, behaviour)
+    if getattr(behaviour, "counts_forwards", False):
         _count_forward(module, 0)
     elif counted:
         for part in module.modules():
@@ -168,9 +174,11 @@ def apply_checkpointing(
     """
     keep = keep if keep is None or isinstance(keep, str) else list(keep)
     found = find_blocks(model, blocks)
-    checked = [_checked(b, offload_to_cpu, maintain_forward_counter, keep, offload, path) for path, b in found.items()]
-    for block, how in zip(found.values(), checked):
-        wrap(block, how)
+    wrappers = [
+        _wrapper_for(b, offload_to_cpu, maintain_forward_counter, keep, offload, path) for path, b in found.items()
+    ]
+    for block, wrapper in zip(found.values(), wrappers):
+        wrap(block, wrapper)
     share_warnings(found.values())
     return model
 
@@ -207,14 +215,16 @@ def checkpoint(
     if torch.compiler.is_compiling():
         return _hand_to_compiler(lambda *inner: function(*inner, **kwargs), args, "")
     around = context_fn() if context_fn is not None else (None, None)
-    options = Options(early_stop=early_stop, around_forward=around[0], around_replay=around[1])
+    options = CallOptions(early_stop=early_stop, around_forward=around[0], around_replay=around[1])
     return _checkpoint_eagerly(function, args, kwargs, options, "")
 
 
 @_compat.never_compiled
-def _checkpoint_eagerly(function: Callable, args: tuple, kwargs: dict[str, Any], options: Options, name: str) -> Any:
+def _checkpoint_eagerly(
+    function: Callable, args: tuple, kwargs: dict[str, Any], options: CallOptions, name: str
+) -> Any:
     if stands_aside():
         return function(*args, **kwargs)
     function, args, kwargs = unbind(function, args, kwargs)
     name = name or getattr(function, "__qualname__", type(function).__name__)
-    return regions.run(name, options, None, function, args, kwargs, None)
+    return regions.run(name, REPLAYED, options, function, args, kwargs, None)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ckptwrap import _compat, contexts
+from ckptwrap._pickling import pickled_as
 from ckptwrap.chunked.lazy import FLOATS, Gradient, Memory
 from ckptwrap.chunked.loss import Logits
 from ckptwrap.chunked.projection import Projection
@@ -21,6 +22,7 @@ MIN_CHUNK_TOKENS = 128
 MAX_CHUNK_TOKENS = 4096
 
 
+@pickled_as("chunked head")
 @dataclass(frozen=True)
 class ChunkedHead:
     """Makes a linear head return lazy logits, whose cross-entropy runs a chunk of tokens at a time.

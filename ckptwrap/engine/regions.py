@@ -1,4 +1,8 @@
-"""Runs one checkpointed call by the means that was asked for, or by the other where that one cannot be exact."""
+"""The engine's entry point. A region is one checkpointed call, and is of one of two kinds.
+
+A `ReplayedRegion` runs its Python forward again, and a `RecordedRegion` runs single torch calls again. The strategy
+asks for one. Where that one cannot be exact, the other is taken.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,37 +10,38 @@ from typing import Any
 from torch import nn
 
 from ckptwrap import contexts
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.calls.keep import policy_for
 from ckptwrap.engine.calls.region import RecordedRegion
 from ckptwrap.engine.calls.submodules import Submodules
-from ckptwrap.engine.forward.region import Region
-from ckptwrap.engine.options import Options
+from ckptwrap.engine.forward.region import ReplayedRegion
+from ckptwrap.engine.options import CallOptions
 from ckptwrap.snapshot.history import history_of
 
 
 def run(
     name: str,
-    options: Options,
-    keep: frozenset[str] | None,
+    strategy: BlockStrategy,
+    options: CallOptions,
     function: Callable,
     args: tuple,
     kwargs: dict[str, Any],
     module: nn.Module | None,
 ) -> Any:
-    """`keep=None` asks for the Python forward to be replayed. `module` is given if `function` is its forward."""
-    if keep is not None and module is not None:
+    """Call `function` as one region. `name` is for messages, and `module` is given if `function` is its forward."""
+    if strategy.keep is not None and module is not None:
         if (obstacle := obstacle_to_recording(module)) is None:
-            return _record(name, options, keep, function, args, kwargs, module)
+            return _record(name, strategy, options, function, args, kwargs, module)
         if not contexts.state.recomputing:
             warn_of_unused_keep(name, module, f"{obstacle}, so its whole forward is replayed")
-    region = Region(name, options, function, args, kwargs, module)
+    region = ReplayedRegion(name, strategy, options, function, args, kwargs, module)
     snapshot = region.snapshot
     if snapshot.obstacle is None and not snapshot.is_lazy:
         return region.run(function, args, kwargs)
     del region
     if snapshot.obstacle is not None and not snapshot.is_lazy:
         if options.around_forward is None and obstacle_to_recording(module) is None:
-            return _record(name, options, frozenset(), function, args, kwargs, module)
+            return _record(name, strategy, options, function, args, kwargs, module)
         snapshot.history.warn_once(f"{name} keeps its activations, since it cannot be replayed", snapshot.obstacle)
     if options.on_release is not None:
         options.on_release()
@@ -54,10 +59,12 @@ def obstacle_to_recording(module: nn.Module | None) -> str | None:
 
 
 def _record(
-    name: str, options: Options, keep: frozenset[str], function: Callable, args: tuple, kwargs: dict, module: Any
+    name: str, strategy: BlockStrategy, options: CallOptions, function: Callable, args: tuple, kwargs: dict, module: Any
 ) -> Any:
-    policy = policy_for(keep)
-    region = RecordedRegion(name, options, policy, Submodules.of(module).paths if policy.names_modules else {})
+    policy = policy_for(keep := strategy.keep or frozenset())
+    region = RecordedRegion(
+        name, strategy, options, policy, Submodules.of(module).paths if policy.names_modules else {}
+    )
     result = region.run(function, args, kwargs)
     if keep and not region.holds_results:
         warn_of_unused_keep(name, module, f"it ran no operator that {', '.join(map(repr, sorted(keep)[:4]))} names")

@@ -9,8 +9,6 @@ from torch import nn
 
 from ckptwrap import _compat
 from ckptwrap.errors import CheckpointError
-from ckptwrap.planning.model.costs import Cost
-from ckptwrap.planning.model.table import Row, Table
 
 T = TypeVar("T")
 
@@ -60,27 +58,3 @@ class Ranks:
             if failure:
                 raise CheckpointError(f"planning failed on rank {rank} with {failure}")
         return result
-
-
-def worst_case(tables: list[Table], budgets: list[int]) -> Table:
-    """A table whose plans, at the first rank's budget, fit every rank's own."""
-    if len(tables) == 1:
-        return tables[0]
-    shifts = [budgets[0] - budget for budget in budgets]
-    order = list(dict.fromkeys(block for table in tables for block in table.rows))
-    same_order = all(list(table.rows) == order for table in tables)
-    merged = {}
-    for block in order:
-        known = [(table.rows[block], shift) for table, shift in zip(tables, shifts) if block in table.rows]
-        merged[block] = {
-            way: _worst([ways[way]._replace(peak_bytes=ways[way].peak_bytes + shift) for ways, shift in known])
-            for way in known[0][0]
-            if all(way in ways for ways, _ in known) and (same_order or not way.chain)
-        }
-    outside = max(table.outside_peak_bytes + shift for table, shift in zip(tables, shifts))
-    return Table(merged, outside, max(table.pace for table in tables), max(t.typical_large_bytes for t in tables))
-
-
-def _worst(rows: list[Row]) -> Row:
-    held, peak, costs, offloaded = zip(*rows)
-    return Row(max(held), max(peak), Cost(*map(max, zip(*costs))), max(offloaded))

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from ckptwrap import _compat, chunked
+from ckptwrap import chunked
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.contexts import enable_checkpointing
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.measure.meter import Meter, device_of, meter_for
@@ -20,33 +21,11 @@ from ckptwrap.measure.sandbox import Sandbox, Step, gradients_discarded, is_dist
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import Traced, Tracer
 from ckptwrap.modules import routing
-from ckptwrap.modules.blocks import Selector, find_blocks, is_callable
-from ckptwrap.planning.identity import named_parts
+from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts
 from ckptwrap.snapshot.history import history_of
-from ckptwrap.wrapper import Checkpointing
+from ckptwrap.wrapper import Wrapper
 
 _NEVER = 2**31 - 1
-
-
-def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.Module]:
-    """Without repeated blocks, a list's layers can still be chained, and any other model is one block."""
-    parts = named_parts(model)
-    try:
-        found = list(find_blocks(model, selector).values())
-    except ValueError:
-        if selector is not None:
-            raise
-        lists = [part for part in parts.values() if isinstance(part, (nn.Sequential, nn.ModuleList))]
-        longest = max(lists, key=len, default=())
-        found = [_compat.inside_fsdp_wrapper(layer) for layer in longest if is_callable(layer)]
-        if len(found) < 3 or sum(map(_weight_count, found)) < 0.8 * _weight_count(model):
-            found = [parts[""]]
-    chosen = set(map(id, found))
-    return {name: part for name, part in parts.items() if id(part) in chosen}
-
-
-def _weight_count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
 
 
 @contextlib.contextmanager
@@ -91,7 +70,7 @@ class Trials:
             tracer = Tracer(self.model, meter, self.device)
             behaviours: dict[int, Any] = {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
             for name, block in self.blocks.items():
-                behaviours[id(block)] = Traced(tracer, Checkpointing(copy_inputs=self.copy_inputs, path=name))
+                behaviours[id(block)] = Traced(tracer, Wrapper(BlockStrategy(copy_inputs=self.copy_inputs), name))
             try:
                 with chunked.watch() as report:
                     self._run(behaviours, meter, tracer.forward())

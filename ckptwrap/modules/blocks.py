@@ -46,6 +46,42 @@ def find_blocks(model: nn.Module, selector: Selector | None = None) -> dict[str,
     return blocks
 
 
+def named_parts(model: nn.Module) -> dict[str, nn.Module]:
+    """Like `named_modules`, with names that are the same with and without DDP, FSDP or torch.compile."""
+    parts: dict[str, nn.Module] = {}
+    seen: set[int] = set()
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        module = _compat.inside_wrappers(module)
+        if id(module) not in seen:
+            seen.add(id(module))
+            parts[name] = module
+            pending += reversed([(f"{name}.{key}" if name else key, child) for key, child in module.named_children()])
+    return parts
+
+
+def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.Module]:
+    """`find_blocks` for a planner. Without repeated blocks it gives a list's layers, or the model as one block."""
+    parts = named_parts(model)
+    try:
+        found = list(find_blocks(model, selector).values())
+    except ValueError:
+        if selector is not None:
+            raise
+        lists = [part for part in parts.values() if isinstance(part, (nn.Sequential, nn.ModuleList))]
+        longest = max(lists, key=len, default=())
+        found = [_compat.inside_fsdp_wrapper(layer) for layer in longest if is_callable(layer)]
+        if len(found) < 3 or sum(map(_weight_count, found)) < 0.8 * _weight_count(model):
+            found = [parts[""]]
+    chosen = set(map(id, found))
+    return {name: part for name, part in parts.items() if id(part) in chosen}
+
+
+def _weight_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+
+
 def suggest(name: str, names: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(names))
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""

@@ -16,8 +16,9 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ckptwrap import _compat
+from ckptwrap._pickling import pickled_as, restore, tag_of, tagged
 
-# Pickled models hold these two names and refer to `_unpickle` and `_rebuild`, so none of the four may be renamed.
+# Pickled models hold attributes of these two names, so they must stay.
 BEHAVIOUR = "_ckptwrap"
 _OWN_FORWARD = "_ckptwrap_forward"
 
@@ -137,8 +138,8 @@ def _subclass(base: Any) -> type:
     def reduce(self: nn.Module, protocol: int) -> Any:
         build, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
-            return (_unpickle, (base, *arguments[1:]), *rest)
-        return (_rebuild, (build, arguments, behaviour_of(self)), *rest)
+            return (restore, (tag_of(blank_module), tag_of(base), *arguments[1:]), *rest)
+        return (restore, (tag_of(rebuilt_module), build, arguments, behaviour_of(self)), *rest)
 
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     # A class that copies itself, as fx's GraphModule does, may leave the behaviour behind.
@@ -158,7 +159,7 @@ def _subclass(base: Any) -> type:
 
 def _reattaching(base: type, name: str) -> Callable[..., Any]:
     def copy(self: nn.Module, *memo: Any) -> Any:
-        return _rebuild(getattr(base, name), (self, *memo), behaviour_of(self))
+        return rebuilt_module(getattr(base, name), (self, *memo), behaviour_of(self))
 
     return copy
 
@@ -173,13 +174,17 @@ def _recompile(module: Any) -> Any:
         module.__class__ = patched
 
 
-def _rebuild(build: Callable[..., Any], arguments: tuple, behaviour: Behaviour | None) -> Any:
+@pickled_as("rebuilt module")
+def rebuilt_module(build: Callable[..., Any], arguments: tuple, behaviour: Behaviour | None) -> Any:
+    """A module that its class builds in its own way, with its behaviour attached again."""
     module = build(*arguments)
     if behaviour is not None and isinstance(module, nn.Module):
         attach(module, behaviour)
     return module
 
 
-def _unpickle(base: type, *arguments: Any) -> Any:
-    cls: Any = _subclass(base)
+@pickled_as("routed module")
+def blank_module(base: type | str, *arguments: Any) -> Any:
+    """An instance of the generated subclass of `base`, for unpickling to fill."""
+    cls: Any = _subclass(tagged(base))
     return cls.__new__(cls, *arguments)

@@ -1,1 +1,1 @@
-"""Chooses, for a memory budget, what each block keeps and replays: trace, footprints, menu, solver, check."""
+"""Chooses, for a memory budget, what each block keeps and replays: trace, footprints, candidates, solver, check."""

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.planning.units import format_bytes, parse_bytes
+from ckptwrap._pickling import pickled_as
+from ckptwrap.planning.sizes import format_bytes, parse_bytes
 
 Budget = int | float | str
 
@@ -26,9 +27,10 @@ _CGROUP_FILES = (
 )
 
 
+@pickled_as("budget")
 @dataclass(frozen=True)
 class Limit:
-    """Bytes, or a share of the unwrapped peak, or with neither, whatever is free."""
+    """A parsed budget: bytes, or a share of the unwrapped peak, or with neither, whatever is free."""
 
     nbytes: int | None = None
     share: float | None = None

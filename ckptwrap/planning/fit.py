@@ -4,16 +4,15 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 from tqdm.auto import tqdm
 
 from ckptwrap import offload as offloading
+from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.errors import BudgetError
-from ckptwrap.measure.ranks import worst_case
 from ckptwrap.measure.sandbox import Step, is_distributed
 from ckptwrap.measure.trace import HostCosts, Operator
 from ckptwrap.measure.trials import Trials, without_full_collections
@@ -23,11 +22,11 @@ from ckptwrap.planning.heads import chunkable_heads, why_unchunked
 from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
-from ckptwrap.planning.model.candidates import Menu, menu_for
-from ckptwrap.planning.model.table import UNWRAPPED, WHOLE, Solution, Table, Tier
+from ckptwrap.planning.model.candidates import Candidates, candidates_for
+from ckptwrap.planning.model.table import Solution, Table, Tier, worst_case
 from ckptwrap.planning.model.tabulation import table_for
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
-from ckptwrap.planning.units import format_bytes
+from ckptwrap.planning.sizes import format_bytes
 
 _CORRECTIONS = 3
 _UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheaper to allow for than to correct
@@ -91,17 +90,6 @@ def tier_model(tier: str | None, device: torch.device) -> Tier | None:
     if tier is None or (tier == "cpu" and device.type == "cpu"):
         return None
     return Tier(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
-
-
-def block_plans(names: Any, solution: Solution, tier: str | None, copy_inputs: bool) -> tuple[BlockPlan, ...]:
-    """A block that the traced step skipped may run in the next, so it is wrapped."""
-    plans = []
-    for name in names:
-        way = solution.ways.get(name, WHOLE)
-        keep = None if way.keep is None else tuple(sorted(way.keep))
-        held = solution.held_bytes.get(name, 0)
-        plans.append(BlockPlan(name, way.wrapped, keep, tier if way.offloaded else None, way.chain, copy_inputs, held))
-    return tuple(plans)
 
 
 @dataclass
@@ -193,20 +181,20 @@ class _Fitting:
         return self._finish(self._plain, solution, peaks, None) if self._excess(peaks) <= 0 else None
 
     def _tables(self, traced: _Traced) -> tuple[Table, Table]:
-        """Every way, and those that owe nothing to timings. The floor is theirs, so it is the same on every run."""
+        """Every strategy, and those that owe nothing to timings. The floor is theirs, so it is the same on every run."""
         ranks, trace = self._trials.ranks, traced.analysis.trace
 
-        def menu_of(*objectives: Callable[[HostCosts, Operator], float]) -> Menu:
-            return ranks.gather(ranks.in_step(lambda: menu_for(trace, objectives) if ranks.is_first else {}))[0]
+        def candidates_of(*objectives: Callable[[HostCosts, Operator], float]) -> Candidates:
+            return ranks.gather(ranks.in_step(lambda: candidates_for(trace, objectives) if ranks.is_first else {}))[0]
 
-        steady = menu = menu_of(costs.FLOPS.of_operator, costs.bytes_moved)
+        steady = candidates = candidates_of(costs.FLOPS.of_operator, costs.bytes_moved)
         if self._objective is costs.TIME:
-            timed = menu_of(costs.TIME.of_operator)
-            menu = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in timed.items()}
+            timed = candidates_of(costs.TIME.of_operator)
+            candidates = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in timed.items()}
         tier = tier_model(self._tier, self._trials.device)
-        own = ranks.in_step(lambda: table_for(trace, menu, traced.analysis.baseline, tier))
+        own = ranks.in_step(lambda: table_for(trace, candidates, traced.analysis.baseline, tier))
         table = worst_case(ranks.gather(own), self._budgets)
-        return table, table.only(lambda block, way: way.keep is None or way.keep in steady[block])
+        return table, table.only(lambda block, strategy: strategy.keep is None or strategy.keep in steady[block])
 
     def _solve(self, traced: _Traced, exact: bool) -> Plan:
         tables = self._tables(traced)
@@ -216,7 +204,7 @@ class _Fitting:
             if is_distributed():  # a reducer cannot go on after a backward that has failed
                 raise
         self._notes.append("No results are kept, since the step changes one of them in place before backward.")
-        return self._search(traced, exact, *(table.only(lambda _, way: way.keep is None) for table in tables))
+        return self._search(traced, exact, *(table.only(lambda _, strategy: strategy.keep is None) for table in tables))
 
     def _search(self, traced: _Traced, exact: bool, table: Table, steady: Table) -> Plan:
         target = self._budgets[0] - max(self._reserves) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
@@ -242,10 +230,16 @@ class _Fitting:
         lowest they are those of torch's checkpoint on every block and on none, in case the prediction is wrong.
         """
         measured: list[tuple[Solution, list[int]]] = []
-        for table in (steady, steady.only(lambda _, way: way == WHOLE), steady.only(lambda _, way: way == UNWRAPPED)):
+        for table in (
+            steady,
+            steady.only(lambda _, strategy: strategy == REPLAYED),
+            steady.only(lambda _, strategy: strategy == UNWRAPPED),
+        ):
             solution = table.lowest()
             least = min((max(peaks) for _, peaks in measured), default=math.inf)
-            if solution.peak_bytes < _WORTH_A_TRY * least and all(solution.ways != own.ways for own, _ in measured):
+            if solution.peak_bytes < _WORTH_A_TRY * least and all(
+                solution.strategies != own.strategies for own, _ in measured
+            ):
                 measured.append((solution, self._measure(solution, traced.heads)))
                 if self._excess(measured[-1][1]) <= 0:
                     break
@@ -258,7 +252,12 @@ class _Fitting:
         return [peak + reserve for peak, reserve in zip(peaks, self._reserves)]
 
     def _block_plans(self, solution: Solution) -> tuple[BlockPlan, ...]:
-        return block_plans(self._trials.blocks, solution, self._tier, self._trials.copy_inputs)
+        return tuple(
+            BlockPlan.of(
+                name, solution.strategy_of(name, self._tier, self._trials.copy_inputs), solution.held_bytes.get(name, 0)
+            )
+            for name in self._trials.blocks
+        )
 
     def _excess(self, peaks: list[int]) -> int:
         return max(peak - budget for peak, budget in zip(peaks, self._budgets))
@@ -268,7 +267,7 @@ class _Fitting:
 
     def _finish(self, traced: _Traced, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
         analysis, model = traced.analysis, self._trials.model
-        pace = costs.Pace.of(analysis.trace)
+        times = costs.UnwrappedTimes.of(analysis.trace)
         points = [] if table is None else table.trade_off(self._objective, _TRADE_OFF_POINTS)
         return Plan(
             Identity.of(model),
@@ -278,18 +277,18 @@ class _Fitting:
             budget_bytes=max(self._budgets),
             unwrapped_peak_bytes=None if self._plain is None else self._plain.unwrapped_peak_bytes,
             resident_bytes=resident_bytes(model),
-            slowdown=pace.slowdown(solution.cost),
+            slowdown=times.slowdown(solution.cost),
             replayed_flops=int(solution.cost.flops),
             notes=tuple(self._notes),
             memory_before=(self._plain or traced).analysis.curve({}),
-            memory_after=analysis.curve(solution.ways),
-            trade_off=tuple((max(point.peak_bytes, 0), pace.slowdown(point.cost)) for point in points),
+            memory_after=analysis.curve(solution.strategies),
+            trade_off=tuple((max(point.peak_bytes, 0), times.slowdown(point.cost)) for point in points),
         )
 
     def _out_of_reach(self, traced: _Traced, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:
         ranks = self._trials.ranks
         worst = max(range(len(peaks)), key=lambda rank: peaks[rank] - self._budgets[rank])
-        owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.ways))[worst].items())
+        owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.strategies))[worst].items())
         held = "; ".join(f"{format_bytes(nbytes)} is {owner}" for owner, nbytes in owners[:3])
         message = (
             f"no plan fits in {format_bytes(self._budgets[worst])} ({self._budgets[worst]} bytes)"

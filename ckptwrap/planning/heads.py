@@ -3,7 +3,7 @@
 from torch import nn
 
 from ckptwrap import chunked
-from ckptwrap.planning.identity import named_parts
+from ckptwrap.modules.blocks import named_parts
 
 
 def chunkable_heads(model: nn.Module, blocks: dict[str, nn.Module]) -> tuple[tuple[str, ...], list[str]]:

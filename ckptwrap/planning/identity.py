@@ -1,4 +1,4 @@
-"""Names and a fingerprint of a model that are the same with and without DDP, FSDP or torch.compile around it."""
+"""A fingerprint of a model that is the same with and without DDP, FSDP or torch.compile around it."""
 
 import hashlib
 from dataclasses import dataclass
@@ -6,20 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ckptwrap import _compat
-
-
-def named_parts(model: nn.Module) -> dict[str, nn.Module]:
-    parts: dict[str, nn.Module] = {}
-    seen: set[int] = set()
-    pending = [("", model)]
-    while pending:
-        name, module = pending.pop()
-        module = _compat.inside_wrappers(module)
-        if id(module) not in seen:
-            seen.add(id(module))
-            parts[name] = module
-            pending += reversed([(f"{name}.{key}" if name else key, child) for key, child in module.named_children()])
-    return parts
+from ckptwrap.modules.blocks import named_parts
 
 
 @dataclass(frozen=True)

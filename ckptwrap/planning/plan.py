@@ -4,36 +4,30 @@ import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import PlanError
-from ckptwrap.modules.blocks import require_module
+from ckptwrap.modules.blocks import named_parts, require_module
 from ckptwrap.modules.routing import Behaviour
 from ckptwrap.offload import resolve_tier
-from ckptwrap.planning import plan_file, units, wording
-from ckptwrap.planning.identity import Identity, named_parts
-from ckptwrap.planning.units import format_bytes
+from ckptwrap.planning import plan_file, printing, wording
+from ckptwrap.planning.identity import Identity
+from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.snapshot.history import share_warnings
-from ckptwrap.wrapper import Checkpointing, wrap
+from ckptwrap.wrapper import Wrapper, wrap
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 @dataclass(frozen=True)
-class Unwrapped:
-    """Runs a block plainly where it would otherwise checkpoint itself. Pickled models hold it."""
-
-    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        return forward(module, *args, **kwargs)
-
-
-@dataclass(frozen=True)
 class BlockPlan:
+    """One line of a plan: a block's name, the fields of its `BlockStrategy`, and the bytes that it holds."""
+
     name: str
     wrapped: bool
     keep: tuple[str, ...] | None = None  # None replays the whole forward
@@ -42,12 +36,17 @@ class BlockPlan:
     copy_inputs: bool = False
     held_bytes: int = 0
 
+    @classmethod
+    def of(cls, name: str, strategy: BlockStrategy, held_bytes: int) -> "BlockPlan":
+        keep = None if strategy.keep is None else tuple(sorted(strategy.keep))
+        return cls(name, strategy.wrapped, keep, strategy.offload, strategy.chain, strategy.copy_inputs, held_bytes)
+
     def behaviour(self, module: nn.Module) -> Behaviour | None:
-        if not self.wrapped:
-            # transformers' layers checkpoint themselves only when no subclass's forward stands in front.
-            return Unwrapped() if getattr(module, "gradient_checkpointing", False) else None
+        # transformers' layers checkpoint themselves unless a wrapper stands in front, even one that does nothing.
+        if not (self.wrapped or getattr(module, "gradient_checkpointing", False)):
+            return None
         keep = None if self.keep is None else frozenset(self.keep)
-        return Checkpointing(keep, self.offload, chain=self.chain, copy_inputs=self.copy_inputs, path=self.name)
+        return Wrapper(BlockStrategy(self.wrapped, keep, self.offload, self.chain, self.copy_inputs), self.name)
 
     def describe(self) -> str:
         if not self.wrapped:
@@ -76,9 +75,8 @@ class Plan:
     memory_before: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     memory_after: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     trade_off: tuple[tuple[int, float], ...] = dataclasses.field(default=(), compare=False)
-    is_counted: bool = dataclasses.field(
-        default=True, compare=False
-    )  # False from a file that does not count its blocks
+    # False if it comes from a file that does not count its blocks.
+    is_counted: bool = dataclasses.field(default=True, compare=False)
 
     @property
     def total_bytes(self) -> int:
@@ -128,7 +126,7 @@ class Plan:
         """Read a saved plan, running no code. Raises PlanError if it is damaged, too new, or over 16 MiB."""
         return plan_file.read(cls, path)
 
-    def _sections(self) -> list[units.Section]:
+    def _sections(self) -> list[printing.Section]:
         before = "" if self.unwrapped_peak_bytes is None else f" (unwrapped: {format_bytes(self.unwrapped_peak_bytes)})"
         summary = (
             f"Plan for {self.model.name}: peak {format_bytes(self.peak_bytes)}{before}, "
@@ -145,10 +143,10 @@ class Plan:
         return [summary, rows, *self.notes]
 
     def __repr__(self) -> str:
-        return units.as_text(self._sections())
+        return printing.as_text(self._sections())
 
     def _repr_html_(self) -> str:
-        return units.as_html(self._sections())
+        return printing.as_html(self._sections())
 
 
 def behaviours_of(

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.engine.calls import keep
 from ckptwrap.measure.sandbox import Step
@@ -13,13 +14,12 @@ from ckptwrap.measure.trace import Call
 from ckptwrap.measure.trials import Trials
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, require_module
-from ckptwrap.planning import units
+from ckptwrap.planning import printing
 from ckptwrap.planning.budget import resident_bytes
 from ckptwrap.planning.model import footprint, slack
 from ckptwrap.planning.model.analysis import Analysis
-from ckptwrap.planning.model.table import Way
-from ckptwrap.planning.units import format_bytes
-from ckptwrap.wrapper import Checkpointing
+from ckptwrap.planning.sizes import format_bytes
+from ckptwrap.wrapper import wrapper_of
 
 _LISTED = 12
 
@@ -58,14 +58,14 @@ class Profile:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
-    def _sections(self) -> list[units.Section]:
+    def _sections(self) -> list[printing.Section]:
         summary = (
             f"Peak {format_bytes(self.peak_bytes)}, above {format_bytes(self.resident_bytes)} of weights and gradients"
         )
         owners = list(self.at_peak.items())
         if len(owners) > _LISTED:
             owners[_LISTED:] = [(f"({len(owners) - _LISTED} more)", sum(nbytes for _, nbytes in owners[_LISTED:]))]
-        sections: list[units.Section] = [
+        sections: list[printing.Section] = [
             summary,
             [("alive at the peak", "size"), *((o, format_bytes(n)) for o, n in owners)],
         ]
@@ -76,13 +76,13 @@ class Profile:
         return sections
 
     def __repr__(self) -> str:
-        return units.as_text(self._sections())
+        return printing.as_text(self._sections())
 
     def _repr_html_(self) -> str:
-        return units.as_html(self._sections())
+        return printing.as_html(self._sections())
 
 
-def _cost_table(title: str, items: Any) -> units.Rows:
+def _cost_table(title: str, items: Any) -> printing.TextRows:
     rows = [(i.name, format_bytes(i.saved_bytes), f"{i.seconds * 1e3:.2f}", f"{i.flops / 1e9:.3f}") for i in items]
     return [(title, "saves", "forward ms", "GFLOP"), *rows]
 
@@ -99,10 +99,10 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
     heads = tuple(name for name, part in trials.parts.items() if isinstance(current.get(id(part)), ChunkedHead))
     analysis = Analysis(trials.trace(heads)[0])
     calls = analysis.trace.calls
-    ways = {
-        call.block: _way(call, how)
+    strategies = {
+        call.block: _by_result_names(call, wrapper.strategy)
         for call in calls
-        if isinstance(how := current.get(id(trials.blocks[call.block])), Checkpointing)
+        if (wrapper := wrapper_of(trials.blocks[call.block])) is not None
     }
     room = slack.slack_bytes(analysis.unwrapped_held(), slack.typical_large_bytes(analysis.trace))
     unwrapped = int(analysis.memory({}).max()) + room
@@ -111,23 +111,24 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
         peak,
         unwrapped,
         resident_bytes(model),
-        analysis.owners_at_peak(ways),
+        analysis.owners_at_peak(strategies),
         tuple(map(_block, calls)),
-        analysis.curve(ways),
+        analysis.curve(strategies),
     )
 
 
-def _way(call: Call, how: Checkpointing) -> Way:
-    kept = None
-    if how.keep is not None:
-        policy = keep.policy_for(how.keep)
-        kept = frozenset(
-            call.results[index].name
-            for operator in call.operators
-            for position, index in enumerate(operator.results)
-            if operator.repeatable and policy.kept_results(keep.key_of(operator.name), operator.kind) >> position & 1
-        )
-    return Way(keep=kept, offloaded=how.tier is not None, chain=how.chain)
+def _by_result_names(call: Call, strategy: BlockStrategy) -> BlockStrategy:
+    """The same strategy, with kinds and submodules in its `keep` spelt out as this call's results."""
+    if strategy.keep is None:
+        return strategy
+    policy = keep.policy_for(strategy.keep)
+    kept = frozenset(
+        call.results[index].name
+        for operator in call.operators
+        for position, index in enumerate(operator.results)
+        if operator.repeatable and policy.kept_results(keep.key_of(operator.name), operator.kind) >> position & 1
+    )
+    return strategy._replace(keep=kept)
 
 
 def _block(call: Call) -> BlockProfile:

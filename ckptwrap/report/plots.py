@@ -8,7 +8,7 @@ import numpy as np
 
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.profile import Profile
-from ckptwrap.planning.units import format_bytes
+from ckptwrap.planning.sizes import format_bytes
 
 _BEFORE, _AFTER, _BUDGET = "#8a8f98", "#1f6fb2", "#c2452d"
 _NAMED_BLOCKS = 24

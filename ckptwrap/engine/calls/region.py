@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ckptwrap import _compat, contexts, offload
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages
 from ckptwrap.engine.calls.keep import Policy
 from ckptwrap.engine.calls.masks import Packed
@@ -20,7 +21,7 @@ from ckptwrap.engine.calls.recorder import Recorder
 from ckptwrap.engine.calls.storages import Saved, Storages
 from ckptwrap.engine.calls.templates import Parts
 from ckptwrap.engine.calls.values import Recomputation, Value
-from ckptwrap.engine.options import Options
+from ckptwrap.engine.options import CallOptions
 from ckptwrap.snapshot import memory, optimizers
 
 _version, _backward_id = _compat.unchecked_version, _compat.backward_id
@@ -61,8 +62,10 @@ _borrower = _Borrower()
 
 
 class RecordedRegion:
-    def __init__(self, name: str, options: Options, policy: Policy, paths: dict[int, str]) -> None:
-        self.name, self._options, self._on_release = name, options, options.on_release
+    def __init__(
+        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: Policy, paths: dict[int, str]
+    ) -> None:
+        self.name, self._strategy, self._on_release = name, strategy, options.on_release
         self._policy, self._paths = policy, paths
         self.backward: int | None = None  # the one that `recomputation` is for
         self.recomputation: Recomputation
@@ -96,7 +99,7 @@ class RecordedRegion:
 
     def _finish(self, storages: Storages) -> None:
         """Settle how each held value waits for backward."""
-        tier, movable = self._options.tier, []
+        tier, movable = self._strategy.offload, []
         self.holds_results = bool(storages.held) or any(
             key not in storages.arguments for value, key in storages.found if value.is_activation
         )
@@ -109,7 +112,7 @@ class RecordedRegion:
             if is_weight:
                 self._weights.append(key)
             if key in storages.arguments:
-                if self._options.copy_inputs:
+                if self._strategy.copy_inputs:
                     value.make_private()
                 elif tier is None and tensor.is_cpu and _compat.is_lent_out(tensor):
                     value.changed = memory.resident_probe(tensor.detach(), True)

@@ -19,10 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages
 from ckptwrap.engine.forward import boundary, chain, draws
 from ckptwrap.engine.forward.audit import SaveAudit
-from ckptwrap.engine.options import Options
+from ckptwrap.engine.options import CallOptions
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
@@ -44,7 +45,7 @@ class Handle:
     """What autograd holds in place of a saved tensor."""
 
     __slots__ = ("__weakref__", "region", "tensor", "version")
-    region: "Region"
+    region: "ReplayedRegion"
     tensor: Any  # None while it is dropped
     version: int
 
@@ -72,15 +73,22 @@ def _signatures(tensors: list) -> list:
     return [t if t is None else (t.dtype, None, t.device) if t.is_nested else _describe(t) for t in tensors]
 
 
-class Region:
+class ReplayedRegion:
     """Making one takes the snapshot. Unless `snapshot.obstacle` or `snapshot.is_lazy` is set, `run` may follow."""
 
     def __init__(
-        self, name: str, options: Options, function: Callable, args: tuple, kwargs: dict, module: nn.Module | None
+        self,
+        name: str,
+        strategy: BlockStrategy,
+        options: CallOptions,
+        function: Callable,
+        args: tuple,
+        kwargs: dict,
+        module: nn.Module | None,
     ) -> None:
-        self.name, self._options, self._on_release = name, options, options.on_release
-        self._is_resident = options.tier is None and not options.chain and not _compat.saved_tensor_hooks_active()
-        self.snapshot = Snapshot(function, args, kwargs, module, options.copy_inputs, self._is_resident)
+        self.name, self._strategy, self._options, self._on_release = name, strategy, options, options.on_release
+        self._is_resident = strategy.offload is None and not strategy.chain and not _compat.saved_tensor_hooks_active()
+        self.snapshot = Snapshot(function, args, kwargs, module, strategy.copy_inputs, self._is_resident)
         self._handles: list[weakref.ref[Handle]] = []
         self._signatures: list[tuple | None] = []  # None where the handle died during forward
         self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
@@ -107,14 +115,14 @@ class Region:
                 self._release()
 
     def _forward(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        options, snapshot, state = self._options, self.snapshot, contexts.state
+        strategy, snapshot, state = self._strategy, self.snapshot, contexts.state
         if nested := state.checkpointing:  # then the enclosing region takes the inputs over
-            options = self._options = options._replace(chain=0, tier=None)
+            strategy = self._strategy = strategy._replace(chain=0, offload=None)
         inputs = snapshot.take_inputs()
-        if options.chain:
-            self.link = chain.find_link(inputs, (*args, *kwargs.values()), options.chain)
+        if strategy.chain:
+            self.link = chain.find_link(inputs, (*args, *kwargs.values()), strategy.chain)
         self._inputs = list(inputs)
-        is_saved = options.tier is None and not self._is_resident
+        is_saved = strategy.offload is None and not self._is_resident
         self._holder = (boundary.Saved if is_saved else boundary.Resident)(list(inputs.values()))
         if not state.recomputing:
             self._draws, self._generator = draws.precautions(self.name, snapshot)
@@ -123,7 +131,7 @@ class Region:
         snapshot.note_surroundings(torch_generators=self._draws is None)
         try:
             state.checkpointing = True
-            around = self._draws and self._draws.recording(), options.around_forward
+            around = self._draws and self._draws.recording(), self._options.around_forward
             return _call_in(self.save, open_handle, around, function, args, kwargs)
         finally:
             state.checkpointing = nested
@@ -157,9 +165,9 @@ class Region:
         if options.report_bytes:
             options.report_bytes(sum(size for storage, size in before if storage() is None))
         assert self._holder is not None
-        if options.tier is not None and self._handles:
-            self._holder = boundary.Offloaded(self._holder.get(), options.tier)
-        if options.chain and (options.tier is None or self._handles):
+        if strategy.offload is not None and self._handles:
+            self._holder = boundary.Offloaded(self._holder.get(), strategy.offload)
+        if strategy.chain and (strategy.offload is None or self._handles):
             chain.offer(self, result, snapshot)
         return True
 
@@ -316,6 +324,6 @@ def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable
         _compat.pop_saved_tensor_hooks()
 
 
-def _forget(reference: "weakref.ref[Region]") -> None:
+def _forget(reference: "weakref.ref[ReplayedRegion]") -> None:
     if (region := reference()) is not None:
         region._forget()

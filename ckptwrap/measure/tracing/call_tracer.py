@@ -12,13 +12,13 @@ from ckptwrap import _compat, contexts
 from ckptwrap.engine import messages
 from ckptwrap.engine.calls.storages import Key
 from ckptwrap.engine.calls.submodules import Submodules
-from ckptwrap.engine.forward.region import Region, open_handle
-from ckptwrap.engine.options import Options
+from ckptwrap.engine.forward.region import ReplayedRegion, open_handle
+from ckptwrap.engine.options import NO_OPTIONS
 from ckptwrap.measure.trace import Call, Save
 from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.recorder import ObservingRecorder, ObservingStorages
 from ckptwrap.snapshot import memory
-from ckptwrap.wrapper import Checkpointing
+from ckptwrap.wrapper import Wrapper
 
 
 class _TracedSave:
@@ -66,16 +66,16 @@ class CallTracer:
         self.log = CallLog(step, call, submodules.paths, inputs)
         self._recorder: ObservingRecorder | None = None
 
-    def run(self, how: Checkpointing | None, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Replayed whole, or with `how=None` keeping its activations."""
+    def run(self, wrapper: Wrapper, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Replayed whole, unless the wrapper's strategy is to keep its activations."""
         call, module, args, state = self._call, self._module, (self._module, *args), contexts.state
-        name = Checkpointing(path=call.block).name_for(module)
+        name = wrapper.name_for(module)
         try:
             state.recording = True  # so that checkpointed calls within stand aside, in the replay too
-            region = Region(name, Options(copy_inputs=bool(how and how.copy_inputs)), forward, args, kwargs, module)
+            region = ReplayedRegion(name, wrapper.strategy, NO_OPTIONS, forward, args, kwargs, module)
             call.is_replayable = region.snapshot.obstacle is None
             history, traced = region.snapshot.history, functools.partial(self._forward, name, forward)
-            if how is None or not call.is_replayable or region.snapshot.is_lazy:
+            if not wrapper.strategy.wrapped or not call.is_replayable or region.snapshot.is_lazy:
                 del region
                 inputs = [tensor.detach() for tensor in memory.tensor_arguments(args, kwargs)]
                 result = traced(lambda tensor: (tensor, _compat.version(tensor), inputs), *args, **kwargs)

@@ -21,7 +21,7 @@ from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.call_tracer import CallTracer
 from ckptwrap.measure.tracing.recorder import Precedent
 from ckptwrap.snapshot import memory
-from ckptwrap.wrapper import Checkpointing, stands_aside
+from ckptwrap.wrapper import Wrapper, stands_aside
 
 _OPERATORS_PER_SKIPPED_MARK = 200
 
@@ -97,13 +97,13 @@ class Tracer:
         self._timings[id(func), shapes].append((operator, seconds))
         return result, _compat.flops_of(func, args, kwargs, result)
 
-    def run_block(self, behaviour: "Traced", module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
+    def run_block(self, wrapper: Wrapper, module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
         self.ddp = self.ddp or _compat.active_ddp()
-        call = Call(behaviour.how.path, type(module).__name__, self.mark())
+        call = Call(wrapper.path, type(module).__name__, self.mark())
         self.calls.append(call)
         inputs = self._note_inputs(call, args, kwargs)
         block = CallTracer(self, call, module, set(inputs))
-        result = block.run(behaviour.how if behaviour.is_replayed else None, forward, args, kwargs)
+        result = block.run(wrapper, forward, args, kwargs)
         for key in block.log.saved_inputs:
             inputs[key].is_saved = True
         outputs = result if type(result) in (tuple, list) else [result]
@@ -210,17 +210,16 @@ class _Input:
 
 @dataclass(frozen=True)
 class Traced:
-    """The behaviour of a block while it is traced. One that is not replayed keeps its activations."""
+    """The behaviour of a block while it is traced. Its wrapper either replays it whole or leaves it unwrapped."""
 
     tracer: Tracer
-    how: Checkpointing
-    is_replayed: bool = True
+    wrapper: Wrapper
 
     @_compat.never_compiled
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() or stands_aside() or contexts.state.checkpointing:
             return forward(module, *args, **kwargs)
-        return self.tracer.run_block(self, module, forward, args, kwargs)
+        return self.tracer.run_block(self.wrapper, module, forward, args, kwargs)
 
 
 class _Operators(_compat.DispatchMode):

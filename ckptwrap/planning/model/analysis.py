@@ -1,13 +1,13 @@
-"""What a trace implies: memory over the step under any choice of ways, and who holds it."""
+"""What a trace implies: memory over the step under any choice of strategies, and who holds it."""
 
 import collections
 from collections.abc import Mapping
 
 import numpy as np
 
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.measure.trace import Trace
 from ckptwrap.planning.model import footprint
-from ckptwrap.planning.model.table import UNWRAPPED, Way
 from ckptwrap.planning.model.tabulation import footprint_of
 
 _CURVE_POINTS = 200
@@ -18,28 +18,28 @@ class Analysis:
         self.trace = trace
         self.baseline = footprint.baseline(trace)
 
-    def _footprints(self, ways: Mapping[str, Way]) -> list[footprint.Footprint]:
+    def _footprints(self, strategies: Mapping[str, BlockStrategy]) -> list[footprint.Footprint]:
         footprints = []
         for call in self.trace.calls:
-            way = ways.get(call.block, UNWRAPPED)
-            footprints.append(own := footprint_of(call, way))
+            strategy = strategies.get(call.block, UNWRAPPED)
+            footprints.append(own := footprint_of(call, strategy))
             # The baseline holds every input until its block's backward.
-            if not way.wrapped:
+            if not strategy.wrapped:
                 last = max((save.released for save in call.saves), default=0)
                 own.spans.append((call.end, last, -call.unsaved_input_bytes))
-            elif way.offloaded or way.chain > 1:
+            elif strategy.offload or strategy.chain > 1:
                 opened = footprint.first_opened(call)
                 own.spans += [(max(start, call.end), opened, -size) for start, _, size in own.spans if start < opened]
-                own.spans.append((call.end, opened, -(call.input_bytes if way.offloaded else call.linked_bytes)))
+                own.spans.append((call.end, opened, -(call.input_bytes if strategy.offload else call.linked_bytes)))
         return footprints
 
-    def memory(self, ways: Mapping[str, Way]) -> np.ndarray:
-        """Bytes in each interval. Blocks that `ways` leaves out are unwrapped."""
-        return self.baseline + footprint.total(self._footprints(ways), len(self.baseline))
+    def memory(self, strategies: Mapping[str, BlockStrategy]) -> np.ndarray:
+        """Bytes in each interval. Blocks that `strategies` leaves out are unwrapped."""
+        return self.baseline + footprint.total(self._footprints(strategies), len(self.baseline))
 
-    def owners_at_peak(self, ways: Mapping[str, Way]) -> dict[str, int]:
+    def owners_at_peak(self, strategies: Mapping[str, BlockStrategy]) -> dict[str, int]:
         """Largest first."""
-        memory = self.memory(ways)
+        memory = self.memory(strategies)
         time = int(memory.argmax())
         owners: collections.Counter[str] = collections.Counter()
         for item in self.trace.outside:
@@ -48,7 +48,7 @@ class Analysis:
         rest = "gradients and temporaries of backward" if time >= self.trace.backward_start else "temporaries"
         if owners and self.trace.backward_start <= time < min(map(footprint.first_opened, self.trace.calls), default=0):
             rest = f"gradients of {owners.most_common(1)[0][0]} and other temporaries"
-        for call, own in zip(self.trace.calls, self._footprints(ways)):
+        for call, own in zip(self.trace.calls, self._footprints(strategies)):
             alive = (r.nbytes for r in call.results.values() if call.operators[r.operator].time <= time < r.died)
             owners[f"'{call.block}'" if call.block else "the model"] += sum(alive) + int(own.over(time, time + 1)[0])
         owners[rest] = int(memory[time]) - owners.total()
@@ -61,6 +61,6 @@ class Analysis:
             held[call.block] += footprint.unwrapped(call).at(self.trace.backward_start)
         return dict(held)
 
-    def curve(self, ways: Mapping[str, Way]) -> tuple[int, ...]:
-        memory = self.memory(ways)
+    def curve(self, strategies: Mapping[str, BlockStrategy]) -> tuple[int, ...]:
+        memory = self.memory(strategies)
         return tuple(max(int(part.max()), 0) for part in np.array_split(memory, min(_CURVE_POINTS, len(memory))))

@@ -19,7 +19,7 @@ from networkx.algorithms.flow import boykov_kolmogorov
 from ckptwrap.measure.trace import Call, HostCosts, Operator, Trace
 from ckptwrap.planning.model import footprint
 
-Menu = dict[str, list[frozenset[str]]]  # per block
+Candidates = dict[str, list[frozenset[str]]]  # per block
 
 _CUTS_PER_KIND = 24
 _OPERATORS_IN_ALL_CUTS = 12_000  # bounds the time for models with many kinds of block, or huge ones
@@ -35,7 +35,7 @@ class _Point(NamedTuple):
     kept: frozenset[int]
 
 
-def menu_for(trace: Trace, costs: Sequence[Callable[[HostCosts, Operator], float]]) -> Menu:
+def candidates_for(trace: Trace, costs: Sequence[Callable[[HostCosts, Operator], float]]) -> Candidates:
     objectives = [functools.partial(cost, trace.host) for cost in costs]
     kinds = collections.defaultdict(list)
     for call in trace.calls:
@@ -43,7 +43,7 @@ def menu_for(trace: Trace, costs: Sequence[Callable[[HostCosts, Operator], float
             kinds[_kind(call)].append(call)
     size = sum(len(members[0].operators) for members in kinds.values()) * len(objectives)
     cuts = min(_CUTS_PER_KIND, _OPERATORS_IN_ALL_CUTS // max(size, 1))
-    menu: Menu = {}
+    candidates: Candidates = {}
     for members in kinds.values():
         call = members[0]
         own_cuts = cuts if len(call.operators) <= _OPERATORS_IN_ONE_CUT else 0
@@ -53,8 +53,8 @@ def menu_for(trace: Trace, costs: Sequence[Callable[[HostCosts, Operator], float
         )
         named = list(dict.fromkeys(frozenset(call.results[index].name for index in kept) for kept in sets))
         for member in members:
-            menu.setdefault(member.block, named)
-    return menu
+            candidates.setdefault(member.block, named)
+    return candidates
 
 
 def _kind(call: Call) -> tuple:

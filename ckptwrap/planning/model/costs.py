@@ -1,4 +1,4 @@
-"""What a way of running a block adds to the step, in time and in FLOPs."""
+"""What a strategy of running a block adds to the step, in time and in FLOPs."""
 
 import operator
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _MASK_BYTES_PER_SECOND = 4e9
 _TIE = 0.05  # the weight of the side that is not the slower
 _BACKWARD_PER_FORWARD = 2  # two products for each of forward's
 
-# Counting FLOPs alone would make every other operator free. This settles ties, the same way on every run.
+# Counting FLOPs alone would make every other operator free. This settles ties, the same strategy on every run.
 _FLOPS_PER_BYTE = 1e-3
 
 
@@ -28,7 +28,7 @@ class Cost(NamedTuple):
         return sum(map(operator.mul, self, weights))
 
 
-class Pace(NamedTuple):
+class UnwrappedTimes(NamedTuple):
     """The unwrapped step. An accelerator empties a queue while the host fills it, and the slower sets the time."""
 
     forward_seconds: float = 0.0  # of the device
@@ -37,7 +37,7 @@ class Pace(NamedTuple):
     is_queued: bool = False
 
     @classmethod
-    def of(cls, trace: Trace) -> "Pace":
+    def of(cls, trace: Trace) -> "UnwrappedTimes":
         count, host = len(trace.outside) + sum(len(call.operators) for call in trace.calls), trace.host
         forward, backward = count * host.forward_per_operator, count * host.backward_per_operator
         return cls(trace.forward_seconds, forward, backward, host.is_queued)
@@ -62,14 +62,16 @@ class Pace(NamedTuple):
 
 class Objective(NamedTuple):
     of_operator: Callable[[HostCosts, Operator], float]
-    weights: Callable[[Pace], list[Cost]]  # the solver runs with each
-    of_step: Callable[[Pace, Cost], float]  # and this judges its answers
+    weights: Callable[[UnwrappedTimes], list[Cost]]  # the solver runs with each
+    of_step: Callable[[UnwrappedTimes, Cost], float]  # and this judges its answers
 
 
 _FLOP_WEIGHTS = Cost(0, 1, _FLOPS_PER_BYTE)
 
 TIME = Objective(
-    lambda host, operator: operator.seconds + host.recomputing_per_operator, Pace.weights, Pace.step_seconds
+    lambda host, operator: operator.seconds + host.recomputing_per_operator,
+    UnwrappedTimes.weights,
+    UnwrappedTimes.step_seconds,
 )
 FLOPS = Objective(
     lambda _, operator: operator.flops + _FLOPS_PER_BYTE * (operator.moved_bytes + 1),

@@ -1,4 +1,4 @@
-"""The memory that one call holds over the step under each way of running it, on top of what forward holds anyway."""
+"""The memory that one call holds over the step under each strategy of running it, on top of what forward holds anyway."""
 
 from dataclasses import dataclass, field
 

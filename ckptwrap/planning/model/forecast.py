@@ -19,7 +19,7 @@ _WIDE = 1.5  # and so is a line whose ends are both this far away
 
 
 @dataclass
-class Sample:
+class TracedBatch:
     shapes: Shapes
     table: Callable[[], Table]
 
@@ -39,7 +39,7 @@ def _growth(start: Shapes, end: Shapes) -> float:
     return max((math.prod(max(new / max(old, 1), 1) for old, new in pair) for pair in pairs), default=1)
 
 
-def forecast(samples: list[Sample], shapes: Shapes) -> Forecast:
+def forecast(samples: list[TracedBatch], shapes: Shapes) -> Forecast:
     size = volume(shapes)
     below = [sample for sample in samples if _growth(shapes, sample.shapes) == 1]
     above = [sample for sample in samples if _growth(sample.shapes, shapes) == 1]
@@ -72,10 +72,14 @@ def blend(first: Table, a: float, second: Table, b: float) -> Table:
 
     same_order = list(first.rows) == list(second.rows)
     rows = {
-        block: {way: row(x, others[way]) for way, x in ways.items() if way in others and (same_order or not way.chain)}
-        for block, ways in first.rows.items()
+        block: {
+            strategy: row(x, others[strategy])
+            for strategy, x in strategies.items()
+            if strategy in others and (same_order or not strategy.chain)
+        }
+        for block, strategies in first.rows.items()
         if (others := second.rows.get(block)) is not None
     }
-    pace = first.pace._replace(forward_seconds=a * first.pace.forward_seconds + b * second.pace.forward_seconds)
+    times = first.times._replace(forward_seconds=a * first.times.forward_seconds + b * second.times.forward_seconds)
     typical = mix(first.typical_large_bytes, second.typical_large_bytes)
-    return Table(rows, mix(first.outside_peak_bytes, second.outside_peak_bytes), pace, typical)
+    return Table(rows, mix(first.outside_peak_bytes, second.outside_peak_bytes), times, typical)

@@ -1,4 +1,4 @@
-"""Every way of running every block, with its bytes and cost, and the best choice among them for a budget."""
+"""Every strategy of running every block, with its bytes and cost, and the best choice among them for a budget."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -6,20 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy
 from ckptwrap.planning.model import costs, slack, solver
-from ckptwrap.planning.model.costs import Cost, Objective, Pace
+from ckptwrap.planning.model.costs import Cost, Objective, UnwrappedTimes
 
 _OPTIONS_IN_TRADE_OFF = 15_000
 
-
-class Way(NamedTuple):
-    wrapped: bool = True
-    keep: frozenset[str] | None = None
-    offloaded: bool = False
-    chain: int = 0  # this block's place in a run of chained calls
-
-
-UNWRAPPED, WHOLE = Way(wrapped=False), Way()
+# A table's strategies offload to this, and a plan puts the real tier in its place. Ranks may each have their own.
+SOME_TIER = "some tier"
 
 
 class Row(NamedTuple):
@@ -36,7 +30,7 @@ class Tier(NamedTuple):
 
 
 class Solution(NamedTuple):
-    ways: dict[str, Way]
+    strategies: dict[str, BlockStrategy]
     peak_bytes: int
     cost: Cost
     held_bytes: dict[str, int]
@@ -47,38 +41,44 @@ class Solution(NamedTuple):
         """By how much a later step may pass a measured one."""
         return self.slack_bytes // slack.PER_DRIFT
 
+    def strategy_of(self, block: str, tier: str | None, copy_inputs: bool = False) -> BlockStrategy:
+        """Ready to run. A block that the traced step skipped may run in the next, so it is replayed."""
+        chosen = self.strategies.get(block, REPLAYED)
+        return chosen._replace(offload=tier if chosen.offload else None, copy_inputs=copy_inputs)
 
-def _wrapped(ways: dict[Way, Row]) -> Iterator[tuple[Way, Row]]:
-    return (item for item in ways.items() if item[0].wrapped)
+
+def _wrapped(strategies: dict[BlockStrategy, Row]) -> Iterator[tuple[BlockStrategy, Row]]:
+    return (item for item in strategies.items() if item[0].wrapped)
 
 
 @dataclass
 class Table:
-    """`rows[block][way]`, blocks in the order of their last call. A way with `chain=k` stands for k blocks."""
+    """`rows[block][strategy]`, blocks in the order of their last call. A strategy with `chain=k` stands for k blocks."""
 
-    rows: dict[str, dict[Way, Row]]
+    rows: dict[str, dict[BlockStrategy, Row]]
     outside_peak_bytes: int  # before the first block and after its backward
-    pace: Pace = field(default_factory=Pace)
+    times: UnwrappedTimes = field(default_factory=UnwrappedTimes)
     typical_large_bytes: int = 0  # see `slack`
     _known_variants: dict[Objective, list] = field(default_factory=dict, init=False, repr=False)
 
     def __getstate__(self) -> dict:
         return {**vars(self), "_known_variants": {}}
 
-    def _variants(self, objective: Objective) -> list[tuple[int, list[list[tuple[Way, Row]]], solver.Stages]]:
+    def _variants(self, objective: Objective) -> list[tuple[int, list[list[tuple[BlockStrategy, Row]]], solver.Stages]]:
         if objective not in self._known_variants:
             self._known_variants[objective] = self._list_variants(objective)
         return self._known_variants[objective]
 
     def _list_variants(self, objective: Objective) -> list:
         """One call's offloaded bytes are always on the move, so room is set aside for the largest allowed."""
-        sizes = sorted({row.offloaded_bytes for ways in self.rows.values() for row in ways.values()} - {0})
+        sizes = sorted({row.offloaded_bytes for strategies in self.rows.values() for row in strategies.values()} - {0})
         variants = []
         for reserve in {0, *sizes[:1], *sizes[:: max(1, len(sizes) // 3)], *sizes[-1:]}:
             listed = [
-                [item for item in ways.items() if item[1].offloaded_bytes <= reserve] for ways in self.rows.values()
+                [item for item in strategies.items() if item[1].offloaded_bytes <= reserve]
+                for strategies in self.rows.values()
             ]
-            for weights in objective.weights(self.pace):
+            for weights in objective.weights(self.times):
                 stages = [
                     [solver.Option(r.held_bytes, r.peak_bytes, r.cost.weighted(weights), w.chain or 1) for w, r in own]
                     for own in listed
@@ -86,11 +86,12 @@ class Table:
                 variants.append((reserve, listed, stages))
         return variants
 
-    def only(self, allowed: Callable[[str, Way], bool]) -> "Table":
-        """A block with no such way is replayed whole, or if it cannot be, keeps as little as it can."""
+    def only(self, allowed: Callable[[str, BlockStrategy], bool]) -> "Table":
+        """A block with no such strategy is replayed whole, or if it cannot be, keeps as little as it can."""
         rows = {
-            block: {way: row for way, row in ways.items() if allowed(block, way)} or dict([next(_wrapped(ways))])
-            for block, ways in self.rows.items()
+            block: {strategy: row for strategy, row in strategies.items() if allowed(block, strategy)}
+            or dict([next(_wrapped(strategies))])
+            for block, strategies in self.rows.items()
         }
         return replace(self, rows=rows)
 
@@ -112,23 +113,26 @@ class Table:
         for reserve, listed, stages in self._variants(objective):
             if (chosen := solver.solve(stages, budget_bytes - reserve, rough=rough)) is None:
                 continue
-            ways, held, cost = {}, {}, Cost()
+            strategies, held, cost = {}, {}, Cost()
             for index, number in chosen:
-                way, row = listed[index][number]
-                for place, name in enumerate(names[index : index + (way.chain or 1)]):
-                    ways[name], held[name] = way._replace(chain=way.chain and place + 1), max(row.held_bytes, 0)
+                strategy, row = listed[index][number]
+                for place, name in enumerate(names[index : index + (strategy.chain or 1)]):
+                    strategies[name], held[name] = (
+                        strategy._replace(chain=strategy.chain and place + 1),
+                        max(row.held_bytes, 0),
+                    )
                 cost = cost.plus(row.cost)
             peak = reserve + solver.peak_of([stages[index][number] for index, number in chosen])
             room = slack.slack_bytes(held, self.typical_large_bytes)
-            solutions.append(Solution(ways, max(peak, self.outside_peak_bytes), cost, held, room))
-        return min(solutions, key=lambda solution: objective.of_step(self.pace, solution.cost), default=None)
+            solutions.append(Solution(strategies, max(peak, self.outside_peak_bytes), cost, held, room))
+        return min(solutions, key=lambda solution: objective.of_step(self.times, solution.cost), default=None)
 
     def trade_off(self, objective: Objective, points: int) -> list[Solution]:
         """Rough solutions from the floor up to the unwrapped peak. Fewer for a deep model, as each takes longer."""
         unwrapped = [
             solver.Option(row.held_bytes, row.peak_bytes, 0) for row in (w[UNWRAPPED] for w in self.rows.values())
         ]
-        floor, options = self.floor_bytes(), sum(map(len, self.rows.values())) * len(objective.weights(self.pace))
+        floor, options = self.floor_bytes(), sum(map(len, self.rows.values())) * len(objective.weights(self.times))
         count = min(points, max(1, _OPTIONS_IN_TRADE_OFF // max(options, 1)))
         budgets = np.linspace(floor, max(floor, solver.peak_of(unwrapped)), count)
         return [found for budget in budgets if (found := self._solve(int(budget), objective, True)) is not None]
@@ -137,3 +141,32 @@ class Table:
         solution = self._solve(self.floor_bytes(), costs.FLOPS, False)
         assert solution is not None
         return solution
+
+
+def worst_case(tables: list[Table], budgets: list[int]) -> Table:
+    """A table whose plans, at the first rank's budget, fit every rank's own."""
+    if len(tables) == 1:
+        return tables[0]
+    shifts = [budgets[0] - budget for budget in budgets]
+    order = list(dict.fromkeys(block for table in tables for block in table.rows))
+    same_order = all(list(table.rows) == order for table in tables)
+    merged = {}
+    for block in order:
+        known = [(table.rows[block], shift) for table, shift in zip(tables, shifts) if block in table.rows]
+        merged[block] = {
+            strategy: _worst(
+                [
+                    strategies[strategy]._replace(peak_bytes=strategies[strategy].peak_bytes + shift)
+                    for strategies, shift in known
+                ]
+            )
+            for strategy in known[0][0]
+            if all(strategy in strategies for strategies, _ in known) and (same_order or not strategy.chain)
+        }
+    outside = max(table.outside_peak_bytes + shift for table, shift in zip(tables, shifts))
+    return Table(merged, outside, max(table.times for table in tables), max(t.typical_large_bytes for t in tables))
+
+
+def _worst(rows: list[Row]) -> Row:
+    held, peak, each_cost, offloaded = zip(*rows)
+    return Row(max(held), max(peak), Cost(*map(max, zip(*each_cost))), max(offloaded))

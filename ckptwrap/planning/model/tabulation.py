@@ -1,4 +1,4 @@
-"""Turns a trace into a table: for each block and way, the bytes that it holds, the peak, and the cost."""
+"""Turns a trace into a table: for each block and strategy, the bytes that it holds, the peak, and the cost."""
 
 import collections
 import math
@@ -7,28 +7,29 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy
 from ckptwrap.measure.trace import NEVER, Call, HostCosts, Trace
 from ckptwrap.planning.model import costs, footprint, slack
-from ckptwrap.planning.model.candidates import Menu
+from ckptwrap.planning.model.candidates import Candidates
 from ckptwrap.planning.model.costs import Cost
-from ckptwrap.planning.model.table import UNWRAPPED, WHOLE, Row, Table, Tier, Way
+from ckptwrap.planning.model.table import SOME_TIER, Row, Table, Tier
 
 
-def _as_it_runs(call: Call, way: Way) -> Way:
+def _as_it_runs(call: Call, strategy: BlockStrategy) -> BlockStrategy:
     """The engine takes the other means where one cannot be exact."""
-    if not (way.wrapped and (call.is_recordable or call.is_replayable)):
+    if not (strategy.wrapped and (call.is_recordable or call.is_replayable)):
         return UNWRAPPED
     if not call.is_recordable:
-        return WHOLE
-    return way if call.is_replayable else Way(keep=way.keep or frozenset())
+        return REPLAYED
+    return strategy if call.is_replayable else BlockStrategy(keep=strategy.keep or frozenset())
 
 
-def footprint_of(call: Call, way: Way) -> footprint.Footprint:
-    if (way := _as_it_runs(call, way)) == UNWRAPPED:
+def footprint_of(call: Call, strategy: BlockStrategy) -> footprint.Footprint:
+    if (strategy := _as_it_runs(call, strategy)) == UNWRAPPED:
         return footprint.unwrapped(call)
-    if way.keep is None:
+    if strategy.keep is None:
         return footprint.whole(call)
-    return footprint.selective(call, frozenset(i for i, result in call.results.items() if result.name in way.keep))
+    return footprint.selective(call, frozenset(i for i, result in call.results.items() if result.name in strategy.keep))
 
 
 class _Measured(NamedTuple):
@@ -38,7 +39,7 @@ class _Measured(NamedTuple):
     movable: list[int]  # sizes of what it holds
 
 
-class _Turn:
+class _CallIntervals:
     """The intervals in which one call is at work: up to the next call's forward, and from the end of its backward."""
 
     def __init__(
@@ -57,7 +58,7 @@ class _Turn:
         self._levels = [int(part[0]) if len(part) else 0 for part in parts]
         self._shapes = [part - level for part, level in zip(parts, self._levels)]
         # Most calls repeat an earlier one exactly, only later and on top of more memory.
-        self._known: dict[Way, tuple] = known.setdefault(self._signature(), {})
+        self._known: dict[BlockStrategy, tuple] = known.setdefault(self._signature(), {})
 
     def _place(self, time: int) -> Hashable:
         if time in self._forward:
@@ -78,23 +79,23 @@ class _Turn:
             *(shape.tobytes() for shape in self._shapes),
         )
 
-    def measure(self, way: Way) -> _Measured:
-        if way not in self._known:
-            self._known[way] = self._simulate(way)
-        held, forward, before, after, cost, movable = self._known[way]
+    def measure(self, strategy: BlockStrategy) -> _Measured:
+        if strategy not in self._known:
+            self._known[strategy] = self._simulate(strategy)
+        held, forward, before, after, cost, movable = self._known[strategy]
         early = max(forward + self._levels[0], before + self._levels[1], 0)
         late = max(after + self._levels[1], 0)
         return _Measured(Row(held, max(early, late), cost), early, late, [*movable, self.call.input_bytes])
 
-    def _simulate(self, way: Way) -> tuple:
-        call, own = self.call, footprint_of(self.call, way)
+    def _simulate(self, strategy: BlockStrategy) -> tuple:
+        call, own = self.call, footprint_of(self.call, strategy)
         spans = self._forward, self._backward
         forward, backward = (shape + own.over(span.start, span.stop) for shape, span in zip(self._shapes, spans))
         split = max(min(footprint.first_opened(call), self._backward.stop) - self._backward.start, 0)
         peaks = (int(part.max(initial=-NEVER)) for part in (forward, backward[:split], backward[split:]))
-        if (way := _as_it_runs(call, way)) == UNWRAPPED:
+        if (strategy := _as_it_runs(call, strategy)) == UNWRAPPED:
             cost = Cost()
-        elif way.keep is None:
+        elif strategy.keep is None:
             cost = costs.of_whole(self.host, call, own.replayed)
         else:
             cost = costs.of_selective(self.host, call, own.replayed, own.kept)
@@ -102,7 +103,7 @@ class _Turn:
         return max(own.at(self._forward.stop), own.at(self._waiting)), *peaks, cost, movable
 
 
-def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None = None) -> Table:
+def table_for(trace: Trace, candidates: Candidates, baseline: np.ndarray, tier: Tier | None = None) -> Table:
     calls = trace.calls
     starts = [*(call.start for call in calls), trace.backward_start]
     ends = [trace.backward_start] * (len(calls) + 2)  # of each call's backward
@@ -111,24 +112,27 @@ def table_for(trace: Trace, menu: Menu, baseline: np.ndarray, tier: Tier | None 
         ends[index] = min(max(ends[index + 1], max(done, default=0) + 1), len(baseline))
 
     known: dict = {}
-    turns: dict[str, dict[int, _Turn]] = collections.defaultdict(dict)
+    calls_intervals: dict[str, dict[int, _CallIntervals]] = collections.defaultdict(dict)
     for i, call in enumerate(calls):
         forward, backward = range(starts[i], starts[i + 1]), range(ends[i + 1], ends[i])
-        turns[call.block][i] = _Turn(call, trace.host, forward, backward, ends[i + 2], baseline, known)
+        calls_intervals[call.block][i] = _CallIntervals(
+            call, trace.host, forward, backward, ends[i + 2], baseline, known
+        )
     rows = {
-        block: _rows(list(own.values()), menu, tier) for block, own in sorted(turns.items(), key=lambda x: max(x[1]))
+        block: _rows(list(own.values()), candidates, tier)
+        for block, own in sorted(calls_intervals.items(), key=lambda x: max(x[1]))
     }
-    links = {
-        i: _Link.of(turn)
-        for own in turns.values()
+    parts = {
+        i: _ChainPart.of(intervals)
+        for own in calls_intervals.values()
         if len(own) == 1
-        for i, turn in own.items()
-        if turn.call.is_replayable and not (turn.call.has_counters or _stores_results(turn.call))
+        for i, intervals in own.items()
+        if intervals.call.is_replayable and not (intervals.call.has_counters or _stores_results(intervals.call))
     }
-    for first in links:
-        rows[calls[first].block].update(_chains(links, first, max(8, 2 * math.isqrt(len(calls)))))
+    for first in parts:
+        rows[calls[first].block].update(_chains(parts, first, max(8, 2 * math.isqrt(len(calls)))))
     outside = max(baseline[: starts[0]].max(initial=0), baseline[ends[0] :].max(initial=0))
-    return Table(rows, int(outside), costs.Pace.of(trace), slack.typical_large_bytes(trace))
+    return Table(rows, int(outside), costs.UnwrappedTimes.of(trace), slack.typical_large_bytes(trace))
 
 
 def _stores_results(call: Call) -> bool:
@@ -138,22 +142,24 @@ def _stores_results(call: Call) -> bool:
     )
 
 
-def _rows(turns: list[_Turn], menu: Menu, tier: Tier | None) -> dict[Way, Row]:
+def _rows(calls_intervals: list[_CallIntervals], candidates: Candidates, tier: Tier | None) -> dict[BlockStrategy, Row]:
     rows = {}
-    ways = [Way(keep=keep) for keep in menu.get(turns[0].call.block, ())]
-    if not (ways and turns[0].call.has_counters):
-        ways.insert(0, WHOLE)
-    for way in (UNWRAPPED, *ways):
-        measured = [turn.measure(way) for turn in turns]
-        rows[way] = _in_turn([item.row for item in measured])
-        if tier is not None and way.wrapped:
-            moved = _in_turn([_offloaded(turn.call, item, tier) for turn, item in zip(turns, measured)])
+    strategies = [BlockStrategy(keep=keep) for keep in candidates.get(calls_intervals[0].call.block, ())]
+    if not (strategies and calls_intervals[0].call.has_counters):
+        strategies.insert(0, REPLAYED)
+    for strategy in (UNWRAPPED, *strategies):
+        measured = [intervals.measure(strategy) for intervals in calls_intervals]
+        rows[strategy] = _in_sequence([item.row for item in measured])
+        if tier is not None and strategy.wrapped:
+            moved = _in_sequence(
+                [_offloaded(intervals.call, item, tier) for intervals, item in zip(calls_intervals, measured)]
+            )
             if moved.offloaded_bytes:
-                rows[way._replace(offloaded=True)] = moved
+                rows[strategy._replace(offload=SOME_TIER)] = moved
     return rows
 
 
-def _in_turn(rows: list[Row]) -> Row:
+def _in_sequence(rows: list[Row]) -> Row:
     """Several calls of one block."""
     total = rows[0]
     for row in rows[1:]:
@@ -173,7 +179,7 @@ def _offloaded(call: Call, measured: _Measured, tier: Tier) -> Row:
     return Row(row.held_bytes - nbytes, row.peak_bytes, cost, nbytes)
 
 
-class _Link(NamedTuple):
+class _ChainPart(NamedTuple):
     """What one call contributes to a run of chained calls."""
 
     whole: _Measured
@@ -182,24 +188,26 @@ class _Link(NamedTuple):
     full_cost: Cost  # all but the last call of a run are replayed to their end
 
     @classmethod
-    def of(cls, turn: _Turn) -> "_Link":
-        call = turn.call
+    def of(cls, intervals: _CallIntervals) -> "_ChainPart":
+        call = intervals.call
         saved = (call.results[index] for index in footprint.releases(call))
         filled = sum(result.nbytes for result in saved if not result.is_output)
-        return cls(turn.measure(WHOLE), call.linked_bytes, filled, costs.of_whole(turn.host, call, call.operators))
+        return cls(
+            intervals.measure(REPLAYED), call.linked_bytes, filled, costs.of_whole(intervals.host, call, call.operators)
+        )
 
 
-def _chains(links: dict[int, _Link], first: int, longest: int) -> dict[Way, Row]:
+def _chains(parts: dict[int, _ChainPart], first: int, longest: int) -> dict[BlockStrategy, Row]:
     """The runs that start at `first`."""
     rows = {}
-    peak, cost, dropped, filled = links[first].whole.row.peak_bytes, Cost(), 0, 0
+    peak, cost, dropped, filled = parts[first].whole.row.peak_bytes, Cost(), 0, 0
     for length, index in enumerate(range(first + 1, first + longest), 2):
-        if index not in links or not links[index].droppable_bytes:
+        if index not in parts or not parts[index].droppable_bytes:
             break
-        previous, whole = links[index - 1], links[index].whole
+        previous, whole = parts[index - 1], parts[index].whole
         cost, filled = cost.plus(previous.full_cost), filled + previous.filled_bytes
         peak = max(peak, whole.early_peak_bytes - dropped, whole.late_peak_bytes + filled)
-        dropped += links[index].droppable_bytes
+        dropped += parts[index].droppable_bytes
         if length <= 4 or length % (1 << (length.bit_length() - 2)) == 0:  # 2, 3, 4, 6, 8, 12, 16, ...
-            rows[Way(chain=length)] = Row(-dropped, peak, cost.plus(whole.row.cost))
+            rows[BlockStrategy(chain=length)] = Row(-dropped, peak, cost.plus(whole.row.cost))
     return rows

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptwrap._pickling import pickled_as
 from ckptwrap.measure.meter import device_of
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget
-from ckptwrap.planning.units import format_bytes
-from ckptwrap.strategies.elastic.ratios import Sample, highest_ratio, peak_bounds
+from ckptwrap.planning.sizes import format_bytes
+from ckptwrap.strategies.elastic.ratios import MeasuredStep, highest_ratio, peak_bounds
 from ckptwrap.strategies.elastic.step import StepRecord
 
 _FORMAT = "ckptwrap-elastic"
@@ -21,6 +22,7 @@ _VERSION = 1
 _REMEMBERED_STEPS = 128
 
 
+@pickled_as("elastic controller")
 class LinearMemoryController:
     """Gives each batch the highest memory ratio that is known to fit `budget`. The first runs fully checkpointed.
 
@@ -43,7 +45,7 @@ class LinearMemoryController:
         self.budget_bytes = self._limit.nbytes
         self._optimizer = optimizer
         self._device = torch.device("cpu")
-        self._samples: collections.deque[Sample] = collections.deque(maxlen=_REMEMBERED_STEPS)
+        self._samples: collections.deque[MeasuredStep] = collections.deque(maxlen=_REMEMBERED_STEPS)
         self._step: StepRecord | None = None
         self._last: dict[str, float] = {}
         self._warned: set[str] = set()
@@ -82,7 +84,7 @@ class LinearMemoryController:
     def _learn(self, step: StepRecord, size: float) -> None:
         peak_bytes, dropped = step.finish()
         bound = float(peak_bounds(self._samples, size, [step.ratio])[0])
-        self._samples.append(Sample(size, peak_bytes, dropped, max(peak_bytes / max(bound, 1), 1.0)))
+        self._samples.append(MeasuredStep(size, peak_bytes, dropped, max(peak_bytes / max(bound, 1), 1.0)))
         self._last = {"input_size": size, "mem_ratio": step.exact_ratio, "peak_bytes": peak_bytes}
         if self.budget_bytes is not None and peak_bytes > self.budget_bytes:
             cause = (
@@ -139,7 +141,7 @@ class LinearMemoryController:
         if (version := state_dict.get("version")) != _VERSION:
             raise ValueError(f"this controller state has version {version!r}, and this release reads {_VERSION}.")
         try:
-            samples = [Sample.from_list(sample) for sample in state_dict["samples"]]
+            samples = [MeasuredStep.from_list(sample) for sample in state_dict["samples"]]
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"this controller state is damaged: {error}.") from None
         self._samples = collections.deque(samples, maxlen=_REMEMBERED_STEPS)

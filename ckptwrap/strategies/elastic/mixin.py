@@ -15,7 +15,7 @@ from ckptwrap import _compat, contexts
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import is_callable
 from ckptwrap.strategies.elastic.controller import LinearMemoryController
-from ckptwrap.wrapper import Checkpointing
+from ckptwrap.wrapper import Wrapper, wrapper_of
 
 
 class _Running(threading.local):
@@ -84,13 +84,13 @@ class ElasticModuleMixin:
         with ExitStack() as stack:
             # Backwards, so that a block listed twice is checkpointed if either place is.
             for index, block in reversed(list(enumerate(blocks))):
-                how, earlier = None, routing.behaviour_of(block)
+                wrapper = None
                 if hasattr(block, "use_checkpoint"):
                     stack.callback(setattr, block, "use_checkpoint", block.use_checkpoint)
                     block.use_checkpoint = index < count
                 elif index < count:
-                    how = earlier if isinstance(earlier, Checkpointing) else Checkpointing(path=f"blocks.{index}")
-                stack.enter_context(routing.attached([(block, how)]))
+                    wrapper = wrapper_of(block) or Wrapper(path=f"blocks.{index}")
+                stack.enter_context(routing.attached([(block, wrapper)]))
             yield 1 - (count - 1) / len(blocks) if count else 1.0
 
 

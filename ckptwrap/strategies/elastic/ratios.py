@@ -14,10 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptwrap._pickling import pickled_as
+
 _MARGIN = 1.02  # allocators round, and a checkpointed call holds a little state of its own
 
 
-class Sample(NamedTuple):
+@pickled_as("measured step")
+class MeasuredStep(NamedTuple):
+    """What the controller remembers of one step."""
+
     size: float
     peak_bytes: int
     dropped: tuple[tuple[float, int], ...]  # per checkpointed block: the least ratio that unwraps it, and its bytes
@@ -27,7 +32,7 @@ class Sample(NamedTuple):
         return [self.size, self.peak_bytes, [list(block) for block in self.dropped], self.excess]
 
     @classmethod
-    def from_list(cls, data: Any) -> "Sample":
+    def from_list(cls, data: Any) -> "MeasuredStep":
         size, peak_bytes, dropped, excess = data
         sample = cls(float(size), int(peak_bytes), tuple((float(r), int(n)) for r, n in dropped), float(excess))
         in_range = 0 < sample.size < math.inf and sample.peak_bytes >= 0 and 1 <= sample.excess < math.inf
@@ -36,7 +41,7 @@ class Sample(NamedTuple):
         return sample
 
 
-def peak_bounds(samples: Sequence[Sample], size: float, ratios: Sequence[float]) -> np.ndarray:
+def peak_bounds(samples: Sequence[MeasuredStep], size: float, ratios: Sequence[float]) -> np.ndarray:
     """One bound for each of the ascending `ratios`, infinite without samples."""
     sizes = np.array([sample.size for sample in samples])
     added = np.zeros((len(samples), len(ratios) + 1))
@@ -56,7 +61,7 @@ def peak_bounds(samples: Sequence[Sample], size: float, ratios: Sequence[float])
     return bounds
 
 
-def highest_ratio(samples: Sequence[Sample], size: float, budget_bytes: int) -> float:
+def highest_ratio(samples: Sequence[MeasuredStep], size: float, budget_bytes: int) -> float:
     """The highest ratio that is known to fit, or 0. A recent broken bound widens the margin by as much."""
     ratios = sorted({ratio for sample in samples for ratio, _ in sample.dropped} | {1.0})
     margin = _MARGIN * max((sample.excess for sample in samples), default=1)

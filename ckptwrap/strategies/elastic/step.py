@@ -15,7 +15,7 @@ from ckptwrap.engine import operators
 from ckptwrap.measure.meter import meter_for
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import memory
-from ckptwrap.wrapper import Checkpointing
+from ckptwrap.wrapper import Wrapper, wrapper_of
 
 _WEIGHTS = "_ckptwrap_block_weights"
 _WEIGH_AGAIN = 1.5  # times the size last weighed at: attention's share grows with size
@@ -23,13 +23,13 @@ _WEIGH_AGAIN = 1.5  # times the size last weighed at: attention's share grows wi
 
 @dataclass(frozen=True)
 class _Reporting:
-    how: Checkpointing
+    wrapper: Wrapper
     report: Callable[[int], None]
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return self.how.call(module, forward, args, kwargs)
-        return self.how.run(module, forward, args, kwargs, report_bytes=self.report)
+            return self.wrapper.call(module, forward, args, kwargs)
+        return self.wrapper.run(module, forward, args, kwargs, report_bytes=self.report)
 
 
 class _Allocations(_compat.DispatchMode):
@@ -106,9 +106,9 @@ class StepRecord:
             reported[index] += nbytes
 
         ours = [
-            (block, _Reporting(how, functools.partial(report, index)))
+            (block, _Reporting(wrapper, functools.partial(report, index)))
             for index, block in enumerate(blocks[: len(thresholds)])
-            if isinstance(how := routing.behaviour_of(block), Checkpointing)
+            if (wrapper := wrapper_of(block)) is not None
         ]
         with routing.attached(ours), ExitStack() as stack:
             weights = _weights_of(module, blocks, size, stack) if len(ours) < len(thresholds) else None

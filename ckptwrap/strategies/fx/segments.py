@@ -10,15 +10,18 @@ from typing import Any
 from torch import fx, nn
 
 from ckptwrap import _compat
+from ckptwrap._pickling import pickled_as
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.strategies.fx.sizes import label
 from ckptwrap.strategies.fx.writes import Writes
-from ckptwrap.wrapper import Checkpointing, wrap
+from ckptwrap.wrapper import Wrapper, wrap
 
 LABEL = "activation_checkpoint"
 
 
+@pickled_as("segment")
 class Segment(nn.Module):
-    """Pickled models hold this class and `SegmentRegion`: keep their names."""
+    """What the rebuilt graph calls for one segment, with the layers and weights that it uses."""
 
     def __init__(self, region: "SegmentRegion") -> None:
         super().__init__()
@@ -29,8 +32,9 @@ class Segment(nn.Module):
         return self.region(Namespace(state=state), *inputs)
 
 
+@pickled_as("segment region")
 class SegmentRegion(nn.Module):
-    """Wrapped in place of `body`, whose class `recompile` rewrites."""
+    """The module that is wrapped in place of `body`, whose class `recompile` rewrites."""
 
     def __init__(self, body: fx.GraphModule) -> None:
         super().__init__()
@@ -70,7 +74,7 @@ def rebuild(module: fx.GraphModule, segments: list[list[fx.Node]], writes: Write
             results = [node for node in nodes if not inside.issuperset(node.users)]
             body, targets = _body(nodes, read, inputs, results)
             name, region = f"checkpoint_segment_{index}", SegmentRegion(body)
-            wrap(region, Checkpointing(copy_inputs=bool(writes.overwritten(inputs, start)), path=name))
+            wrap(region, Wrapper(BlockStrategy(copy_inputs=bool(writes.overwritten(inputs, start))), name))
             rebuilt.add_module(name, Segment(region).train(module.training))
             call = graph.call_module(name, (tuple(map(graph.get_attr, targets)), *map(copy_of, inputs)))
             label(call, LABEL, index)

@@ -104,39 +104,3 @@ class Call:
 def _set_attributes(layer: Any, attributes: dict[str, Any]) -> None:
     vars(layer).clear()
     vars(layer).update(attributes)
-
-
-def checkpointed(name: str, layers: list, function: Callable[[Any], Any], argument: Any) -> Any:
-    """`function(argument)`, replayed in backward. Both are nests of tensors and other values."""
-    inputs, put_inputs = _tensors_in(argument)
-    put_outputs: list[Callable[[list], Any]] = []
-
-    def flat(tensors: list) -> list:
-        outputs, put = _tensors_in(function(put_inputs(tensors)))
-        put_outputs.append(put)
-        return outputs
-
-    if keras.backend.backend() == "torch":
-        from ckptwrap.strategies.keras.on_torch import run
-    else:
-        from ckptwrap.strategies.keras.on_tensorflow import run
-    call = Call(name, layers, flat, inputs)
-    outputs = call.finish(run(call, inputs))
-    return put_outputs[0](outputs)
-
-
-def _tensors_in(nest: Any) -> tuple[list, Callable[[list], Any]]:
-    """Its tensors, and a function that rebuilds it around others without keeping these."""
-    leaves, hole = keras.tree.flatten(nest), object()
-    hollow = keras.tree.map_structure(lambda leaf: hole if _is_tensor(leaf) else leaf, nest)
-
-    def put(tensors: list) -> Any:
-        remaining = iter(tensors)
-        filled = [next(remaining) if leaf is hole else leaf for leaf in keras.tree.flatten(hollow)]
-        return keras.tree.pack_sequence_as(hollow, filled)
-
-    return [leaf for leaf in leaves if _is_tensor(leaf)], put
-
-
-def _is_tensor(value: Any) -> bool:
-    return keras.ops.is_tensor(value) and not isinstance(value, keras.Variable)

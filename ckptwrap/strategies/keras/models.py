@@ -10,7 +10,8 @@ import keras
 from ckptwrap.modules.blocks import suggest
 from ckptwrap.strategies import cuts
 from ckptwrap.strategies.keras import private
-from ckptwrap.strategies.keras.call import checkpointed, is_active
+from ckptwrap.strategies.keras.call import is_active
+from ckptwrap.strategies.keras.checkpointed import checkpointed
 
 Run = tuple[list, bool]  # nodes, and whether they are checkpointed
 

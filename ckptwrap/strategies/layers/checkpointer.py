@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ckptwrap import _compat
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.measure.sandbox import Sandbox, Step
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import is_callable, suggest
 from ckptwrap.strategies.cuts import require_count, split_evenly
 from ckptwrap.strategies.layers import groups
-from ckptwrap.strategies.layers.memory_based import Ledger, Measuring, measuring
-from ckptwrap.wrapper import Checkpointing, checkpoint, wrap
+from ckptwrap.strategies.layers.memory_based import GroupSizes, MeasuringWrapper, measuring
+from ckptwrap.wrapper import Wrapper, checkpoint, wrap
 
 ModelT = TypeVar("ModelT")
 
@@ -70,7 +71,7 @@ class GradientCheckpointer:
         chosen = self._choose(model, step) if names is None else self._named(model, names)
         for module in model.modules():
             earlier = routing.behaviour_of(module)
-            if module in chosen or isinstance(earlier, Measuring) or getattr(earlier, "training_only", False):
+            if module in chosen or isinstance(earlier, MeasuringWrapper) or getattr(earlier, "training_only", False):
                 wrap(module, chosen.get(module))
         return model
 
@@ -102,21 +103,21 @@ class GradientCheckpointer:
             raise ValueError(f"{type(model).__name__} has no layers to choose among. Use `checkpoint_wrapper` on it.")
         if self.strategy is CheckpointStrategy.SQRT_N:
             return _merged(groups.guarded(model, [groups.chained(layers, _run_length(len(layers)))]))
-        found = groups.guarded(model, groups.units_of(model))
+        found = groups.guarded(model, groups.groups_of(model))
         if self.strategy is CheckpointStrategy.UNIFORM:
             return _merged(found[:: self.interval])
-        ledger = Ledger([0] * len(found))
+        sizes = GroupSizes([0] * len(found))
         if step is None:
-            return measuring(found, ledger)
+            return measuring(found, sizes)
         sandbox = Sandbox(model, step)
-        with routing.attached(measuring(found, ledger).items()), sandbox.trial():
+        with routing.attached(measuring(found, sizes).items()), sandbox.trial():
             model.train()
             sandbox.forward()
-        if not any(ledger.held_bytes):
+        if not any(sizes.held_bytes):
             raise ValueError("step held nothing for backward in any layer. It must run the model, with grad enabled.")
-        return _merged(found[index] for index in sorted(ledger.close()))
+        return _merged(found[index] for index in sorted(sizes.close()))
 
-    def _named(self, model: nn.Module, names: list[str]) -> groups.Choice:
+    def _named(self, model: nn.Module, names: list[str]) -> groups.Wrappers:
         known = dict(model.named_modules(remove_duplicate=False))
         for name in names:
             if name not in known:
@@ -125,9 +126,9 @@ class GradientCheckpointer:
                 raise ValueError(f"{name!r} ({type(known[name]).__name__}) has no forward. Name its members.")
         keep = _EXPENSIVE if self.strategy is CheckpointStrategy.SELECTIVE else None
         chain = _run_length(len(names)) if self.strategy is CheckpointStrategy.SQRT_N else 0
+        strategy = BlockStrategy(keep=keep, chain=chain)
         choice = {
-            _compat.inside_fsdp_wrapper(known[name]): Checkpointing(keep, chain=chain, training_only=True, path=name)
-            for name in names
+            _compat.inside_fsdp_wrapper(known[name]): Wrapper(strategy, name, training_only=True) for name in names
         }
         return _merged(groups.guarded(model, [choice]))
 
@@ -162,8 +163,8 @@ def _run_length(count: int) -> int:
     return round(math.sqrt(count))
 
 
-def _merged(choices: Iterable[groups.Choice]) -> groups.Choice:
-    return {module: how for choice in choices for module, how in choice.items()}
+def _merged(choices: Iterable[groups.Wrappers]) -> groups.Wrappers:
+    return {module: wrapper for choice in choices for module, wrapper in choice.items()}
 
 
 def _is_keras(model: object) -> bool:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import find_blocks, is_callable
 from ckptwrap.strategies.cuts import split_evenly
-from ckptwrap.strategies.layers.memory_based import Measuring
-from ckptwrap.wrapper import Checkpointing
+from ckptwrap.strategies.layers.memory_based import MeasuringWrapper
+from ckptwrap.wrapper import Wrapper, wrapper_of
 
 Named = tuple[str, nn.Module]
-Choice = dict[nn.Module, Checkpointing]
+Wrappers = dict[nn.Module, Wrapper]
 
 _PASSING_LAYERS = ("Identity", "Flatten", "Unflatten", "Dropout")
 
@@ -43,8 +44,8 @@ def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator
 
 
 def _is_free(module: nn.Module) -> bool:
-    """A chunked output head has a behaviour that wrapping would replace."""
-    return isinstance(routing.behaviour_of(module), (Checkpointing, Measuring, type(None)))
+    """Whether a strategy may wrap it. A chunked output head has a behaviour that wrapping would replace."""
+    return wrapper_of(module) is not None or isinstance(routing.behaviour_of(module), (MeasuringWrapper, type(None)))
 
 
 def _leaf_count(module: nn.Module) -> int:
@@ -81,22 +82,22 @@ def blocks_of(model: nn.Module) -> list[Named]:
     return blocks if inside >= len(layers_of(model)) - len(blocks) else []
 
 
-def units_of(model: nn.Module) -> list[Choice]:
-    """How to wrap each block, or each run that stands in for one."""
+def groups_of(model: nn.Module) -> list[Wrappers]:
+    """The wrappers of each group: a block, or in a flat model a run of layers."""
     if blocks := blocks_of(model):
-        return [{block: Checkpointing(training_only=True, path=name)} for name, block in blocks]
+        return [{block: Wrapper(training_only=True, path=name)} for name, block in blocks]
     layers = layers_of(model)
     places = collections.Counter(module for _, module in layers)
-    units = []
+    groups = []
     for run in split_evenly(layers):
         name, first = run[0]
-        units.append(chained(run, len(run)))
+        groups.append(chained(run, len(run)))
         if places[first] == 1:  # elsewhere, a shared layer would break a run
-            units[-1].update(chained([(name, first)], 1))
-    return units
+            groups[-1].update(chained([(name, first)], 1))
+    return groups
 
 
-def guarded(model: nn.Module, choices: list[Choice]) -> list[Choice]:
+def guarded(model: nn.Module, choices: list[Wrappers]) -> list[Wrappers]:
     """Copy the input of a layer such as `Identity` where `ReLU(inplace=True)` then overwrites it through the output."""
     exposed, overwrites = set(), False
     for _, leaf in reversed(list(outermost(model, is_leaf))):
@@ -105,12 +106,14 @@ def guarded(model: nn.Module, choices: list[Choice]) -> list[Choice]:
         if overwrites:
             exposed.add(leaf)
 
-    def guard(module: nn.Module, how: Checkpointing) -> Checkpointing:
+    def guard(module: nn.Module, wrapper: Wrapper) -> Wrapper:
         leaves = [part for part in module.modules() if is_leaf(part)]
-        return dataclasses.replace(how, copy_inputs=True) if leaves and exposed.issuperset(leaves) else how
+        if not (leaves and exposed.issuperset(leaves)):
+            return wrapper
+        return dataclasses.replace(wrapper, strategy=wrapper.strategy._replace(copy_inputs=True))
 
-    return [{module: guard(module, how) for module, how in choice.items()} for choice in choices]
+    return [{module: guard(module, wrapper) for module, wrapper in choice.items()} for choice in choices]
 
 
-def chained(layers: list[Named], length: int) -> Choice:
-    return {module: Checkpointing(chain=length, training_only=True, path=name) for name, module in layers}
+def chained(layers: list[Named], length: int) -> Wrappers:
+    return {module: Wrapper(BlockStrategy(chain=length), name, training_only=True) for name, module in layers}

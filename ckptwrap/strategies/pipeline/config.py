@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, find_blocks
 from ckptwrap.planning.budget import Budget
 from ckptwrap.strategies.pipeline.counts import check_count, counts_for_budget
-from ckptwrap.wrapper import Checkpointing, wrap
+from ckptwrap.wrapper import Wrapper, wrap, wrapper_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -20,8 +19,8 @@ def _wrap_first(blocks: dict[str, nn.Module], count: int) -> None:
     """The first, because their activations would wait longest."""
     for index, (path, block) in enumerate(blocks.items()):
         if index < count:
-            wrap(block, Checkpointing(path=path))
-        elif isinstance(routing.behaviour_of(block), Checkpointing):
+            wrap(block, Wrapper(path=path))
+        elif wrapper_of(block) is not None:
             wrap(block, None)
 
 

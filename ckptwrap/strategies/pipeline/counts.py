@@ -17,9 +17,9 @@ from ckptwrap.measure.sandbox import Sandbox, gradients_discarded, leaves_of
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, find_blocks
 from ckptwrap.planning.budget import Budget, parse_budget
-from ckptwrap.planning.units import format_bytes
+from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.snapshot import memory
-from ckptwrap.wrapper import Checkpointing
+from ckptwrap.wrapper import Wrapper
 
 
 def check_count(name: str, value: Any, least: int = 0, most: float = math.inf) -> None:
@@ -49,7 +49,7 @@ class _Stage:
             sizes[:] = (sum(map(memory.size_of, part)) for part in (inputs, memory.dense_tensors([output])))
 
         pairs = [
-            (block, Checkpointing(path=path) if index < count else None)
+            (block, Wrapper(path=path) if index < count else None)
             for index, (path, block) in enumerate(self.blocks.items())
         ]
         with ExitStack() as stack:

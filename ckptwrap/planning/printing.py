@@ -1,36 +1,17 @@
-"""Sizes as people write them, and tables for terminals and notebooks."""
+"""Paragraphs and tables, printed for a terminal or a notebook."""
 
 import html
-import re
 from collections.abc import Sequence
 
-_SIZE = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE)
-
-
-def parse_bytes(text: str) -> float | None:
-    """ "6GiB", "500 MB" or "6e9". None for anything else, including "6G", which could mean either."""
-    match = _SIZE.fullmatch(text)
-    if match is None or (match[2] and not match[4]):
-        return None
-    return float(match[1]) * (1024 if match[3] else 1000) ** (" kmgt".index(match[2].lower()) if match[2] else 0)
-
-
-def format_bytes(nbytes: float) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if abs(nbytes) >= 1024**power:
-            return f"{nbytes / 1024**power:.{2 if power > 2 else 1}f} {unit}"
-    return f"{nbytes:.0f} B"
-
-
-Rows = Sequence[Sequence[str]]  # the first is the header
-Section = str | Rows
+TextRows = Sequence[Sequence[str]]  # the first is the header
+Section = str | TextRows
 
 
 def as_text(sections: Sequence[Section]) -> str:
     return "\n\n".join(section if isinstance(section, str) else _text_table(section) for section in sections)
 
 
-def _text_table(rows: Rows) -> str:
+def _text_table(rows: TextRows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     numeric = [all(cell[:1].isdigit() or not cell for cell in column[1:]) for column in zip(*rows)]
     return "\n".join(

@@ -1,0 +1,97 @@
+"""The names that pickles of version 0.1 hold, each pointing at what stands for it now.
+
+Pickle imports a package before its submodule, so a module that is gone can be an entry in `sys.modules`. Later pickles
+hold none of these names: see `_pickling`.
+"""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
+from ckptwrap.chunked import ChunkedHead
+from ckptwrap.measure.verification import Verification, verify
+from ckptwrap.modules import routing
+from ckptwrap.planning.autofit import Autofit, AutofitBlock, AutofitOptions, autofit
+from ckptwrap.planning.budget import Limit
+from ckptwrap.planning.fit import fit
+from ckptwrap.planning.profile import BlockProfile, OperatorProfile, Profile, profile
+from ckptwrap.report.plots import plot
+from ckptwrap.strategies.elastic.controller import LinearMemoryController
+from ckptwrap.strategies.elastic.mixin import ElasticModuleMixin
+from ckptwrap.strategies.elastic.ratios import MeasuredStep
+from ckptwrap.strategies.fx.chen import chen_greedy, chen_sqrtn
+from ckptwrap.strategies.fx.segments import Segment, SegmentRegion
+from ckptwrap.strategies.fx.sizes import MetaInfoProp
+from ckptwrap.strategies.layers.checkpointer import CheckpointStrategy, GradientCheckpointer, checkpoint_sequential
+from ckptwrap.strategies.layers.memory_based import GroupSizes, MeasuringWrapper
+from ckptwrap.strategies.pipeline.config import GradientCheckpointConfig, PipelineGradientCheckpointConfig
+from ckptwrap.wrapper import Wrapper
+
+
+def _converted_by(convert: Callable[..., Any]) -> type:
+    """A class whose instance, once unpickling hands it its old fields, becomes what `convert` makes of them."""
+
+    class Old:
+        def __setstate__(self, fields: dict[str, Any]) -> None:
+            new = convert(**fields)
+            vars(self).update(vars(new))
+            self.__class__ = type(new)
+
+    return Old
+
+
+def _wrapper(keep: Any, tier: Any, chain: int = 0, copy_inputs: bool = False, **others: Any) -> Wrapper:
+    return Wrapper(BlockStrategy(True, keep, tier, chain, copy_inputs), **others)
+
+
+class _Unwrapped(Wrapper):
+    """It had no fields, so no `__setstate__` is called. Protocols 0 and 1 pass `__new__` by as well."""
+
+    strategy = UNWRAPPED
+
+    def __new__(cls) -> Any:
+        return Wrapper(UNWRAPPED)
+
+
+def _same_names(*targets: Any) -> dict[str, Any]:
+    return {target.__name__: target for target in targets}
+
+
+NAMES: dict[str, dict[str, Any]] = {
+    "patching": {"_unpickle": routing.blank_module, "_rebuild": routing.rebuilt_module},
+    "wrapper": {"Checkpointing": _converted_by(_wrapper)},
+    "chunked.head": _same_names(ChunkedHead),
+    "planning.plan": {"Unwrapped": _Unwrapped},
+    "planning.budget": _same_names(Limit),
+    "planning.autofitting": {
+        "Pilot": Autofit,
+        "Steered": _converted_by(lambda pilot, name: AutofitBlock(pilot, name)),
+        "Settings": AutofitOptions,
+        "autofit": autofit,
+    },
+    "strategies.measured": {
+        "Ledger": GroupSizes,
+        "Measuring": _converted_by(lambda ledger, units, how: MeasuringWrapper(ledger, units, how)),
+    },
+    "strategies.graph_segments": _same_names(Segment, SegmentRegion),
+    "strategies.elastic_controller": _same_names(LinearMemoryController),
+    "strategies.elastic_bounds": {"Sample": MeasuredStep},
+    # Public names and their results, which a model or a run's configuration may hold.
+    "verification": _same_names(Verification, verify),
+    "planning.fitting": _same_names(fit),
+    "planning.profiling": _same_names(Profile, BlockProfile, OperatorProfile, profile),
+    "plotting": _same_names(plot),
+    "strategies.layers": _same_names(CheckpointStrategy, GradientCheckpointer, checkpoint_sequential),
+    "strategies.graphs": _same_names(chen_greedy, chen_sqrtn),
+    "strategies.graph_sizes": _same_names(MetaInfoProp),
+    "strategies.elastic": _same_names(ElasticModuleMixin),
+    "strategies.pipeline": _same_names(GradientCheckpointConfig, PipelineGradientCheckpointConfig),
+}
+
+
+def install() -> None:
+    for path, names in NAMES.items():
+        module = f"ckptwrap.{path}"
+        vars(sys.modules.setdefault(module, types.ModuleType(module))).update(names)

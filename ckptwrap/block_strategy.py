@@ -1,0 +1,19 @@
+"""The one value that says how a block runs: the solver picks it, a plan stores it, and the engine carries it out."""
+
+from typing import NamedTuple
+
+from ckptwrap._pickling import pickled_as
+
+
+@pickled_as("block strategy")
+class BlockStrategy(NamedTuple):
+    """What a block does with the tensors that its backward needs. The default replays its whole forward."""
+
+    wrapped: bool = True  # False keeps them all, as without this library
+    keep: frozenset[str] | None = None  # results to keep. With a set, even an empty one, calls are recorded
+    offload: str | None = None  # the tier that inputs and kept results wait on
+    chain: int = 0  # the longest run of chained calls that this one may end; see `engine.forward.chain`
+    copy_inputs: bool = False  # for a caller that changes them in place afterwards
+
+
+UNWRAPPED, REPLAYED = BlockStrategy(wrapped=False), BlockStrategy()
