@@ -77,7 +77,8 @@ def _selected(model: nn.Module, selector: Any) -> list[nn.Module]:
 
 
 def _parts(module: nn.Module) -> list[nn.Module]:
-    return [_compat.inside_fsdp_wrapper(child) for child in module.children()]
+    children = (child for name, child in module.named_children() if name != "parametrizations")
+    return [_compat.inside_fsdp_wrapper(child) for child in children]
 
 
 def _is_composite(module: nn.Module) -> bool:

@@ -91,3 +91,8 @@ def stage():
 )
 def test_layouts(model, expected):
     assert wrapped_names(ckptwrap.apply_checkpointing(model)) == expected.split()
+
+
+def test_a_parametrisation_is_no_block():
+    model = nn.Sequential(Block(), Block(), nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+    assert wrapped_names(ckptwrap.apply_checkpointing(model)) == ["0", "1"]

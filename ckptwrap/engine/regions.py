@@ -44,7 +44,7 @@ def run(
 
 
 def warn_of_unused_keep(name: str, module: nn.Module, cause: str) -> None:
-    history_of(module).warn_once(f"`keep` has no effect on {name}", cause)
+    history_of(module).warn_once(f"`keep` has no effect on {name} and any block like it", cause)
 
 
 def obstacle_to_recording(module: nn.Module | None) -> str | None:

@@ -48,9 +48,12 @@ class Analysis:
         rest = "gradients and temporaries of backward" if time >= self.trace.backward_start else "temporaries"
         if owners and self.trace.backward_start <= time < min(map(footprint.first_opened, self.trace.calls), default=0):
             rest = f"gradients of {owners.most_common(1)[0][0]} and other temporaries"
-        for call, own in zip(self.trace.calls, self._footprints(ways)):
+        dropped = 0  # of a chained or offloaded call's input, which has been counted for the call that made it
+        for call, own in reversed(list(zip(self.trace.calls, self._footprints(ways)))):
             alive = (r.nbytes for r in call.results.values() if call.operators[r.operator].time <= time < r.died)
-            owners[f"'{call.block}'" if call.block else "the model"] += sum(alive) + int(own.over(time, time + 1)[0])
+            held = sum(alive) + int(own.over(time, time + 1)[0]) - dropped
+            owners[f"'{call.block}'" if call.block else "the model"] += max(held, 0)
+            dropped = max(-held, 0)
         owners[rest] = int(memory[time]) - owners.total()
         return {owner: nbytes for owner, nbytes in owners.most_common() if nbytes > 0}
 

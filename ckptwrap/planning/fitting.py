@@ -290,7 +290,8 @@ class _Fitting:
         ranks = self._trials.ranks
         worst = max(range(len(peaks)), key=lambda rank: peaks[rank] - self._budgets[rank])
         owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.ways))[worst].items())
-        held = "; ".join(f"{format_bytes(nbytes)} is {owner}" for owner, nbytes in owners[:3])
+        scale = min(1.0, peaks[worst] / max(sum(nbytes for _, nbytes in owners), 1))  # the parts are only predicted
+        held = "; ".join(f"{format_bytes(scale * nbytes)} is {owner}" for owner, nbytes in owners[:3])
         message = (
             f"no plan fits in {format_bytes(self._budgets[worst])} ({self._budgets[worst]} bytes)"
             f"{f' on rank {worst}' if len(peaks) > 1 else ''}. "

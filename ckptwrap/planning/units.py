@@ -2,6 +2,7 @@
 
 import html
 import re
+import textwrap
 from collections.abc import Sequence
 
 _SIZE = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE)
@@ -22,6 +23,8 @@ def format_bytes(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
+_LAST_COLUMN_WIDTH = 80
+
 Rows = Sequence[Sequence[str]]  # the first is the header
 Section = str | Rows
 
@@ -33,10 +36,13 @@ def as_text(sections: Sequence[Section]) -> str:
 def _text_table(rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     numeric = [all(cell[:1].isdigit() or not cell for cell in column[1:]) for column in zip(*rows)]
-    return "\n".join(
-        "  ".join(cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric)).rstrip()
-        for row in rows
-    )
+    lines = []
+    for row in rows:
+        *cells, last = (cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric))
+        start = "".join(f"{cell}  " for cell in cells)
+        parts = textwrap.wrap(last, _LAST_COLUMN_WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
+        lines.append((start + f"\n{' ' * len(start)}".join(parts)).rstrip())
+    return "\n".join(lines)
 
 
 def as_html(sections: Sequence[Section]) -> str:

@@ -34,7 +34,9 @@ def _term(name: str) -> str:
         return "dropout masks"
     if operator in _OF_STATISTICS or ("norm" in operator and not is_main):
         return "norm statistics"
+    if ".lora_" in match["path"]:
+        return "adapter results"  # far smaller than the layer's own, as a rule
     if not path:
         return "residual sums" if operator.rstrip("_") == "add" else "results between its layers"
     is_whole = "norm" in path.lower() or operator.removesuffix("_") not in _IN_BETWEEN
-    return f"`{path}`" if is_whole or path != match["path"] else f"part of `{path}`"
+    return f"`{path}`" if is_whole or ".base_layer" in match["path"] else f"part of `{path}`"

@@ -9,7 +9,7 @@ from torch import nn
 
 import ckptwrap
 from ckptwrap import Plan, PlanError
-from ckptwrap.planning import wording
+from ckptwrap.planning import units, wording
 from tests.planning.models import Block, Net, assert_exact, fit, peak, step_for, wrapped_names
 
 STORED = Path(__file__).with_name("plan_v1.json")
@@ -121,3 +121,12 @@ def test_a_file_that_has_lost_a_block_is_refused(plan, lost, tmp_path):
 def test_what_is_kept_is_said_in_the_models_terms():
     names = ["attn:_scaled_dot_product_flash_attention#0.1", "mlp.up_proj.base_layer:mm#0", "norm:rsqrt#0", ":add#1"]
     assert wording.of_kept(names) == "attention, `mlp.up_proj`, norm statistics and residual sums"
+
+
+def test_an_adapters_small_results_do_not_go_by_its_layers_name():
+    assert wording.of_kept(["mlp.up_proj.lora_A.default:mm#0"]) == "adapter results"
+
+
+def test_a_long_description_is_wrapped_under_its_column():
+    lines = units.as_text([[("block", "runs"), ("0", "`mlp.up_proj`, " * 12)]]).splitlines()
+    assert len(lines) == 4 and {line.index("`") for line in lines[1:]} == {len("block  ")}

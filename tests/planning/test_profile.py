@@ -43,3 +43,10 @@ def test_meters_see_a_kernels_own_scratch_memory(in_pieces):
         output = convolution(x)
         meter.mark()
     assert meter.finish() == yardstick.peak_of(lambda: convolution(x)) > output.nbytes == meter.levels[0]
+
+
+def test_owners_count_no_input_that_a_chain_has_dropped():
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()) for _ in range(16)))
+    ckptwrap.GradientCheckpointer().apply_checkpointing(model)
+    profile = ckptwrap.profile(model, lambda: model(torch.ones(512, 64)).repeat(1, 32).tanh().sum())
+    assert sum(profile.at_peak.values()) == max(profile.memory)
