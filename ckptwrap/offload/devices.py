@@ -1,6 +1,6 @@
 """Everything that offload asks of a device: streams, events, copies and memory.
 
-The rest of the package touches a device only through a `Link`, so tests can swap in a simulated one.
+The rest of the package touches a device only through a `DeviceInterface`, so tests can swap in a simulated one.
 """
 
 import functools
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 
-class Link:
-    """The CPU's link, where work is done when the call returns, and the base of the others."""
+class DeviceInterface:
+    """The CPU's interface, where work is done when the call returns, and the base of the others."""
 
     has_streams = False
     outbound: Any = None  # One stream per direction, so that reloads never queue behind copies out.
@@ -52,7 +52,7 @@ class Link:
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
 
 
-class CudaLink(Link):
+class CudaInterface(DeviceInterface):
     has_streams = True
 
     def __init__(self, device: torch.device) -> None:
@@ -84,7 +84,7 @@ class CudaLink(Link):
 
 
 @functools.cache
-def link_for(device: torch.device) -> Link | None:
-    """The link of a CPU or CUDA device. Other devices have none, and are copied from with a plain `to`."""
-    kind = {"cpu": Link, "cuda": CudaLink}.get(device.type)
+def interface_for(device: torch.device) -> DeviceInterface | None:
+    """The interface of a CPU or CUDA device. Other devices have none, and are copied from with a plain `to`."""
+    kind = {"cpu": DeviceInterface, "cuda": CudaInterface}.get(device.type)
     return kind(device) if kind else None

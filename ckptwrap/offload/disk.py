@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckptwrap.offload.devices import Link
+from ckptwrap.offload.devices import DeviceInterface
 from ckptwrap.offload.space import Space, chunks
 
 from ..errors import OffloadError
@@ -74,39 +74,39 @@ def _memory_of(host: Tensor) -> memoryview:
 class DiskCopy:
     """An extent of `nbytes` in a tier's file, written once and read any number of times."""
 
-    def __init__(self, link: Link, nbytes: int, tier: str) -> None:
-        if link.has_streams and link not in _staging:
-            _staging[link] = link.pin(CHUNK_BYTES)
+    def __init__(self, interface: DeviceInterface, nbytes: int, tier: str) -> None:
+        if interface.has_streams and interface not in _staging:
+            _staging[interface] = interface.pin(CHUNK_BYTES)
         directory = tempfile.gettempdir() if tier == "disk" else tier
-        self._link, self.file = link, _files.get(directory) or _File(directory)
+        self._interface, self.file = interface, _files.get(directory) or _File(directory)
         _files[directory] = self.file
         self._runs = self.file.space.take(nbytes)
         weakref.finalize(self, self.file.space.give_back, self._runs)
 
     def write(self, data: Tensor) -> "DiskTransfer":
-        return DiskTransfer(self, data, self._link.record(self._link.current()), writing=True)
+        return DiskTransfer(self, data, self._interface.record(self._interface.current()), writing=True)
 
     def read(self, data: Tensor) -> "DiskTransfer":
-        return DiskTransfer(self, data, self._link.record(self._link.current()), writing=False)
+        return DiskTransfer(self, data, self._interface.record(self._interface.current()), writing=False)
 
     def move(self, data: Tensor, ready: Any, writing: bool) -> None:
         """The worker's part. `ready` follows the producer of a source, or the last tenant of a buffer."""
-        link = self._link
-        link.wait(link.outbound if writing else link.inbound, ready)
+        interface = self._interface
+        interface.wait(interface.outbound if writing else interface.inbound, ready)
         for at, part in chunks(self._runs, CHUNK_BYTES):
             chunk = data[part]
-            if not link.has_streams:
+            if not interface.has_streams:
                 (self.file.write if writing else self.file.read)(chunk, at)
                 continue
-            host = _staging[link][: len(chunk)]
+            host = _staging[interface][: len(chunk)]
             if writing:
-                link.copy(link.outbound, host, chunk)
-                link.host_wait(link.record(link.outbound))
+                interface.copy(interface.outbound, host, chunk)
+                interface.host_wait(interface.record(interface.outbound))
                 self.file.write(host, at)
             else:
                 self.file.read(host, at)
-                link.copy(link.inbound, chunk, host)
-                link.host_wait(link.record(link.inbound))
+                interface.copy(interface.inbound, chunk, host)
+                interface.host_wait(interface.record(interface.inbound))
 
 
 class DiskTransfer:
@@ -167,7 +167,7 @@ def _after_fork() -> None:
 _worker = _new_worker()
 _this_thread = threading.local()
 _files: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
-_staging: weakref.WeakKeyDictionary[Link, Tensor] = weakref.WeakKeyDictionary()
+_staging: weakref.WeakKeyDictionary[DeviceInterface, Tensor] = weakref.WeakKeyDictionary()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckptwrap.offload.devices import Link
+from ckptwrap.offload.devices import DeviceInterface
 from ckptwrap.offload.space import Runs, Space, chunks
 
 from ..errors import OffloadError
@@ -38,30 +38,30 @@ class _Pool:
         self.space = Space()
         self.last_reads: deque[Any] = deque()
 
-    def take(self, link: Link, nbytes: int) -> Runs:
+    def take(self, interface: DeviceInterface, nbytes: int) -> Runs:
         runs = self.space.take(nbytes)
         try:
             while len(self.slabs) * SLAB_BYTES < runs[-1][1]:
-                self.slabs.append(_pin_slab(link))
+                self.slabs.append(_pin_slab(interface))
         except BaseException:
             self.space.give_back(runs)
             raise
         while self.last_reads:  # A reload may still be reading the bytes that were given back.
-            link.wait(link.outbound, self.last_reads.popleft())
+            interface.wait(interface.outbound, self.last_reads.popleft())
         return runs
 
 
-_pools: weakref.WeakKeyDictionary[Link, _Pool] = weakref.WeakKeyDictionary()
+_pools: weakref.WeakKeyDictionary[DeviceInterface, _Pool] = weakref.WeakKeyDictionary()
 
 
-def _pin_slab(link: Link) -> Tensor:
+def _pin_slab(interface: DeviceInterface) -> Tensor:
     pinned_bytes = SLAB_BYTES * sum(len(pool.slabs) for pool in _pools.values())
     problem = f"cannot pin more than {pinned_bytes / 2**20:.0f} MiB of host memory for offload"
     remedy = "Offload fewer modules, or use offload='disk'."
     if pinned_bytes + SLAB_BYTES > cap_bytes():
         raise OffloadError(f"{problem}: that is this process's share of the host or container. {remedy}")
     try:
-        return link.pin(SLAB_BYTES)
+        return interface.pin(SLAB_BYTES)
     except RuntimeError as error:
         raise OffloadError(f"{problem}: {error}. {remedy}") from error
 
@@ -75,16 +75,16 @@ class StreamTransfer:
     can_fail = False
     _tensor: Tensor | None = None
 
-    def __init__(self, link: Link, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> None:
-        self._link, self._owner, self._pid = link, link.current(), os.getpid()
-        link.wait(side, link.record(self._owner))  # For the producer of a source, or the last tenant of a buffer.
+    def __init__(self, interface: DeviceInterface, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> None:
+        self._interface, self._owner, self._pid = interface, interface.current(), os.getpid()
+        interface.wait(side, interface.record(self._owner))  # For the producer of a source, or the last tenant of a buffer.
         for target, source in copies:
-            link.copy(side, target, source)
-        self.done, self._tensor = link.record(side), tensor
+            interface.copy(side, target, source)
+        self.done, self._tensor = interface.record(side), tensor
 
     def finish(self) -> None:
         if self._tensor is not None:
-            self._link.wait(self._owner, self.done)
+            self._interface.wait(self._owner, self.done)
             self._tensor = None
 
     def __del__(self) -> None:
@@ -100,9 +100,9 @@ class PinnedCopy:
     _written: Any = None
     _read: Any = None
 
-    def __init__(self, link: Link, nbytes: int) -> None:
-        self._link, self._pool = link, _pools.setdefault(link, _Pool())
-        self._runs = self._pool.take(link, nbytes)
+    def __init__(self, interface: DeviceInterface, nbytes: int) -> None:
+        self._interface, self._pool = interface, _pools.setdefault(interface, _Pool())
+        self._runs = self._pool.take(interface, nbytes)
         self._chunks = [
             (self._pool.slabs[at // SLAB_BYTES].narrow(0, at % SLAB_BYTES, part.stop - part.start), part)
             for at, part in chunks(self._runs, SLAB_BYTES)
@@ -110,14 +110,14 @@ class PinnedCopy:
 
     def write(self, data: Tensor) -> StreamTransfer:
         copies = [(host, data[part]) for host, part in self._chunks]
-        transfer = StreamTransfer(self._link, self._link.outbound, data, copies)
+        transfer = StreamTransfer(self._interface, self._interface.outbound, data, copies)
         self._written = transfer.done
         return transfer
 
     def read(self, data: Tensor) -> StreamTransfer:
-        self._link.wait(self._link.inbound, self._written)
+        self._interface.wait(self._interface.inbound, self._written)
         copies = [(data[part], host) for host, part in self._chunks]
-        transfer = StreamTransfer(self._link, self._link.inbound, data, copies)
+        transfer = StreamTransfer(self._interface, self._interface.inbound, data, copies)
         self._read = transfer.done
         return transfer
 

@@ -9,7 +9,7 @@ import torch
 
 from ckptwrap.offload.piece import room_on
 
-from . import links, store
+from . import devices, store
 
 
 def bandwidth(tier: str, device: torch.device | str) -> float:
@@ -25,21 +25,21 @@ def bandwidth(tier: str, device: torch.device | str) -> float:
 
 @functools.cache
 def _seconds_per_byte(tier: str, device: torch.device) -> float:
-    link = links.link_for(device)
-    if link is None:  # Such a device reaches its tier by way of the CPU.
+    interface = devices.interface_for(device)
+    if interface is None:  # Such a device reaches its tier by way of the CPU.
         onward = _seconds_per_byte(tier, torch.device("cpu"))
         host = torch.zeros(2**19, dtype=torch.uint8, device="cpu")
         return onward + _best_seconds(lambda: host.to(device).to("cpu")) / (2 * len(host))
-    if tier == "cpu" and not link.has_streams:
+    if tier == "cpu" and not interface.has_streams:
         return 0.0
-    data = link.empty(2**24 if link.has_streams else 2**20)
+    data = interface.empty(2**24 if interface.has_streams else 2**20)
     with store.lock():
-        copy = room_on(tier, link, len(data))
+        copy = room_on(tier, interface, len(data))
 
     def round_trip() -> None:
         copy.write(data).finish()
         copy.read(data).finish()
-        link.host_wait(link.record(link.current()))
+        interface.host_wait(interface.record(interface.current()))
 
     return _best_seconds(round_trip) / (2 * len(data))
 

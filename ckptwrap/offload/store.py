@@ -23,7 +23,7 @@ from ckptwrap.offload.piece import Claim, Piece
 from ckptwrap.offload.tiers import would_move
 
 from ..errors import OffloadError
-from . import links
+from . import devices
 
 
 class _Reader:
@@ -64,15 +64,15 @@ class _Store:
         for tensor, reader in leaves:
             by_storage[tensor.untyped_storage()].append((version(tensor), reader))
         for storage, members in by_storage.items():
-            link = links.link_for(storage.device)
-            assert link is not None
+            interface = devices.interface_for(storage.device)
+            assert interface is not None
             versions = frozenset(seen for seen, _ in members)
             spans = spans_of([reader.view for _, reader in members])
             for _, reader in members:
                 key = id(storage), versions, spans[reader.view], tier
                 piece = self._shared.get(key)
                 if piece is None or piece.source() is not storage:  # An id is reused once its storage is gone.
-                    piece = self._shared[key] = Piece(storage, spans[reader.view], link, tier)
+                    piece = self._shared[key] = Piece(storage, spans[reader.view], interface, tier)
                 reader.piece, reader.claim = piece, piece.claim()
         group = _Group(next(self._numbers), [reader.piece for _, reader in leaves])
         if leaves:
@@ -146,7 +146,7 @@ def _take_apart(value: Any, tier: str, leaves: list[tuple[Tensor, _Reader]]) -> 
         parts, assemble = flatten_subclass(tensor)
         reads = {name: _take_apart(part, tier, leaves) for name, part in parts.items()}
         return lambda: assemble({name: read() for name, read in reads.items()})
-    if links.link_for(tensor.device) is None:
+    if devices.interface_for(tensor.device) is None:
         view = View.of(tensor)
         stored = tensor[tuple(slice(size) for size in view.stored().shape)]
         return functools.partial(_to_device, _take_apart(stored.to("cpu"), tier, leaves), tensor.device, view)

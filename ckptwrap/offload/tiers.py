@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ckptwrap._compat import base, flatten_subclass, is_wrapper_subclass
 
-from . import links
+from . import devices
 
 MIN_BYTES = 64 * 1024
 
@@ -49,12 +49,12 @@ def would_move(tensor: Tensor, tier: str) -> bool:
     # An inference tensor has no version, so a stale copy of it could not be told from a fresh one.
     if tensor.is_quantized or tensor.is_inference() or _distinct_bytes(tensor) < MIN_BYTES:
         return False
-    link = links.link_for(tensor.device)
-    if link is None:
+    interface = devices.interface_for(tensor.device)
+    if interface is None:
         return not (tensor.is_meta and type(tensor) is Tensor)
-    if tier == "cpu" and not link.has_streams:
+    if tier == "cpu" and not interface.has_streams:
         return False
-    return type(tensor) is Tensor and _has_plain_memory(tensor) and not link.is_capturing()
+    return type(tensor) is Tensor and _has_plain_memory(tensor) and not interface.is_capturing()
 
 
 def _distinct_bytes(tensor: Tensor) -> int:

@@ -93,7 +93,7 @@ class AutofitOptions:
 @pickled_as("autofit block")
 @dataclass(frozen=True)
 class AutofitBlock:
-    """A block's behaviour under `autofit`: whatever the model's has chosen for this step."""
+    """A block's behaviour under `autofit`: whatever `root` has chosen for this step."""
 
     root: "Autofit"
     name: str

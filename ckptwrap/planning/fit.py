@@ -181,7 +181,7 @@ class _Fitting:
         return self._finish(self._plain, solution, peaks, None) if self._excess(peaks) <= 0 else None
 
     def _tables(self, traced: _Traced) -> tuple[Table, Table]:
-        """Every strategy, and those that owe nothing to timings. The floor is theirs, so it is the same on every run."""
+        """A table of all candidates, and one of those that owe nothing to timings, which sets a repeatable floor."""
         ranks, trace = self._trials.ranks, traced.analysis.trace
 
         def candidates_of(*objectives: Callable[[HostCosts, Operator], float]) -> Candidates:
@@ -289,7 +289,8 @@ class _Fitting:
         ranks = self._trials.ranks
         worst = max(range(len(peaks)), key=lambda rank: peaks[rank] - self._budgets[rank])
         owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.strategies))[worst].items())
-        held = "; ".join(f"{format_bytes(nbytes)} is {owner}" for owner, nbytes in owners[:3])
+        scale = min(1.0, peaks[worst] / max(sum(nbytes for _, nbytes in owners), 1))  # the parts are only predicted
+        held = "; ".join(f"{format_bytes(scale * nbytes)} is {owner}" for owner, nbytes in owners[:3])
         message = (
             f"no plan fits in {format_bytes(self._budgets[worst])} ({self._budgets[worst]} bytes)"
             f"{f' on rank {worst}' if len(peaks) > 1 else ''}. "

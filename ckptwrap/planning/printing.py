@@ -1,7 +1,10 @@
 """Paragraphs and tables, printed for a terminal or a notebook."""
 
 import html
+import textwrap
 from collections.abc import Sequence
+
+_LAST_COLUMN_WIDTH = 80
 
 TextRows = Sequence[Sequence[str]]  # the first is the header
 Section = str | TextRows
@@ -14,10 +17,13 @@ def as_text(sections: Sequence[Section]) -> str:
 def _text_table(rows: TextRows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     numeric = [all(cell[:1].isdigit() or not cell for cell in column[1:]) for column in zip(*rows)]
-    return "\n".join(
-        "  ".join(cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric)).rstrip()
-        for row in rows
-    )
+    lines = []
+    for row in rows:
+        *cells, last = (cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric))
+        start = "".join(f"{cell}  " for cell in cells)
+        parts = textwrap.wrap(last, _LAST_COLUMN_WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
+        lines.append((start + f"\n{' ' * len(start)}".join(parts)).rstrip())
+    return "\n".join(lines)
 
 
 def as_html(sections: Sequence[Section]) -> str:

@@ -16,7 +16,7 @@ def simulate(monkeypatch):
 
     def install(*args, **kwargs):
         sim = Simulator(*args, **kwargs)
-        monkeypatch.setattr(devices, "link_for", lambda device: sim)
+        monkeypatch.setattr(devices, "interface_for", lambda device: sim)
         monkeypatch.setattr(pinned, "SLAB_BYTES", 2**18)
         monkeypatch.setattr(pinned, "_pools", {})
         monkeypatch.setattr(disk, "CHUNK_BYTES", 2**17)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ckptwrap.offload.devices import Link
+from ckptwrap.offload.devices import DeviceInterface
 from ckptwrap.offload.layout import View
 
 SCHEDULES = ["copies late", "copies early", "random"]
@@ -42,7 +42,7 @@ class Block:
         self.owner, self.borrowers, self.accesses = owner, [], []
 
 
-class Simulator(Link):
+class Simulator(DeviceInterface):
     has_streams = True
 
     def __init__(self, schedule="copies late", skipped=None):

@@ -150,7 +150,7 @@ class ReplayedRegion:
 
     def _finish(self, result: Any) -> bool:
         """Let go of the saved tensors, unless a replay could not bring them back."""
-        options, snapshot = self._options, self.snapshot
+        strategy, options, snapshot = self._strategy, self._options, self.snapshot
         audit, self._audit = self._audit, None
         if audit is not None:
             audit.finish()

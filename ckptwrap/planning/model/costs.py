@@ -1,4 +1,4 @@
-"""What a strategy of running a block adds to the step, in time and in FLOPs."""
+"""What a block's strategy adds to the step, in time and in FLOPs."""
 
 import operator
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _MASK_BYTES_PER_SECOND = 4e9
 _TIE = 0.05  # the weight of the side that is not the slower
 _BACKWARD_PER_FORWARD = 2  # two products for each of forward's
 
-# Counting FLOPs alone would make every other operator free. This settles ties, the same strategy on every run.
+# Counting FLOPs alone would make every other operator free. This settles ties, the same way on every run.
 _FLOPS_PER_BYTE = 1e-3
 
 

@@ -1,4 +1,4 @@
-"""Every strategy of running every block, with its bytes and cost, and the best choice among them for a budget."""
+"""Every strategy for every block, with its bytes and cost, and the best choice among them for a budget."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -53,7 +53,10 @@ def _wrapped(strategies: dict[BlockStrategy, Row]) -> Iterator[tuple[BlockStrate
 
 @dataclass
 class Table:
-    """`rows[block][strategy]`, blocks in the order of their last call. A strategy with `chain=k` stands for k blocks."""
+    """What each strategy would hold and cost for each block, as `rows[block][strategy]`.
+
+    Blocks are in the order of their last call. A strategy with `chain=k` stands for a run of k blocks.
+    """
 
     rows: dict[str, dict[BlockStrategy, Row]]
     outside_peak_bytes: int  # before the first block and after its backward
