@@ -1,6 +1,7 @@
 """Tensor memory over time. Marks cut time into intervals, and each interval gets its peak and its final level."""
 
 import concurrent.futures
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,13 +16,15 @@ from ckptwrap.snapshot import memory
 
 
 class Meter:
-    """Counts bytes above the level at its creation, while `running()`. `finish()` closes the last interval."""
+    """A count of bytes above the level at its creation, while `running()`. `finish()` closes the last interval."""
+
+    grain_bytes = 0  # exempt bytes may add up to this before they come off, where that is slow
 
     def __init__(self) -> None:
         self.now = 0  # the interval that is open
         self.peaks: list[int] = []  # right after an allocation, or else at the end
         self.levels: list[int] = []
-        self._level = 0
+        self._level = self._exempt_bytes = 0
         self._peak: int | None = None
 
     def running(self) -> AbstractContextManager:
@@ -47,8 +50,15 @@ class Meter:
     def notice(self, tensors: Iterable[Any]) -> None:
         """Count tensors that were made while the meter was not running."""
 
-    def exempt(self, gradient: Tensor | None) -> None:
-        """Stop counting a tensor that has become a parameter's gradient."""
+    def exempt(self, gradient: Tensor, nbytes: int) -> None:
+        """Stop counting the bytes that have become a parameter's gradient."""
+        self._exempt_bytes += nbytes
+        if self._exempt_bytes > self.grain_bytes:
+            self._take_off(self._exempt_bytes)
+            self._exempt_bytes = 0
+
+    def _take_off(self, nbytes: int) -> None:
+        self._level -= nbytes
 
     def finish(self) -> int:
         self._close()
@@ -66,7 +76,7 @@ class Meter:
 
 
 class _AllocatorMeter(Meter):
-    """An accelerator's allocator keeps the figures itself."""
+    """A meter that reads the figures that an accelerator's allocator keeps."""
 
     def __init__(self, device: torch.device, repeatable: bool) -> None:
         super().__init__()
@@ -88,11 +98,14 @@ class _AllocatorMeter(Meter):
             self._peak = peak if self._peak is None else max(self._peak, peak)
         self._level, self._allocations = counted["current"] + offset, allocations
 
-    def exempt(self, gradient: Tensor | None) -> None:
-        if gradient is not None and gradient.device == self._device:
-            self._read()
-            self._start += memory.size_of(gradient)
-            self._level -= memory.size_of(gradient)
+    def exempt(self, gradient: Tensor, nbytes: int) -> None:
+        if gradient.device == self._device:
+            super().exempt(gradient, nbytes)
+
+    def _take_off(self, nbytes: int) -> None:
+        self._read()
+        self._start += nbytes
+        self._level -= nbytes
 
     def _close(self) -> None:
         self._read()
@@ -100,11 +113,12 @@ class _AllocatorMeter(Meter):
 
 
 class _LogMeter(Meter):
-    """Every event of the CPU allocator, read afterwards."""
+    """A meter that logs every event of the CPU's allocator, and reads the log afterwards."""
 
     def __init__(self) -> None:
         super().__init__()
         self._skipped = [0]  # before each mark, and after the last
+        self._taken_off: list[int | None] = []  # at each mark in the log; None where it ends an interval
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -112,14 +126,20 @@ class _LogMeter(Meter):
         try:
             yield
         finally:
-            skipped = iter(self._skipped)
+            skipped, taken_off = iter(self._skipped), iter(self._taken_off)
             self._close_empty(next(skipped))
             for event in _compat.finish_allocation_log():
-                if event is None:
+                if event is not None:
+                    self._change(event)
+                elif (nbytes := next(taken_off)) is not None:
+                    self._level -= nbytes
+                else:
                     self._close()
                     self._close_empty(next(skipped))
-                else:
-                    self._change(event)
+
+    def _take_off(self, nbytes: int) -> None:
+        _compat.mark_allocation_log()
+        self._taken_off.append(nbytes)
 
     def skip(self) -> int:
         self._skipped[-1] += 1
@@ -128,16 +148,18 @@ class _LogMeter(Meter):
 
     def mark(self) -> int:
         _compat.mark_allocation_log()
+        self._taken_off.append(None)
         self._skipped.append(0)
         self.now += 1
         return self.now
 
 
 class _StorageMeter(Meter):
-    """Follows the storages that operators return, for when the allocator's log is taken or cannot be left on."""
+    """A meter that follows the storages that operators return, for where the allocator cannot be asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self._live: dict[int, weakref.ref] = {}
         self._scratch: dict[Hashable, int] = {}
 
@@ -146,10 +168,10 @@ class _StorageMeter(Meter):
 
     def notice(self, tensors: Iterable[Any]) -> None:
         for tensor in memory.dense_tensors(tensors):
-            if tensor.is_cpu and id(storage := tensor.untyped_storage()) not in self._live:
+            if tensor.device == self._device and id(storage := tensor.untyped_storage()) not in self._live:
                 self._follow(storage)
 
-    def exempt(self, gradient: Tensor | None) -> None:
+    def exempt(self, gradient: Tensor, nbytes: int) -> None:
         for storage in (tensor.untyped_storage() for tensor in memory.dense_tensors(gradient)):
             if self._live.pop(id(storage), None) is not None:
                 self._change(-storage.nbytes())
@@ -182,6 +204,8 @@ class _StorageMeter(Meter):
 
 
 class _Counting(_compat.DispatchMode):
+    """The mode that shows each operator to a `_StorageMeter`."""
+
     def __init__(self, meter: _StorageMeter) -> None:
         super().__init__()
         self._meter = meter
@@ -235,6 +259,12 @@ def meter_for(device: torch.device, *, in_pieces: bool = False, repeatable: bool
 
     `repeatable` leaves out the slack in an accelerator's large blocks, which depends on what it has cached.
     """
-    if device.type != "cpu":
+    if device.type == "cpu":
+        return _StorageMeter(device) if in_pieces or _compat.profiler_is_running() else _LogMeter()
+    try:
         return _AllocatorMeter(device, repeatable)
-    return _StorageMeter() if in_pieces or _compat.profiler_is_running() else _LogMeter()
+    except RuntimeError:  # as for MPS in older releases of torch
+        if device.type == "cuda":
+            raise
+    warnings.warn(f"torch keeps no peak for {device}, so memory that a kernel takes inside is not counted.", stacklevel=2)
+    return _StorageMeter(device)

@@ -1,16 +1,24 @@
 """Trial steps that leave no trace on weights, gradients, buffers, attributes or generators."""
 
 import ctypes
+import enum
+import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
+from ckptwrap.measure.backups import Backups, TrialTensors
+from ckptwrap import contexts
+from ckptwrap.measure.graph import leaves_of
+from ckptwrap.measure.meter import Meter
+from ckptwrap.modules import routing
 from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.snapshot import generators, memory
@@ -24,95 +32,56 @@ from ckptwrap.snapshot.walk import Walk
 Step = Callable[[], Tensor]
 
 
-class _Tensors(Found):
-    """Every tensor stays on its own memory, and the sandbox puts back what a trial writes there."""
-
-    def __init__(self) -> None:
-        super().__init__(History())
-        self.dense: list[Tensor] = []
-        self.names: dict[int, str] = {}  # of those, by id
-
-    def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
-        self.devices[tensor.device] = None
-        is_buffer = not (tensor.requires_grad or memory.is_weight(tensor))
-        if not memory.is_dense(tensor):
-            return super().add(tensor, name, False) if is_buffer else tensor
-        self.dense.append(tensor)
-        self.names[id(tensor)] = name
-        return StandIn(tensor) if is_buffer else tensor
+_NEVER = 2**31 - 1
 
 
-class _Backups(_compat.DispatchMode):
-    """Copies in host memory of the storages that a trial may write.
+class Gradients(enum.Enum):
+    """Where a trial's gradients go. The model's own are set aside meanwhile."""
 
-    Buffers and small weights are copied beforehand, since a kernel may write them by address. As a mode, this copies a
-    large weight before the first operator that writes it. A kernel's write to one shows only afterwards.
-    """
-
-    sees_only_writes = True
-
-    def __init__(self, tensors: list[Tensor], names: dict[int, str]) -> None:
-        super().__init__()
-        self._guarded = {weakref.ref(tensor.untyped_storage()) for tensor in tensors}
-        self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, bytes]] = {}
-        self._checksums: dict[weakref.ref, tuple[str, int]] = {}
-        for tensor in tensors:
-            if memory.size_of(tensor) <= memory.SMALL_BYTES or not memory.is_weight(tensor):
-                self._copy(tensor.untyped_storage())
-            else:
-                storage = tensor.untyped_storage()
-                self._checksums[weakref.ref(storage)] = names[id(tensor)], memory.checksum_of(storage)
-
-    def _copy(self, storage: torch.UntypedStorage) -> None:
-        if (key := weakref.ref(storage)) in self._guarded and key not in self._copies:
-            self._copies[key] = storage, _on_host(storage)
-
-    @_compat.untraced
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in filter(memory.is_dense, operators.facts_of(func).written(args, kwargs or {})):
-            self._copy(tensor.untyped_storage())
-        return func(*args, **(kwargs or {}))
-
-    def put_back(self) -> None:
-        """Every trial runs the same step, so what the first has left alone needs no copy any more."""
-        is_first, self._guarded = bool(self._guarded), set()
-        checksums, self._checksums = self._checksums, {}
-        unseen = [(key(), *known) for key, known in checksums.items() if key not in self._copies]
-        for key, (storage, copy) in list(self._copies.items()):
-            if not _on_host(storage).startswith(copy):
-                memory.bytes_of(storage)[: len(copy)].copy_(torch.frombuffer(bytearray(copy), dtype=torch.uint8))
-            elif is_first and len(copy) > memory.SMALL_BYTES:
-                del self._copies[key]
-        if lost := [name for own, name, known in unseen if own is not None and memory.checksum_of(own) != known]:
-            warnings.warn(
-                f"a trial step has changed the parameter '{lost[0]}' by its address, which cannot be undone. "
-                "Load the weights again afterwards, or make it a buffer.",
-                stacklevel=2,
-            )
-
-
-def _on_host(storage: torch.UntypedStorage) -> bytes:
-    with _compat.no_dispatch_modes(), _compat.no_function_modes():
-        on_host = storage.cpu()
-        return (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr()).raw
+    DISCARDED = enum.auto()  # as they arrive, which needs no memory for a second set
+    FRESH = enum.auto()  # to `.grad`, which starts as None, for the caller to read
+    ADDED_TO_ZEROS = enum.auto()  # since the reducer of DDP or FSDP needs real ones
 
 
 class Sandbox:
-    """Runs `step` any number of times, each from the state that the model was in at the start."""
+    """The set-up of every trial step. It runs `step` any number of times, each from the model's state at the start."""
 
     def __init__(self, model: nn.Module, step: Step) -> None:
         if not callable(step):
             raise TypeError(f"step must be a function that runs forward and returns the loss, not {step!r}.")
         self._model, self._step = model, step
-        self._backups: _Backups | None = None
+        self._backups: Backups | None = None
+        self._gradients = Gradients.DISCARDED
         self.has_run = False
         self.sources: list[generators.Source] = []
 
     @contextmanager
-    def trial(self) -> Iterator[None]:
-        """What happens to the model inside this block is undone. Wrap and unwrap modules outside it."""
+    def trial(
+        self,
+        behaviours: Iterable[tuple[nn.Module, routing.Behaviour | None]] = (),
+        *,
+        gradients: Gradients = Gradients.DISCARDED,
+        checkpointing: bool = True,
+        meter: Meter | None = None,
+    ) -> Iterator[None]:
+        """Around one `forward` and its `backward`, with `behaviours` in force. What happens to the model is undone."""
+        self._gradients = gradients
+        with ExitStack() as stack:
+            stack.enter_context(routing.attached(behaviours))
+            stack.enter_context(contexts.enable_checkpointing() if checkpointing else contexts.disable_checkpointing())
+            self._set_gradients_aside(stack)
+            stack.enter_context(self._state_restored())
+            if meter is not None:
+                stack.enter_context(without_full_collections())
+                gc.collect(1)  # so that later collections come at the same moments on every run
+                stack.enter_context(meter.running())
+            yield
+        gc.collect(1)  # what this step has left in cycles
+
+    @contextmanager
+    def _state_restored(self) -> Iterator[None]:
         _compat.start_fsdp(self._model)
-        walk = Walk(found := _Tensors())
+        walk = Walk(found := TrialTensors())
         walk.pushes_back = True
         for value in (self._model, *carried(self._step)):
             walk.describe(value, "the step")
@@ -123,7 +92,7 @@ class Sandbox:
         is_sharded = any(isinstance(state, ModuleState) and state.sharded for state in walk.states)
         tensors = [tensor for tensor in found.dense if not (is_sharded and memory.is_weight(tensor))]
         if not self.has_run or self._backups is None:
-            self._backups = _Backups(tensors, found.names)
+            self._backups = Backups(tensors, found.names)
         rewind = Rewind({}, is_replay=False)
         with closing(rewind):
             rewind.on_close(generators.write_states, self.sources, generators.read_states(self.sources))
@@ -138,23 +107,63 @@ class Sandbox:
         self.has_run = True
 
     def forward(self) -> Any:
-        if self.has_run or self._backups is None:
-            return self._step()
-        with self._backups:
-            return self._step()
+        try:
+            with nullcontext() if self.has_run or self._backups is None else self._backups:
+                return self._step()
+        except StopIteration as error:
+            raise ValueError("step runs several times and must reuse one batch, but its data ran out.") from error
 
-    @contextmanager
-    def gradients_set_aside(self, *, allocated: bool) -> Iterator[None]:
-        """Give backward other gradients to write to: none, or zeros."""
-        with ExitStack() as stack:
-            for grad in _compat.bucket_views(self._model):
-                stack.callback(grad.copy_, grad.clone())
-            stack.enter_context(_compat.fsdp_gradients_set_aside(self._model))
-            for parameter in self._model.parameters():
-                _compat.set_gradient_aside(parameter, stack)
-                stack.enter_context(_compat.without_post_accumulate_hooks(parameter))
-                parameter.grad = torch.zeros_like(parameter) if allocated and parameter.requires_grad else None
-            yield
+    def backward(self, outputs: list[Tensor]) -> None:
+        """From a loss, or from a pipeline stage's outputs. Leaves outside the model get no gradient."""
+        leaves = leaves_of(outputs)
+        if self._gradients is not Gradients.DISCARDED:
+            leaves = [node for node in leaves if not isinstance(node.variable, nn.Parameter)]
+        try:
+            with _gradients_discarded(leaves):
+                torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+        except RuntimeError as error:
+            if "backward through the graph a second time" not in str(error):
+                raise
+            raise ValueError("step must build its whole graph anew and return the loss, and not call backward.") from error
+
+    def _set_gradients_aside(self, stack: ExitStack) -> None:
+        for grad in _compat.bucket_views(self._model):
+            stack.callback(grad.copy_, grad.clone())
+        stack.enter_context(_compat.fsdp_gradients_set_aside(self._model))
+        for weight in self._model.parameters():
+            _compat.set_gradient_aside(weight, stack)
+            stack.enter_context(_compat.without_post_accumulate_hooks(weight))
+            if not weight.requires_grad or nn.parameter.is_lazy(weight):
+                continue
+            if self._gradients is Gradients.ADDED_TO_ZEROS:
+                weight.grad = torch.zeros_like(weight)
+            elif self._gradients is Gradients.DISCARDED:  # here too, for a step that calls backward itself
+                with torch.enable_grad():
+                    stack.enter_context(_gradients_discarded([get_gradient_edge(weight).node]))
+
+
+@contextmanager
+def _gradients_discarded(leaves: list[Any]) -> Iterator[None]:
+    """Backward computes these leaves' gradients and drops them."""
+    with ExitStack() as stack:
+        for node in leaves:
+            stack.callback(node.register_prehook(lambda _: (None,)).remove)
+            stack.enter_context(_compat.without_post_accumulate_hooks(node.variable))
+        yield
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Holds off full garbage collections, which would free tensors at no fixed moment and go over a whole trace.
+
+    Young objects are still collected, as in training: some kernels' launchers leave their tensors in cycles.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _put_data_back(data: list[tuple[Tensor, Tensor]]) -> None:
@@ -172,32 +181,6 @@ def loss_of(result: Any) -> Tensor:
     if not loss.requires_grad:
         raise ValueError("the loss that step returned does not require grad: it is detached, or the model is frozen.")
     return loss
-
-
-def nodes_behind(tensors: list[Tensor]) -> dict[Any, None]:
-    """Every autograd node that these tensors depend on, in an order that is the same on every run."""
-    seen: dict[Any, None] = {}
-    pending = [tensor.grad_fn for tensor in tensors]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen[node] = None
-            pending += [following for following, _ in node.next_functions]
-    return seen
-
-
-def leaves_of(loss: Tensor) -> list[Any]:
-    """The nodes that would accumulate into a `.grad`."""
-    return [node for node in nodes_behind([loss]) if hasattr(node, "variable")]
-
-
-@contextmanager
-def gradients_discarded(leaves: list[Any]) -> Iterator[None]:
-    """Backward computes these leaves' gradients and drops them, which needs no memory for a second set."""
-    with ExitStack() as stack:
-        for node in leaves:
-            stack.callback(node.register_prehook(lambda _: (None,)).remove)
-            stack.enter_context(_compat.without_post_accumulate_hooks(node.variable))
-        yield
 
 
 def is_distributed() -> bool:

@@ -17,7 +17,7 @@ from ckptwrap.contexts import enable_checkpointing
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.measure.meter import Meter, device_of, meter_for
 from ckptwrap.measure.ranks import Ranks
-from ckptwrap.measure.sandbox import Sandbox, Step, gradients_discarded, is_distributed, leaves_of, loss_of
+from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import Traced, Tracer
 from ckptwrap.modules import routing
@@ -25,24 +25,11 @@ from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Wrapper
 
-_NEVER = 2**31 - 1
-
-
-@contextlib.contextmanager
-def without_full_collections() -> Iterator[None]:
-    """One would free other steps' tensors at no fixed moment, and go over a trace's records many times.
-
-    Young objects are still collected, as in training: some kernels' launchers leave their tensors in cycles.
-    """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], _NEVER)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 class Trials:
+    """A model, its blocks and its step, which the planner can trace and measure any number of times."""
+
     def __init__(self, model: nn.Module, step: Step, selector: Selector | None) -> None:
         self.model, self._sandbox = model, Sandbox(model, step)
         self.parts, self.blocks = named_parts(model), blocks_to_plan(model, selector)
@@ -96,38 +83,11 @@ class Trials:
         return meter.finish()
 
     def _run(self, behaviours: dict[int, Any], meter: Meter, around_forward: AbstractContextManager) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(routing.attached((part, behaviours.get(id(part))) for part in self.model.modules()))
-            stack.enter_context(enable_checkpointing())
-            # A reducer needs real gradients. Without one they are dropped as they arrive, which takes no memory.
-            stack.enter_context(self._sandbox.gradients_set_aside(allocated=is_distributed()))
-            if not is_distributed():
-                weights = (p for p in self.model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
-                with torch.enable_grad():
-                    stack.enter_context(gradients_discarded([get_gradient_edge(weight).node for weight in weights]))
-            stack.enter_context(self._sandbox.trial())
-            stack.enter_context(without_full_collections())
-            gc.collect(1)  # so that later collections come at the same moments on every run
-            stack.enter_context(meter.running())
-            try:
-                with around_forward:
-                    loss = loss_of(self._sandbox.forward())
-            except StopIteration as error:
-                raise ValueError("step runs several times and must reuse one batch, but its data ran out.") from error
-            leaves = leaves_of(loss)
-            if is_distributed():
-                leaves = [node for node in leaves if not isinstance(node.variable, nn.Parameter)]
-            with gradients_discarded(leaves):
-                _backward(loss)
-            del loss, leaves
-        gc.collect(1)  # what this step has left in cycles
+        pairs = ((part, behaviours.get(id(part))) for part in self.model.modules())
+        gradients = Gradients.ADDED_TO_ZEROS if is_distributed() else Gradients.DISCARDED
+        with self._sandbox.trial(pairs, gradients=gradients, meter=meter):
+            with around_forward:
+                losses = [loss_of(self._sandbox.forward())]
+            self._sandbox.backward(losses)
+            del losses
         self.on_step()
-
-
-def _backward(loss: torch.Tensor) -> None:
-    try:
-        loss.backward()
-    except RuntimeError as error:
-        if "backward through the graph a second time" not in str(error):
-            raise
-        raise ValueError("step must build its whole graph anew and return the loss, and not call backward.") from error

@@ -1,5 +1,6 @@
 """`verify`: the same step with and without checkpointing, compared bit for bit."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, is_dataclass
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing
 from ckptwrap.errors import CheckpointError
-from ckptwrap.measure.sandbox import Sandbox, Step, is_distributed, leaves_of, loss_of
+from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
+from ckptwrap.measure.graph import leaves_of
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import require_module
 from ckptwrap.snapshot.objects import FORWARD_COUNTER
@@ -55,12 +57,11 @@ def verify(model: nn.Module, step: Step) -> Verification:
     require_module(model, "model")
     sandbox = Sandbox(model, step)
     exact = all(getattr(routing.behaviour_of(module), "exact", True) for module in model.modules())
-    with disable_checkpointing():
-        _observe(model, sandbox, exact)  # a sandbox watches its first step, and a few operators then round otherwise
-        expected, precisions = _observe(model, sandbox, exact)
+    observe = functools.partial(_observe, model, sandbox, exact)
+    observe(checkpointing=False)  # a sandbox watches its first step, and a few operators then round otherwise
+    expected, precisions = observe(checkpointing=False)
     try:
-        with enable_checkpointing():
-            found, _ = _observe(model, sandbox, exact)
+        found, _ = observe(checkpointing=True)
     except CheckpointError as error:
         return Verification(f"the step fails: {error}", 0, exact)
     tolerance = 0.0 if exact else max(_TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE) for dtype in precisions)
@@ -70,8 +71,7 @@ def verify(model: nn.Module, step: Step) -> Verification:
     difference = _first_difference(found, expected, tolerance, slack)
     if difference is not None and not is_distributed():  # a step on one rank alone would hang
         del found
-        with disable_checkpointing():
-            again, _ = _observe(model, sandbox, exact)
+        again, _ = observe(checkpointing=False)
         if _first_difference(again, expected, tolerance, slack) is not None:
             difference += _UNREPEATABLE
     return Verification(difference, len(expected), exact)
@@ -84,7 +84,8 @@ def _first_difference(found: dict[str, Any], expected: dict[str, Any], tolerance
     return None
 
 
-def _observe(model: nn.Module, sandbox: Sandbox, exact: bool) -> tuple[dict[str, Any], set[torch.dtype]]:
+def _observe(model: nn.Module, sandbox: Sandbox, exact: bool, *, checkpointing: bool) -> tuple[dict[str, Any], set[torch.dtype]]:
+    """Everything that one step gives, by its description, and the precisions that it computes in."""
     seen: dict[str, Any] = {}
     precisions = {torch.float32, *(parameter.dtype for parameter in model.parameters())}
 
@@ -95,8 +96,7 @@ def _observe(model: nn.Module, sandbox: Sandbox, exact: bool) -> tuple[dict[str,
         for module in model.modules():
             if not getattr(routing.behaviour_of(module), "exact", True):
                 stack.callback(module.register_forward_pre_hook(note_precision).remove)
-        stack.enter_context(sandbox.gradients_set_aside(allocated=False))
-        stack.enter_context(sandbox.trial())
+        stack.enter_context(sandbox.trial(gradients=Gradients.FRESH, checkpointing=checkpointing))
         own = {id(parameter) for parameter in model.parameters()}
         outputs: list[dict[str, Tensor | None]] = []
         with ExitStack() as hooks:
@@ -110,7 +110,7 @@ def _observe(model: nn.Module, sandbox: Sandbox, exact: bool) -> tuple[dict[str,
             seen.update({f"output{path} of the step": t for path, t in _outputs(result, "").items()})
         del result
         seen["output (the loss)"] = _copy(loss)
-        others = [node.variable for node in leaves_of(loss) if id(node.variable) not in own]
+        others = [node.variable for node in leaves_of([loss]) if id(node.variable) not in own]
         others = [leaf for leaf in others if not (isinstance(leaf, nn.Parameter) and _is_sharded(model))]
         for leaf in others:
             stack.callback(setattr, leaf, "grad", leaf.grad)

@@ -18,7 +18,8 @@ from ckptwrap.contexts import is_recomputing
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.meter import device_of
 from ckptwrap.measure.trace import Trace
-from ckptwrap.measure.tracing.live import LiveTrace, leaves_in
+from ckptwrap.measure.live import leaves_in
+from ckptwrap.measure.tracing.live_trace import LiveTrace
 from ckptwrap.measure.tracing.tracer import Traced
 from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts, require_module
 from ckptwrap.modules.routing import Behaviour
@@ -29,7 +30,8 @@ from ckptwrap.planning.heads import chunkable_heads
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
 from ckptwrap.planning.model.candidates import Candidates, candidates_for
-from ckptwrap.planning.model.forecast import Shapes, TracedBatch, forecast, volume
+from ckptwrap.planning.model.forecast import TracedBatch, forecast, volume
+from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.table import Solution, Table
 from ckptwrap.planning.model.tabulation import table_for
 from ckptwrap.planning.sizes import format_bytes
@@ -38,7 +40,7 @@ from ckptwrap.wrapper import Wrapper, stands_aside, wrap
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _MARGIN = 0.02  # of the budget. Unlike `fit`, this cannot measure a plan before a real step depends on it.
-_MOST_SAMPLES = 32
+_MOST_TRACES = 32
 _MOST_CHOICES = 4096
 _STALE_CANDIDATES = 1.5  # what is worth keeping shifts as batches grow
 _UNWRAPPED = Wrapper(UNWRAPPED)
@@ -224,9 +226,9 @@ class _BatchPlanner:
     def __init__(self, options: AutofitOptions, device: torch.device) -> None:
         self.device = device
         self._objective, self._tier = costs.objective_named(options.minimize), tier_model(options.tier, device)
-        self._samples: list[TracedBatch] = []
+        self._batches: list[TracedBatch] = []
         self._candidates: Candidates = {}
-        self._candidates_volume = 0
+        self._candidates_volume = 0.0
         self._tables: dict[Shapes, Table] = {}
         self._choices: dict[tuple[Shapes, int], Solution] = {}
 
@@ -241,22 +243,22 @@ class _BatchPlanner:
                 self._tables[shapes] = table_for(analysis.trace, self._candidates, analysis.baseline, self._tier)
             return self._tables[shapes]
 
-        self._samples.append(TracedBatch(shapes, table))
+        self._batches.append(TracedBatch(shapes, table))
         self._choices.clear()
         return table()
 
     def choose(self, shapes: Shapes, budget_bytes: int) -> _Choice:
         if not shapes:  # nothing tells the batch's size
             return _Choice()
-        if not self._samples:
+        if not self._batches:
             return _Choice(is_traced=True)
         if (known := self._choices.get((shapes, budget_bytes))) is not None:
             return _Choice(known)
         target = int(budget_bytes * (1 - _MARGIN))
-        bound, guess, is_loose = forecast(self._samples, shapes)
+        bound, guess, is_loose = forecast(self._batches, shapes)
         solution = bound.solve(target, self._objective, rough=True)
         is_free = solution is not None and not any(strategy.wrapped for strategy in solution.strategies.values())
-        if is_loose and not is_free and len(self._samples) < _MOST_SAMPLES:
+        if is_loose and not is_free and len(self._batches) < _MOST_TRACES:
             if (traced := _traceable(bound).solve(target, self._objective, rough=True)) is not None:
                 return _Choice(traced, is_traced=True)
             if solution is None and _traceable(guess).floor_bytes() <= budget_bytes:

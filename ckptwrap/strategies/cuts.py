@@ -8,13 +8,6 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def require_count(value: object, name: str) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-
-
 def split_at(steps: Sequence[T], cuts: Iterable[int]) -> list[list[T]]:
     return [list(steps[start:stop]) for start, stop in itertools.pairwise([0, *cuts, len(steps)]) if start < stop]
 

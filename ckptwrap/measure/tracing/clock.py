@@ -7,13 +7,16 @@ from typing import Any
 import torch
 
 _SHORTEST_KERNEL_SECONDS = 2e-6
+_WITH_STREAM_QUERIES = ("cuda", "xpu")  # MPS has none, for one
 
 
 def timed(device: torch.device, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Callable[[], float]]:
     """The result, and a function that tells the seconds once the device has caught up."""
-    if device.type == "cpu":
+    if device.type not in _WITH_STREAM_QUERIES:
+        _wait_for(device)
         start = time.perf_counter()
         result = func(*args, **kwargs)
+        _wait_for(device)
         seconds = time.perf_counter() - start
         return result, lambda: seconds
     before, after = (torch.Event(device, enable_timing=True) for _ in range(2))
@@ -25,3 +28,8 @@ def timed(device: torch.device, func: Any, args: Any, kwargs: dict[str, Any]) ->
     waited = time.perf_counter() - start if is_idle else 0.0
     after.record(stream)
     return result, lambda: max(before.elapsed_time(after) / 1000 - waited, _SHORTEST_KERNEL_SECONDS)
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,18 +1,15 @@
-"""Memory against batch size: bounds for a batch that has not been traced, from batches that have.
-
-Memory is taken to be a polynomial of degree at most two in the batch's dimensions, with no negative terms. Then
-it is convex, so the line between a smaller and a larger batch lies above it; and it grows no faster than the square.
-"""
+"""A table for a batch that has not been traced, from those of batches that have, by one of the bounds of `growth`."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckptwrap.planning.model import growth
+from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.costs import Cost
 from ckptwrap.planning.model.table import Row, Table
 
-Shapes = tuple[tuple[int, ...], ...]  # of a batch's tensors
 
 _LOOSE = 1.12  # a bound that is for a batch this much larger is worth a new trace
 _WIDE = 1.5  # and so is a line whose ends are both this far away
@@ -20,42 +17,38 @@ _WIDE = 1.5  # and so is a line whose ends are both this far away
 
 @dataclass
 class TracedBatch:
+    """A batch that has been traced. Its table is made when it is first needed."""
+
     shapes: Shapes
     table: Callable[[], Table]
 
 
 class Forecast(NamedTuple):
+    """An upper bound on a batch's table, a likelier one, and whether tracing the batch would tell much more."""
+
     bound: Table
     guess: Table  # as if memory grew in proportion
     is_loose: bool
 
 
-def volume(shapes: Shapes) -> int:
+def volume(shapes: Shapes) -> float:
     return max(1, sum(map(math.prod, shapes)))
 
 
-def _growth(start: Shapes, end: Shapes) -> float:
-    pairs = (zip(a, b) for a, b in zip(start, end))
-    return max((math.prod(max(new / max(old, 1), 1) for old, new in pair) for pair in pairs), default=1)
-
-
-def forecast(samples: list[TracedBatch], shapes: Shapes) -> Forecast:
-    size = volume(shapes)
-    below = [sample for sample in samples if _growth(shapes, sample.shapes) == 1]
-    above = [sample for sample in samples if _growth(sample.shapes, shapes) == 1]
-    if below and above:
-        low = max(below, key=lambda sample: volume(sample.shapes))
-        high = min(above, key=lambda sample: volume(sample.shapes))
-        ends = zip(sum(low.shapes, ()), sum(shapes, ()), sum(high.shapes, ()))
-        share = max(((at - start) / (end - start) for start, at, end in ends if end > start), default=0.0)
-        table = blend(low.table(), 1 - share, high.table(), share)
-        small, large = volume(low.shapes), volume(high.shapes)
-        is_loose = min(size / small, large / size) > _WIDE or small + share * (large - small) > _LOOSE * size
+def forecast(batches: list[TracedBatch], shapes: Shapes) -> Forecast:
+    """By the line between the nearest smaller and larger batch if there is one, or else by the nearest batch."""
+    size, volumes = volume(shapes), [volume(batch.shapes) for batch in batches]
+    first, first_weight, second, second_weight = growth.bounds([batch.shapes for batch in batches], shapes)
+    if lines := range(len(batches), len(first)):
+        line = max(lines, key=lambda k: (volumes[first[k]], -volumes[second[k]]))
+        low, high, along = first[line], second[line], float(second_weight[line])
+        table = blend(batches[low].table(), 1 - along, batches[high].table(), along)
+        small, large = volumes[low], volumes[high]
+        is_loose = min(size / small, large / size) > _WIDE or small + along * (large - small) > _LOOSE * size
         return Forecast(table, table, is_loose)
-    nearest = min(samples, key=lambda sample: volume(sample.shapes) * _growth(sample.shapes, shapes) ** 2)
-    table, growth, known = nearest.table(), _growth(nearest.shapes, shapes), volume(nearest.shapes)
-    bound, guess = blend(table, growth**2, table, 0), blend(table, size / known, table, 0)
-    return Forecast(bound, guess, known * growth**2 > _LOOSE * size)
+    nearest = min(range(len(batches)), key=lambda k: volumes[k] * first_weight[k])
+    table, factor, known = batches[nearest].table(), float(first_weight[nearest]), volumes[nearest]
+    return Forecast(blend(table, factor, table, 0), blend(table, size / known, table, 0), known * factor > _LOOSE * size)
 
 
 def blend(first: Table, a: float, second: Table, b: float) -> Table:

@@ -15,7 +15,7 @@ from ckptwrap.measure.meter import device_of
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.strategies.elastic.ratios import MeasuredStep, highest_ratio, peak_bounds
-from ckptwrap.strategies.elastic.step import StepRecord
+from ckptwrap.strategies.elastic.step import RecordedStep
 
 _FORMAT = "ckptwrap-elastic"
 _VERSION = 1
@@ -46,7 +46,7 @@ class LinearMemoryController:
         self._optimizer = optimizer
         self._device = torch.device("cpu")
         self._samples: collections.deque[MeasuredStep] = collections.deque(maxlen=_REMEMBERED_STEPS)
-        self._step: StepRecord | None = None
+        self._step: RecordedStep | None = None
         self._last: dict[str, float] = {}
         self._warned: set[str] = set()
 
@@ -68,20 +68,20 @@ class LinearMemoryController:
         """Measure the forward and backward of one batch, and learn from it. A step that raises teaches nothing."""
         if self._step is not None:
             raise RuntimeError("record() is already open on this controller. Use one for each batch, without nesting.")
+        self._step = step = RecordedStep(self._device, (self.budget_bytes or 0) // 200)
         try:
-            with ExitStack() as stack:
-                self._step = step = StepRecord(self._device, stack, (self.budget_bytes or 0) // 200)
-                yield
+            yield
         finally:
             self._step = None
+            step.live.close()
         if not step.size or step.device != self._device:  # evaluation, an empty batch, or a model that has moved
             return
-        if not step.ran_backward:
+        if not step.live.ran_backward:
             self._warn_once("backward", "no backward ran inside record(), so the controller learned nothing from it.")
             return
         self._learn(step, step.size)
 
-    def _learn(self, step: StepRecord, size: float) -> None:
+    def _learn(self, step: RecordedStep, size: float) -> None:
         peak_bytes, dropped = step.finish()
         bound = float(peak_bounds(self._samples, size, [step.ratio])[0])
         self._samples.append(MeasuredStep(size, peak_bytes, dropped, max(peak_bytes / max(bound, 1), 1.0)))
@@ -103,7 +103,7 @@ class LinearMemoryController:
             self._warned.add(key)
             warnings.warn(message, stacklevel=2)
 
-    def begin_forward(self, module: nn.Module, size: float) -> tuple[float, StepRecord | None]:
+    def begin_forward(self, module: nn.Module, size: float) -> tuple[float, RecordedStep | None]:
         """For the mixin: this forward's ratio, and the step that is being recorded."""
         self.follow(module)
         if self.budget_bytes is None:

@@ -1,11 +1,7 @@
-"""Upper bounds on a step's peak, from steps already measured. Plain numbers, no torch.
+"""The highest memory ratio that measured steps show to fit. Plain numbers, no torch.
 
-A least-squares fit of peak = k·size·ratio + b is wrong half the time in the direction that runs out of memory, and
-far wrong beyond the sizes that it has seen. So each sample gives a bound, by three facts:
-
-1. At one size, unwrapping a block adds at most the bytes that it dropped. This is the term k·size·ratio.
-2. At one ratio, the peak is convex in size, so it lies below the line between a smaller and a larger sample.
-3. It does not fall with size, and grows no faster than its square.
+At one size, unwrapping a block adds at most the bytes that it dropped, so a step bounds the peak at every ratio.
+`growth` carries those bounds over to other sizes.
 """
 
 import math
@@ -14,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptwrap.planning.model import growth
 from ckptwrap._pickling import pickled_as
 
 _MARGIN = 1.02  # allocators round, and a checkpointed call holds a little state of its own
@@ -43,7 +40,6 @@ class MeasuredStep(NamedTuple):
 
 def peak_bounds(samples: Sequence[MeasuredStep], size: float, ratios: Sequence[float]) -> np.ndarray:
     """One bound for each of the ascending `ratios`, infinite without samples."""
-    sizes = np.array([sample.size for sample in samples])
     added = np.zeros((len(samples), len(ratios) + 1))
     for row, sample in zip(added, samples):
         row[0] = sample.peak_bytes
@@ -51,14 +47,8 @@ def peak_bounds(samples: Sequence[MeasuredStep], size: float, ratios: Sequence[f
             thresholds, nbytes = zip(*sample.dropped)
             np.add.at(row, np.searchsorted(ratios, thresholds), nbytes)
     peaks = added.cumsum(1)[:, :-1]
-    bounds = (peaks * np.maximum(size / sizes, 1)[:, None] ** 2).min(0, initial=np.inf)
-    below, above = sizes < size, sizes > size
-    if below.any() and above.any():
-        low, high = sizes[below][:, None], sizes[above][None, :]
-        along = ((size - low) / (high - low))[..., None]
-        lines = (1 - along) * peaks[below][:, None] + along * peaks[above][None, :]
-        bounds = np.minimum(bounds, lines.min((0, 1)))
-    return bounds
+    first, first_weight, second, second_weight = growth.bounds([((sample.size,),) for sample in samples], ((size,),))
+    return (first_weight[:, None] * peaks[first] + second_weight[:, None] * peaks[second]).min(0, initial=np.inf)
 
 
 def highest_ratio(samples: Sequence[MeasuredStep], size: float, budget_bytes: int) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.engine import operators
-from ckptwrap.measure.meter import meter_for
+from ckptwrap.measure.live import LiveStep
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper, wrapper_of
@@ -76,30 +76,24 @@ class _Forward:
             yield ratio, self.reported[index] if known else peak_bytes * self.weights[index] // held
 
 
-class StepRecord:
-    """`stack` closes when the step ends. Gradients come off the peak in lots of at least `grain_bytes`."""
+class RecordedStep:
+    """What happens inside one `record()`: a `LiveStep`, the batch's size and ratio, and each forward's blocks."""
 
-    def __init__(self, device: torch.device, stack: ExitStack, grain_bytes: int) -> None:
-        self.device, self._stack, self._grain_bytes = device, stack, grain_bytes
+    def __init__(self, device: torch.device, grain_bytes: int) -> None:
+        self.device, self.live = device, LiveStep(device, grain_bytes=grain_bytes)
         self.size: float | None = None
         self.ratio = 0.0
         self.exact_ratio = 0.0
-        self.ran_backward = False
         self._forwards: list[_Forward] = []
-        self._hooked: set[int] = set()
-        self._gradient_bytes = 0
-        self._resident = [0]  # new gradients at the start of each of the meter's intervals
-        self._meter = meter_for(device)
-        stack.enter_context(self._meter.running())
 
     @contextmanager
     def forward(
         self, module: nn.Module, blocks: Sequence[nn.Module], thresholds: list[float], size: float
     ) -> Iterator[None]:
         """Around one forward of an elastic module, whose blocks are already set up."""
-        if len(self._resident) == 1:
-            self._mark()
-        self._watch_gradients(module)
+        if not self.live.meter.now:
+            self.live.meter.mark()
+        self.live.watch_gradients(module)
         reported: collections.Counter[int] = collections.Counter()
 
         def report(index: int, nbytes: int) -> None:
@@ -119,37 +113,13 @@ class StepRecord:
         self._forwards.append(_Forward(thresholds, reported, weights or [1] * len(blocks)))
 
     def watch_output(self, output: Any) -> None:
-        def on_gradient(_: Tensor) -> None:
-            self.ran_backward = True
-
-        for tensor in memory.dense_tensors([getattr(output, "feats", output)]):
-            if tensor.grad_fn is not None:
-                self._stack.enter_context(tensor.register_hook(on_gradient))
-
-    def _watch_gradients(self, module: nn.Module) -> None:
-        for weight in module.parameters():
-            if weight.requires_grad and weight.is_leaf and id(weight) not in self._hooked:
-                self._hooked.add(id(weight))
-                parts = _compat.inner_tensors(weight) if weight.grad is None else ()
-                pending = [sum(part.numel() * part.element_size() for part in parts)]
-                hook = functools.partial(self._on_gradient, pending)
-                self._stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
-
-    def _on_gradient(self, pending: list[int], weight: Tensor) -> None:
-        self.ran_backward = True
-        if pending and weight.grad is not None and not weight.grad.is_sparse:
-            self._gradient_bytes += pending.pop()
-        if self._gradient_bytes - self._resident[-1] > self._grain_bytes:
-            self._mark()
-
-    def _mark(self) -> None:
-        self._meter.mark()
-        self._resident.append(self._gradient_bytes)
+        tensors = memory.dense_tensors([getattr(output, "feats", output)])
+        self.live.watch_backward([tensor for tensor in tensors if tensor.grad_fn is not None])
 
     def finish(self) -> tuple[int, tuple[tuple[float, int], ...]]:
         """The peak as if all gradients had been there from the start, and what the blocks dropped."""
-        self._meter.finish()
-        freed = min(self._meter.levels[0], 0)  # before forward, as by `zero_grad`
-        peaks = [peak - resident - freed for peak, resident in zip(self._meter.peaks[1:], self._resident[1:])]
-        peak_bytes = max(0, self._meter.peaks[0], *peaks)
+        meter = self.live.meter
+        meter.finish()
+        freed = min(meter.levels[0], 0)  # before forward, as by `zero_grad`
+        peak_bytes = max(0, meter.peaks[0], *(peak - freed for peak in meter.peaks[1:]))
         return peak_bytes, tuple(block for forward in self._forwards for block in forward.dropped(peak_bytes))

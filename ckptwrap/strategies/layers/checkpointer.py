@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ckptwrap.strategies.arguments import check_count
 from ckptwrap import _compat
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.measure.sandbox import Sandbox, Step
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import is_callable, suggest
-from ckptwrap.strategies.cuts import require_count, split_evenly
+from ckptwrap.strategies.cuts import split_evenly
 from ckptwrap.strategies.layers import groups
 from ckptwrap.strategies.layers.memory_based import GroupSizes, MeasuringWrapper, measuring
 from ckptwrap.wrapper import Wrapper, checkpoint, wrap
@@ -46,7 +47,7 @@ class GradientCheckpointer:
         values = [member.value for member in CheckpointStrategy]
         if not isinstance(strategy, CheckpointStrategy) and strategy not in values:
             raise ValueError(f"strategy must be a CheckpointStrategy or one of {values}, not {strategy!r}.")
-        require_count(interval, "interval")
+        check_count("interval", interval, 1)
         self.strategy, self.interval = CheckpointStrategy(strategy), interval
         if interval != 1 and self.strategy is not CheckpointStrategy.UNIFORM:
             raise ValueError(f"interval is for UNIFORM, not {self.strategy.name}.")
@@ -79,7 +80,7 @@ class GradientCheckpointer:
     def create_checkpoint_segments(model: object, n_segments: int | None = None) -> list[list[str]]:
         """The names of the model's n leaf layers, in order, as `n_segments` near-equal lists: √n by default."""
         if n_segments is not None:
-            require_count(n_segments, "n_segments")
+            check_count("n_segments", n_segments, 1)
         if _is_keras(model):
             from ckptwrap.strategies.keras import models
 
@@ -110,7 +111,7 @@ class GradientCheckpointer:
         if step is None:
             return measuring(found, sizes)
         sandbox = Sandbox(model, step)
-        with routing.attached(measuring(found, sizes).items()), sandbox.trial():
+        with sandbox.trial(measuring(found, sizes).items()):
             model.train()
             sandbox.forward()
         if not any(sizes.held_bytes):
@@ -147,7 +148,7 @@ def checkpoint_sequential(modules: Iterable[Callable[[Any], Any]], input: Any, s
         if not callable(layer):
             raise TypeError(f"modules[{index}] must be callable, not {type(layer).__name__}.")
     if segments is not None:
-        require_count(segments, "segments")
+        check_count("segments", segments, 1)
     for run in split_evenly(layers, segments):
         input = checkpoint(_segment, input, *run)  # as arguments, so that the replay sees their state on entry
     return input

@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ckptwrap.strategies.arguments import check_count
 from ckptwrap.contexts import enable_checkpointing
 from ckptwrap.errors import BudgetError
 from ckptwrap.measure.meter import device_of, meter_for
-from ckptwrap.measure.sandbox import Sandbox, gradients_discarded, leaves_of
+from ckptwrap.measure.sandbox import Sandbox
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, find_blocks
 from ckptwrap.planning.budget import Budget, parse_budget
@@ -22,16 +23,8 @@ from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper
 
 
-def check_count(name: str, value: Any, least: int = 0, most: float = math.inf) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}.")
-    if not least <= int(value) <= most:
-        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {allowed}, not {value}.")
-
-
 class _Stage:
-    """At once it holds the activations of `in_flight` micro-batches, and these numbers of losses and outputs."""
+    """A pipeline stage. At once it holds `in_flight` micro-batches' activations, and so many losses and outputs."""
 
     def __init__(
         self, model: nn.Module, step: Any, selector: Selector | None, in_flight: int, losses: int, outputs: int
@@ -52,16 +45,15 @@ class _Stage:
             (block, Wrapper(path=path) if index < count else None)
             for index, (path, block) in enumerate(self.blocks.items())
         ]
-        with ExitStack() as stack:
-            stack.enter_context(routing.attached(pairs))
-            stack.enter_context(enable_checkpointing())
-            stack.enter_context(self._model.register_forward_hook(note_sizes, with_kwargs=True))
-            stack.enter_context(self._sandbox.trial())
-            stack.enter_context(meter.running())
+        with self._model.register_forward_hook(note_sizes, with_kwargs=True), self._sandbox.trial(pairs, meter=meter):
             result = self._sandbox.forward()
             meter.mark()
             result = result if getattr(result, "loss", None) is None else result.loss
-            _backward(result)
+            if not memory.dense_tensors([result]):
+                raise TypeError(f"a step must return its stage's output or the loss, not {type(result).__name__}.")
+            # A frozen first stage has none.
+            if sent := [tensor for tensor in memory.dense_tensors([result]) if tensor.grad_fn is not None]:
+                self._sandbox.backward(sent)
         peak_bytes = meter.finish()
         input_bytes, output_bytes = sizes
         # An input's gradient and an output are still being sent while the next micro-batch runs.
@@ -70,15 +62,6 @@ class _Stage:
         losses = self._losses * sum(loss.untyped_storage().nbytes() for loss in memory.dense_tensors([result]))
         outputs = self._outputs * output_bytes
         return waiting + losses + outputs + max(peak_bytes, outputs)  # at the end the outputs are joined, as a copy
-
-
-def _backward(result: Any) -> None:
-    outputs = [tensor for tensor in memory.dense_tensors([result]) if tensor.grad_fn is not None]
-    if not memory.dense_tensors([result]):
-        raise TypeError(f"a step must return its stage's output or the loss, not {type(result).__name__}.")
-    if outputs:  # a frozen first stage has none
-        with gradients_discarded(list({leaf for output in outputs for leaf in leaves_of(output)})):
-            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
 
 
 def _fewest(stage: _Stage, index: int, budget_bytes: int) -> int:

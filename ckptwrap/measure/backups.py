@@ -1,0 +1,88 @@
+"""Copies of the tensors that a trial step may write, and their return afterwards."""
+
+import ctypes
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.engine import operators
+from ckptwrap.snapshot import memory
+from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.tensors import Found, StandIn
+
+
+class TrialTensors(Found):
+    """The tensors that a trial can reach. Each stays on its own memory, and `Backups` puts back what is written."""
+
+    def __init__(self) -> None:
+        super().__init__(History())
+        self.dense: list[Tensor] = []
+        self.names: dict[int, str] = {}  # of those, by id
+
+    def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
+        self.devices[tensor.device] = None
+        is_buffer = not (tensor.requires_grad or memory.is_weight(tensor))
+        if not memory.is_dense(tensor):
+            return super().add(tensor, name, False) if is_buffer else tensor
+        self.dense.append(tensor)
+        self.names[id(tensor)] = name
+        return StandIn(tensor) if is_buffer else tensor
+
+
+class Backups(_compat.DispatchMode):
+    """Copies in host memory of the storages that a trial may write.
+
+    Buffers and small weights are copied beforehand, since a kernel may write them by address. As a mode, this copies a
+    large weight before the first operator that writes it. A kernel's write to one shows only afterwards.
+    """
+
+    sees_only_writes = True
+
+    def __init__(self, tensors: list[Tensor], names: dict[int, str]) -> None:
+        super().__init__()
+        self._guarded = {weakref.ref(tensor.untyped_storage()) for tensor in tensors}
+        self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, bytes]] = {}
+        self._checksums: dict[weakref.ref, tuple[str, int]] = {}
+        for tensor in tensors:
+            if memory.size_of(tensor) <= memory.SMALL_BYTES or not memory.is_weight(tensor):
+                self._copy(tensor.untyped_storage())
+            else:
+                storage = tensor.untyped_storage()
+                self._checksums[weakref.ref(storage)] = names[id(tensor)], memory.checksum_of(storage)
+
+    def _copy(self, storage: torch.UntypedStorage) -> None:
+        if (key := weakref.ref(storage)) in self._guarded and key not in self._copies:
+            self._copies[key] = storage, _on_host(storage)
+
+    @_compat.untraced
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in filter(memory.is_dense, operators.facts_of(func).written(args, kwargs or {})):
+            self._copy(tensor.untyped_storage())
+        return func(*args, **(kwargs or {}))
+
+    def put_back(self) -> None:
+        """Every trial runs the same step, so what the first has left alone needs no copy any more."""
+        is_first, self._guarded = bool(self._guarded), set()
+        checksums, self._checksums = self._checksums, {}
+        unseen = [(key(), *known) for key, known in checksums.items() if key not in self._copies]
+        for key, (storage, copy) in list(self._copies.items()):
+            if not _on_host(storage).startswith(copy):
+                memory.bytes_of(storage)[: len(copy)].copy_(torch.frombuffer(bytearray(copy), dtype=torch.uint8))
+            elif is_first and len(copy) > memory.SMALL_BYTES:
+                del self._copies[key]
+        if lost := [name for own, name, known in unseen if own is not None and memory.checksum_of(own) != known]:
+            warnings.warn(
+                f"a trial step has changed the parameter '{lost[0]}' by its address, which cannot be undone. "
+                "Load the weights again afterwards, or make it a buffer.",
+                stacklevel=2,
+            )
+
+
+def _on_host(storage: torch.UntypedStorage) -> bytes:
+    with _compat.no_dispatch_modes(), _compat.no_function_modes():
+        on_host = storage.cpu()
+        return (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr()).raw

@@ -1,0 +1,21 @@
+"""Walks autograd's graph."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def nodes_behind(tensors: list[Tensor]) -> dict[Any, None]:
+    """Every autograd node that these tensors depend on, in an order that is the same on every run."""
+    seen: dict[Any, None] = {}
+    pending = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = None
+            pending += [following for following, _ in node.next_functions]
+    return seen
+
+
+def leaves_of(tensors: list[Tensor]) -> list[Any]:
+    """The nodes that would accumulate into a `.grad`."""
+    return [node for node in nodes_behind(tensors) if hasattr(node, "variable")]
