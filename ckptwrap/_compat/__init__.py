@@ -1,7 +1,5 @@
 """Every private or version-dependent call into torch, fairscale, transformers and the interpreter, by topic."""
 
-from torch.utils._pytree import tree_leaves, tree_map_only
-
 from ckptwrap._compat.allocator import (
     finish_allocation_log,
     mark_allocation_log,
@@ -11,7 +9,6 @@ from ckptwrap._compat.allocator import (
 )
 from ckptwrap._compat.autograd import (
     after_backward,
-    after_optimizer_steps,
     backward_id,
     backward_retains_graph,
     below_transforms,
@@ -104,7 +101,6 @@ from ckptwrap._compat.settings import (
     ONEDNN_ENABLED,
     Setting,
     attention_settings,
-    fastpath_enabled,
     general_precision_settings,
     kernel_settings,
 )
@@ -121,6 +117,8 @@ from ckptwrap._compat.tensors import (
     set_versions,
     storageless,
     tensors_on,
+    tree_leaves,
+    tree_map_only,
     unchecked_version,
     version,
     versions,

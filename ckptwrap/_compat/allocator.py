@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from ckptwrap._compat.binding import private
 
 _C: Any = torch._C
 
-profiler_is_running = torch.autograd._profiler_enabled
+profiler_is_running = private("torch.autograd:_profiler_enabled")
 _MARK = "ckptwrap mark"
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from ckptwrap._compat.binding import private
 
 _C: Any = torch._C
 
-backward_id = _C._current_graph_task_id  # -1 outside backward
-backward_retains_graph = _C._autograd._get_current_graph_task_keep_graph
-current_node = _C._current_autograd_node
+backward_id = private("torch._C:_current_graph_task_id")  # -1 outside backward
+backward_retains_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
+current_node = private("torch._C:_current_autograd_node")
 
 
 def node_unpacks_once() -> bool:
@@ -43,8 +44,8 @@ def without_post_accumulate_hooks(leaf: Tensor) -> Iterator[None]:
         hooks.update(earlier)
 
 
-transforms_are_active = _C._are_functorch_transforms_active
-no_transforms = _C._DisableFuncTorch
+transforms_are_active = private("torch._C:_are_functorch_transforms_active")
+no_transforms = private("torch._C:_DisableFuncTorch")
 
 
 def below_transforms(tensor: Tensor) -> Tensor:
@@ -60,13 +61,13 @@ def in_transform() -> bool:
         transforms_are_active()
         or torch.autograd.forward_ad._current_level >= 0
         or not _C._autograd._saved_tensors_hooks_is_enabled()
-        or _C._is_tracing()
+        or torch.jit.is_tracing()
     )
 
 
-set_grad_enabled = _C._set_grad_enabled
-push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
-pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
+set_grad_enabled = private("torch._C:_set_grad_enabled", torch.set_grad_enabled)  # which is slower
+push_saved_tensor_hooks = private("torch._C:_autograd._push_saved_tensors_default_hooks")
+pop_saved_tensor_hooks = private("torch._C:_autograd._pop_saved_tensors_default_hooks")
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
@@ -74,13 +75,8 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
-def after_optimizer_steps(hook: Callable[..., None]) -> None:
-    """torch hides the module that defines this function."""
-    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
-
-
 # Inside `Function.forward` this is off as well as grad, which tells that place from `no_grad`.
-forward_grad_enabled = _C._is_fwd_grad_enabled
+forward_grad_enabled = private("torch._C:_is_fwd_grad_enabled")
 
 
 def comes_from_custom_function(tensor: Tensor) -> bool:

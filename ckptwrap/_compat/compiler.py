@@ -8,30 +8,38 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
+from ckptwrap._compat.binding import exists, private
 
-_C: Any = torch._C
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+_FRAMES = "torch._C:_dynamo.eval_frame"
+# Without these the public `torch.compiler.disable` is used, which imports the compiler and costs time on every call.
+_CAN_SKIP_FRAMES = exists(
+    "torch:_disable_dynamo",
+    *(f"{_FRAMES}.{name}" for name in ("_FrameExecStrategy", "_FrameAction.SKIP", "set_code_exec_strategy")),
+    f"{_FRAMES}.get_eval_frame_callback",
+)
+_compiler_callback = private(f"{_FRAMES}.get_eval_frame_callback")  # None unless `torch.compile` is watching frames
 
 
 def is_exporting() -> bool:
     """While torch 2.11 compiles, its public function says yes whether or not this is an export."""
-    return torch.compiler._is_exporting_flag
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 
 
 def never_compiled(function: Any) -> Any:
     """Like `torch.compiler.disable`, but it imports the compiler only if that is at work."""
+    if not _CAN_SKIP_FRAMES:
+        return torch.compiler.disable(function)
     disabled = torch._disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or compiler_callback() is not None:
+        if torch.compiler.is_dynamo_compiling() or _compiler_callback() is not None:
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 
     return untraced(call)
-
-
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
-compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None unless `torch.compile` is watching frames
 
 
 def untraced(function: FunctionT) -> FunctionT:
@@ -39,7 +47,9 @@ def untraced(function: FunctionT) -> FunctionT:
 
     Hooks also fire inside compiled submodules, where a traced one would read tensor versions wrongly.
     """
-    frames = _C._dynamo.eval_frame
+    if not _CAN_SKIP_FRAMES:
+        return torch.compiler.disable(function)
+    frames = private(_FRAMES)
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for code in (function.__code__, *function.__code__.co_consts):
         if isinstance(code, types.CodeType):

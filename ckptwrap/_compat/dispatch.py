@@ -8,17 +8,20 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from ckptwrap._compat.binding import private
 
 _C: Any = torch._C
 
-no_dispatch_modes = _C._DisableTorchDispatch
-no_function_modes = _C.DisableTorchFunction
-no_autocast = _C._DisableAutocast
+_DeviceContext = private("torch.utils._device:DeviceContext")
+_TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode")
+_pop_mode, _push_mode = (private(f"torch.utils._python_dispatch:{name}") for name in ("_pop_mode", "_push_mode"))
+
+no_dispatch_modes = private("torch._C:_DisableTorchDispatch")
+no_function_modes = private("torch._C:DisableTorchFunction")
+no_autocast = private("torch._C:_DisableAutocast")
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_TorchDispatchMode):
     """A mode under which compiled code stays compiled, so that it gives the same bits as without the mode."""
 
     supports_higher_order_operators = True
@@ -37,8 +40,8 @@ def schema(func: Any) -> Any:
     return getattr(func, "_schema", None)
 
 
-is_any_autocast_enabled = _C._is_any_autocast_enabled
-count_function_modes = _C._len_torch_function_stack
+is_any_autocast_enabled = private("torch._C:_is_any_autocast_enabled")
+count_function_modes = private("torch._C:_len_torch_function_stack")
 
 
 def direct_call(func: Any) -> Callable[..., Any]:
@@ -65,13 +68,13 @@ def flops_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
         return 0
 
 
-below_autograd = _C._AutoDispatchBelowADInplaceOrView
+below_autograd = private("torch._C:_AutoDispatchBelowADInplaceOrView")
 
 
 def default_devices() -> tuple | None:
     """The devices that `torch.device` contexts have set. None if any other function mode is on."""
     modes = torch.overrides._get_current_function_mode_stack()
-    return tuple(mode.device for mode in modes) if all(type(mode) is DeviceContext for mode in modes) else None
+    return tuple(mode.device for mode in modes) if all(type(mode) is _DeviceContext for mode in modes) else None
 
 
 @contextmanager

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ckptwrap._compat.binding import private
 from ckptwrap._compat.parallel import derives_from
-
-_C: Any = torch._C
 
 PARAMETER_TABLE = "_parameters"
 MODULE_TABLES = (PARAMETER_TABLE, "_buffers", "_modules")
@@ -29,7 +28,7 @@ def slot_names(cls: type) -> list[str]:
     return copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
-_CALL_CODE = nn.Module._call_impl.__code__
+_CALL_CODE = private("torch.nn:Module._call_impl", nn.Module.__call__).__code__
 
 
 def calling_module(limit: Any) -> nn.Module | None:

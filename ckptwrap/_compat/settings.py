@@ -1,4 +1,4 @@
-"""Readers and writers of torch's switches."""
+"""Readers and writers of torch's switches. A private one that this torch does not have is left out of the lists."""
 
 import functools
 from collections.abc import Callable
@@ -6,37 +6,48 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.backends import cuda, cudnn, mkldnn
+
+from ckptwrap._compat.binding import exists, private
 
 _C: Any = torch._C
 
-fastpath_enabled = functools.partial(getattr, torch.backends.mha, "_is_fastpath_enabled")
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
-def _flag(getter: str, setter: str) -> Setting:
-    return getattr(_C, getter), getattr(_C, setter)
+def _private(getter: str, setter: str) -> list[Setting]:
+    names = f"torch._C:{getter}", f"torch._C:{setter}"
+    return [(private(names[0]), private(names[1]))] if exists(*names) else []
+
+
+def _attribute(owner: object, attribute: str, name: str) -> Setting:
+    """A public attribute. Its private functions go first, since `disable_global_flags` forbids assigning to it."""
+    public = functools.partial(getattr, owner, attribute), functools.partial(setattr, owner, attribute)
+    return [*_private(f"_get_{name}", f"_set_{name}"), public][0]
 
 
 def _cublas_reduction(kind: str) -> Setting:
-    read, write = (getattr(_C, f"_{verb}_cublas_allow_{kind}_reduced_precision_reduction") for verb in ("get", "set"))
-    return read, lambda value: write(*value) if isinstance(value, tuple) else write(value)
+    name = f"allow_{kind}_reduced_precision_reduction"
+    read, write = _attribute(cuda.matmul, name, f"cublas_{name}")
+    return read, lambda value: write(*value) if isinstance(value, tuple) else write(value)  # type: ignore[call-arg]
 
 
-def _precision(backend: str, operation: str) -> Setting:
-    read = functools.partial(_C._get_fp32_precision_getter, backend, operation)
+def _precisions(backend: str, *operations: str) -> list[Setting]:
+    def setting(get: Any, put: Any, operation: str) -> Setting:
+        def write(value: str) -> None:
+            """The reader does not say whether a value is inherited. Where it can be, it is left so."""
+            put(backend, operation, "none")
+            if get(backend, operation) != value:
+                put(backend, operation, value)
 
-    def write(value: str) -> None:
-        """The reader does not say whether a value is inherited. Where it can be, it is left so."""
-        _C._set_fp32_precision_setter(backend, operation, "none")
-        if read() != value:
-            _C._set_fp32_precision_setter(backend, operation, value)
+        return functools.partial(get, backend, operation), write
 
-    return read, write
+    found = _private("_get_fp32_precision_getter", "_set_fp32_precision_setter")
+    return [setting(get, put, operation) for get, put in found for operation in operations]
 
 
-def _older_precision(getter: str, setter: str) -> Setting:
+def _older_precision(get: Callable[[], Any], put: Callable[[Any], Any]) -> Setting:
     """torch refuses to read one of these once it disagrees with the newer settings. It is then left alone."""
-    get, put = _flag(getter, setter)
 
     def read() -> Any:
         try:
@@ -49,36 +60,40 @@ def _older_precision(getter: str, setter: str) -> Setting:
 
 def general_precision_settings() -> list[Setting]:
     """Those that no kernel reads, but that change the ones in `kernel_settings`, and so are written first."""
-    settings = [_older_precision("_get_float32_matmul_precision", "_set_float32_matmul_precision")]
-    if torch.backends.cuda.is_built():
-        settings.append(_older_precision("_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32"))
-    return [*settings, _precision("generic", "all"), _precision("cuda", "matmul")]
+    settings = [_older_precision(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)]
+    if cuda.is_built():
+        settings.append(_older_precision(*_attribute(cudnn, "allow_tf32", "cudnn_allow_tf32")))
+    return [*settings, *_precisions("generic", "all"), *_precisions("cuda", "matmul")]
 
 
-ONEDNN_ENABLED = _flag("_get_mkldnn_enabled", "_set_mkldnn_enabled")
+ONEDNN_ENABLED = _attribute(mkldnn, "enabled", "mkldnn_enabled")
+CUDNN_ENABLED = _attribute(cudnn, "enabled", "cudnn_enabled")
 
 
-CUDNN_ENABLED = _flag("_get_cudnn_enabled", "_set_cudnn_enabled")
+def _set_deterministic(on: bool) -> None:
+    """The public function also imports the compiler, to set a switch of that."""
+    write = private("torch._C:_set_deterministic_algorithms", torch.use_deterministic_algorithms)
+    write(on, warn_only=torch.is_deterministic_algorithms_warn_only_enabled())
+
+
 DETERMINISTIC: Setting = (
-    _C._get_deterministic_algorithms,
-    lambda on: _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only()),
+    private("torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled),  # read per call
+    _set_deterministic,
 )
 
 
 def kernel_settings() -> list[Setting]:
     """Reader and writer of each other switch that decides which bits a product or a convolution returns."""
-    settings = [_precision("mkldnn", "matmul"), _precision("mkldnn", "conv")]
-    if torch.backends.cuda.is_built():
-        settings += [
-            _flag(f"_get_{name}", f"_set_{name}")
-            for name in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cublas_allow_fp16_accumulation")
-        ]
+    settings = _precisions("mkldnn", "matmul", "conv")
+    if cuda.is_built():
+        settings += [_attribute(cudnn, name, f"cudnn_{name}") for name in ("enabled", "benchmark", "deterministic")]
+        settings.append(_attribute(cuda.matmul, "allow_fp16_accumulation", "cublas_allow_fp16_accumulation"))
         settings += [_cublas_reduction("fp16"), _cublas_reduction("bf16")]
-        settings += [_precision("cuda", operation) for operation in ("matmul", "conv", "rnn")]
+        settings += _precisions("cuda", "matmul", "conv", "rnn")
     return settings
 
 
-_GLOBAL_HOOKS: Any = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+_GLOBAL_HOOKS: Any = [private(f"torch.nn.modules.module:_global_forward_{name}", {}) for name in ("pre_hooks", "hooks")]
 
 
 def _read_interceptors() -> tuple | None:
@@ -104,9 +119,12 @@ INTERCEPTORS: Setting = _read_interceptors, _write_interceptors
 
 def attention_settings() -> list[Setting]:
     """Reader and writer of each switch that decides which operators attention calls."""
-    kernels = ("flash", "math", "mem_efficient", "cudnn", "overrideable")
+    kernels = ("flash", "math", "mem_efficient", "cudnn")
+    order = _private("_get_sdp_priority_order", "_set_sdp_priority_order")
     return [
-        *(_flag(f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in kernels),
-        (lambda: tuple(_C._get_sdp_priority_order()), _C._set_sdp_priority_order),
-        _flag("_get_math_sdp_allow_fp16_bf16_reduction", "_set_math_sdp_allow_fp16_bf16_reduction"),
+        *((getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp")) for kernel in kernels),
+        (cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
+        (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+        *_private("_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
+        *((lambda read=read: tuple(read()), write) for read, write in order),  # type: ignore[misc]
     ]

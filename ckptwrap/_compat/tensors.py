@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
+from ckptwrap._compat.binding import private
 
 _C: Any = torch._C
+_Uninitialized = private("torch.nn.parameter:UninitializedTensorMixin")
+
+tree_leaves = private("torch.utils._pytree:tree_leaves")
+tree_map_only = private("torch.utils._pytree:tree_map_only")
 
 
 def version(tensor: Tensor) -> int:
@@ -37,7 +41,7 @@ def set_versions(tensors: list[Tensor], versions: list[int]) -> None:
 
 def has_own_memory(cls: Any) -> bool:
     """Whether operators run on this subclass's storage as on any tensor's, and not on other tensors behind it."""
-    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and not issubclass(cls, UninitializedTensorMixin)
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and not issubclass(cls, _Uninitialized)
 
 
 unchecked_version = _version_of  # raises for an inference tensor, which autograd never saves

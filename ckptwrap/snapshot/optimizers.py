@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from ckptwrap import _compat
 from ckptwrap.snapshot import memory
 
@@ -29,7 +30,7 @@ _current: "weakref.ref[Interval] | None" = None
 def now() -> Interval:
     global _current
     if _current is None:
-        _compat.after_optimizer_steps(_end_interval)
+        register_optimizer_step_post_hook(_end_interval)
     elif (interval := _current()) is not None:
         return interval
     _current = weakref.ref(interval := Interval())

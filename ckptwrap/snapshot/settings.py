@@ -83,7 +83,6 @@ def _of_forward() -> list[Setting]:
         _compat.INTERCEPTORS,
         *_AUTOCAST,
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-        (_compat.fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     ]
     if torch.backends.cuda.is_built():
         settings.append((lambda: torch.cuda.current_device() if torch.cuda.is_initialized() else None, _select_gpu))

@@ -13,9 +13,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import networkx
-from networkx.algorithms.flow import boykov_kolmogorov
-
 from ckptwrap.measure.trace import Call, HostCosts, Operator, Trace
 from ckptwrap.planning.model import footprint
 
@@ -123,6 +120,8 @@ def _between(call: Call, low: _Point, high: _Point, scale: int, cost: Callable[[
 
 def _cheapest(call: Call, cost: Callable[[Operator], float], price: float) -> frozenset[int]:
     """The source's side holds the results that are needed and the operators that run. No capacity means infinite."""
+    import networkx  # slow to import, and only planning needs it
+
     needed, running = footprint.needs(call, frozenset())
     unit = sum(cost(call.operators[op]) for op in sorted(running)) / 2**40  # whole numbers keep the flow exact
     source, sink, graph = -1, -2, networkx.DiGraph()
@@ -135,6 +134,6 @@ def _cheapest(call: Call, cost: Callable[[Operator], float], price: float) -> fr
         if (maker := call.results[index].operator) in running:
             limit = {"capacity": round(price * _price(call, index) / unit)} if _can_keep(call, index) else {}
             graph.add_edge(2 * index, 2 * maker + 1, **limit)
-    _, (chosen, _) = networkx.minimum_cut(graph, source, sink, flow_func=boykov_kolmogorov)
+    _, (chosen, _) = networkx.minimum_cut(graph, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
     cut = (i for i in needed if 2 * i in chosen and 2 * call.results[i].operator + 1 not in chosen)
     return frozenset(index for index in cut if _can_keep(call, index))
