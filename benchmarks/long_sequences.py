@@ -8,7 +8,7 @@ from benchmarks.rivals import Bench, restart_with_steady_malloc
 from ckptwrap.measure.trials import Trials
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
-from ckptwrap.planning.model.candidates import menu_for
+from ckptwrap.planning.model.candidates import candidates_for
 from ckptwrap.planning.model.forecast import blend
 from ckptwrap.planning.model.tabulation import table_for
 
@@ -46,7 +46,7 @@ def longest_for_peers(depth: int | None, lengths: tuple[int, int] = (640, 768)) 
 
 
 def longest_for_fit(depth: int | None, lengths: tuple[int, int] = (1024, 2048)) -> None:
-    """A step of that length takes a CPU an hour, and the peak moves on the way there.
+    """A step of that length takes a CPU an hour, and the peak moves on the strategy there.
 
     So each entry of the planner's table, rather than the peak, is extended in a line from two traces.
     """
@@ -54,8 +54,8 @@ def longest_for_fit(depth: int | None, lengths: tuple[int, int] = (1024, 2048)) 
     for length in lengths:
         model, step, _ = workloads.smollm2(depth, length)
         traces.append(Analysis(Trials(model, step, None).trace(("lm_head",))[0]))
-    menu = menu_for(traces[1].trace, [costs.FLOPS.of_operator, costs.bytes_moved])
-    short, long = (table_for(analysis.trace, menu, analysis.baseline) for analysis in traces)
+    candidates = candidates_for(traces[1].trace, [costs.FLOPS.of_operator, costs.bytes_moved])
+    short, long = (table_for(analysis.trace, candidates, analysis.baseline) for analysis in traces)
 
     def floor_at(length: int) -> int:
         share = (length - lengths[0]) / (lengths[1] - lengths[0])

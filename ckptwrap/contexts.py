@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 
 class _State(threading.local):
+    """This thread's switches."""
+
     disabled = False
     checkpointing = False
     recomputing = False

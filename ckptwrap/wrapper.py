@@ -54,7 +54,7 @@ class Wrapper:
         kwargs: dict[str, Any],
         report_bytes: Callable[[int], None] | None = None,
     ) -> Any:
-        if stands_aside():
+        if must_run_unwrapped():
             if self.strategy.keep and contexts.state.recording:
                 regions.warn_of_unused_keep(self.name_for(module), module, "the `keep` of an enclosing module decides")
             return forward(module, *args, **kwargs)
@@ -74,7 +74,7 @@ def wrapper_of(module: nn.Module) -> Wrapper | None:
     return behaviour if isinstance(behaviour, Wrapper) and behaviour.strategy.wrapped else None
 
 
-def stands_aside() -> bool:
+def must_run_unwrapped() -> bool:
     """Whether a wrapped call has to run plainly just now."""
     state = contexts.state
     return state.disabled or state.recording or torch.is_inference_mode_enabled() or _compat.in_transform()
@@ -223,7 +223,7 @@ def checkpoint(
 def _checkpoint_eagerly(
     function: Callable, args: tuple, kwargs: dict[str, Any], options: CallOptions, name: str
 ) -> Any:
-    if stands_aside():
+    if must_run_unwrapped():
         return function(*args, **kwargs)
     function, args, kwargs = unbind(function, args, kwargs)
     name = name or getattr(function, "__qualname__", type(function).__name__)

@@ -111,7 +111,7 @@ from ckptwrap._compat.tensors import (
     flatten_subclass,
     has_own_memory,
     inner_tensors,
-    is_lent_out,
+    is_shared_outside_torch,
     is_wrapper_subclass,
     negated_view,
     set_versions,

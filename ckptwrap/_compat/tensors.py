@@ -60,7 +60,7 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
     return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
 
 
-def is_lent_out(tensor: Tensor) -> bool:
+def is_shared_outside_torch(tensor: Tensor) -> bool:
     """Whether NumPy or a buffer shares its memory, and can write it unseen."""
     return not tensor.untyped_storage().resizable()
 

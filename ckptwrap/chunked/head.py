@@ -94,6 +94,8 @@ def _product_dtype(tensor: Tensor) -> torch.dtype:
 
 
 class _Head(torch.autograd.Function):
+    """The head's node in the autograd graph. Its forward computes nothing, and returns lazy logits."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection) -> Tensor:
         ctx.key, ctx.dtype = projection.key, projection.dtype

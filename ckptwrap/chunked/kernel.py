@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap.chunked.projection import Projection
-from ckptwrap.chunked.recipe import Step
+from ckptwrap.chunked.recipe import Elementwise
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Sums(NamedTuple):
 
 def run(
     projection: Projection,
-    steps: tuple[Step, ...],
+    steps: tuple[Elementwise, ...],
     criterion: Criterion,
     tokens: Tensor,
     labels: Tensor,
@@ -99,7 +99,7 @@ def run(
     return losses, Sums(gradients, [scale, scale / columns, scale])
 
 
-def _apply_steps_(logits: Tensor, steps: tuple[Step, ...], with_slope: bool) -> tuple[Tensor, Tensor | None]:
+def _apply_steps_(logits: Tensor, steps: tuple[Elementwise, ...], with_slope: bool) -> tuple[Tensor, Tensor | None]:
     """The logits after `steps`, and the product of the derivatives of the tanh steps."""
     slope = None
     for name, operand in steps:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked.recipe import NO_TOKEN, Recipe, Rows, Step, is_dense, viewed
+from ckptwrap.chunked.recipe import NO_TOKEN, Recipe, Rows, Elementwise, is_dense, viewed
 from ckptwrap.errors import CheckpointError
 
 aten = torch.ops.aten
@@ -68,7 +68,7 @@ class Lazy(Tensor):
         recipe, like = self.memory.recipe, self.like
         return lambda: viewed(recipe.make(), like)
 
-    def steps_after(self, step: Step) -> tuple[Step, ...] | None:
+    def steps_after(self, step: Elementwise) -> tuple[Elementwise, ...] | None:
         """The recipe's steps after one more operation, or None if that cannot be recorded."""
         raise NotImplementedError
 
@@ -79,9 +79,9 @@ class Lazy(Tensor):
             return self._copy(rows, **kwargs)
         if name in ("mul", "div", "mul_", "div_") and not kwargs.get("rounding_mode") and "out" not in kwargs:
             number = _number(args[0])
-            step = Step(name.rstrip("_"), number)
+            step = Elementwise(name.rstrip("_"), number)
         elif op in (aten.tanh.default, aten.tanh_.default):
-            number, step = 0, Step("tanh", None)
+            number, step = 0, Elementwise("tanh", None)
         else:
             return None
         if number is None or (steps := self.steps_after(step)) is None:
@@ -96,7 +96,7 @@ class Lazy(Tensor):
         self.memory.recipe = replace(recipe, steps=steps, make=lambda: in_place(recipe.make(), *operands))
         return self
 
-    def derive(self, like: Tensor, rows: Rows, compute: Callable[[], Tensor], steps: tuple[Step, ...]) -> "Lazy":
+    def derive(self, like: Tensor, rows: Rows, compute: Callable[[], Tensor], steps: tuple[Elementwise, ...]) -> "Lazy":
         recipe = self.memory.recipe
         return type(self)(Memory(Recipe.laid_out(like, rows, compute, recipe.projection, steps, recipe.loss)), like)
 
@@ -104,7 +104,7 @@ class Lazy(Tensor):
         dtype, steps = dtype or self.dtype, self.memory.recipe.steps
         if dtype not in FLOATS or device not in (None, self.device) or options.get("pin_memory"):
             return None
-        after = steps if dtype == self.dtype else self.steps_after(Step("cast", (self.dtype, dtype)))
+        after = steps if dtype == self.dtype else self.steps_after(Elementwise("cast", (self.dtype, dtype)))
         if after is None:
             return None
         like, values = (
@@ -160,9 +160,9 @@ class Lazy(Tensor):
 class Gradient(Lazy):
     """The gradient of a chunked loss with respect to logits, on its way back to the head."""
 
-    def steps_after(self, step: Step) -> tuple[Step, ...] | None:
+    def steps_after(self, step: Elementwise) -> tuple[Elementwise, ...] | None:
         steps = self.memory.recipe.steps
-        mirrored = Step("cast", step.operand[::-1]) if step.name == "cast" else step
+        mirrored = Elementwise("cast", step.operand[::-1]) if step.name == "cast" else step
         return steps[:-1] if steps[-1:] == (mirrored,) else None
 
     def record(self, op: Any, rows: Rows, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:

@@ -9,13 +9,13 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.chunked import kernel
 from ckptwrap.chunked.lazy import Gradient, Lazy, Memory
-from ckptwrap.chunked.recipe import Recipe, Rows, Step
+from ckptwrap.chunked.recipe import Recipe, Rows, Elementwise
 
 
 class Logits(Lazy):
     """What a chunked head returns."""
 
-    def steps_after(self, step: Step) -> tuple[Step, ...]:
+    def steps_after(self, step: Elementwise) -> tuple[Elementwise, ...]:
         return (*self.memory.recipe.steps, step)
 
     @classmethod
@@ -27,7 +27,7 @@ class Logits(Lazy):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-class _Options(NamedTuple):
+class _LossKeywords(NamedTuple):
     """The keyword arguments of `cross_entropy`."""
 
     weight: Tensor | None = None
@@ -40,8 +40,8 @@ class _Options(NamedTuple):
 
 def _cross_entropy(logits: Logits, target: Tensor, **keywords: Any) -> Tensor:
     rows = logits.rows()
-    if rows and keywords.keys() <= set(_Options._fields) and _covers(logits, rows, target, _Options(**keywords)):
-        loss = _Loss(logits, rows, target, _Options(**keywords))
+    if rows and keywords.keys() <= set(_LossKeywords._fields) and _covers(logits, rows, target, _LossKeywords(**keywords)):
+        loss = _Loss(logits, rows, target, _LossKeywords(**keywords))
         return _CrossEntropy.apply(logits, loss, torch.is_grad_enabled() and logits.requires_grad)
     # Wrong arguments come this way too, and get torch's own error.
     logits.read("cross_entropy")
@@ -53,7 +53,7 @@ def _result_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float32 if widened else tensor.dtype
 
 
-def _covers(logits: Logits, rows: Rows, target: Tensor, options: _Options) -> bool:
+def _covers(logits: Logits, rows: Rows, target: Tensor, options: _LossKeywords) -> bool:
     weight = options.weight
     return (
         rows.axis == min(1, logits.dim() - 1)
@@ -78,7 +78,7 @@ def _covers(logits: Logits, rows: Rows, target: Tensor, options: _Options) -> bo
 class _Loss:
     """One cross-entropy on lazy logits: its value, and its gradient for the head or for the logits."""
 
-    def __init__(self, logits: Logits, rows: Rows, target: Tensor, options: _Options) -> None:
+    def __init__(self, logits: Logits, rows: Rows, target: Tensor, options: _LossKeywords) -> None:
         self.recipe, self.values, self.like = logits.memory.recipe, logits.snapshot(), logits.like
         self.rows, self.options, self.dtype = rows, options, _result_dtype(logits)
         self.target = target.clone(memory_format=torch.contiguous_format)
@@ -149,6 +149,8 @@ class Upstream(NamedTuple):
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """The loss's node in the autograd graph."""
+
     @staticmethod
     def forward(ctx: Any, logits: Logits, loss: _Loss, with_gradients: bool) -> Tensor:
         ctx.loss = loss

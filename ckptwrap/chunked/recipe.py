@@ -15,7 +15,7 @@ from ckptwrap.chunked.projection import Projection
 NO_TOKEN = -1  # a row of zeros, which the backward of a slice adds to a gradient
 
 
-class Step(NamedTuple):
+class Elementwise(NamedTuple):
     """An elementwise operation: "mul" or "div" and a number, "cast" and (from, to), or "tanh" and None."""
 
     name: str
@@ -34,7 +34,7 @@ class Recipe:
     """The contents of a dense block of memory, which `make` computes."""
 
     projection: Projection
-    steps: tuple[Step, ...]  # for logits, those applied; for a gradient, those that backward has yet to pass
+    steps: tuple[Elementwise, ...]  # for logits, those applied; for a gradient, those that backward has yet to pass
     classes: int
     class_stride: int
     tokens: Tensor  # of each row, in memory order; always on the CPU
@@ -48,7 +48,7 @@ class Recipe:
         rows: Rows,
         compute: Callable[[], Tensor],
         projection: Projection,
-        steps: tuple[Step, ...],
+        steps: tuple[Elementwise, ...],
         loss: Any = None,
     ) -> "Recipe":
         """The recipe for the result of `compute`, stored with the dense strides of the meta tensor `like`."""

@@ -15,6 +15,8 @@ class Report:
 
 
 class _Watching(threading.local):
+    """The reports that are open on this thread."""
+
     def __init__(self) -> None:
         self.reports: list[Report] = []
 

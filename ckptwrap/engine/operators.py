@@ -45,6 +45,8 @@ _CASTS = {torch.float32: Tensor.float, torch.bfloat16: Tensor.bfloat16, torch.fl
 
 
 class Facts:
+    """What one operator writes, draws and costs, and which kind of `keep=` it is."""
+
     def __init__(self, operator: Any) -> None:
         schema = _compat.schema(operator)
         namespace, _, name = ("higher_order::" + operator.name() if schema is None else schema.name).partition("::")
@@ -148,6 +150,8 @@ def facts_of(operator: Any) -> Facts:
 
 
 class _Unwatched(TorchFunctionMode):
+    """A function mode that lifts our dispatch modes for the calls whose bits they would change."""
+
     @_compat.untraced
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or not notices_modes(func):

@@ -12,10 +12,10 @@ from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
-from ckptwrap.snapshot.tensors import Found, StandIn
+from ckptwrap.snapshot.tensors import FoundTensors, StandIn
 
 
-class TrialTensors(Found):
+class TrialTensors(FoundTensors):
     """The tensors that a trial can reach. Each stays on its own memory, and `Backups` puts back what is written."""
 
     def __init__(self) -> None:

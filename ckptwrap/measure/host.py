@@ -19,6 +19,8 @@ _LEAST_SECONDS = 1e-7
 
 
 class _Layer(nn.Module):
+    """A few operators on tensors so small that only the host takes time."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(_WIDTH, _WIDTH, device=device, dtype=torch.float32))

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Without DDP, FSDP or weights on a mesh it is this process alone: pipeline stages plan separately."""
+    """The processes that plan one model together.
+
+    Without DDP, FSDP or weights on a mesh it is this process alone: pipeline stages plan separately.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device

@@ -26,7 +26,7 @@ from ckptwrap.snapshot.call import carried
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState
-from ckptwrap.snapshot.tensors import Found, StandIn
+from ckptwrap.snapshot.tensors import FoundTensors, StandIn
 from ckptwrap.snapshot.walk import Walk
 
 Step = Callable[[], Tensor]
@@ -82,7 +82,7 @@ class Sandbox:
     def _state_restored(self) -> Iterator[None]:
         _compat.start_fsdp(self._model)
         walk = Walk(found := TrialTensors())
-        walk.pushes_back = True
+        walk.rewinds_iterators = True
         for value in (self._model, *carried(self._step)):
             walk.describe(value, "the step")
         if walk.lazy is not None:
@@ -101,7 +101,7 @@ class Sandbox:
             versioned = [tensor for tensor in tensors if not tensor.is_inference()]
             rewind.on_close(_compat.set_versions, versioned, _compat.versions(versioned))
             for state in walk.states:
-                state.lend(rewind)
+                state.swap_in(rewind)
             with torch.enable_grad(), _compat.parallel_trial(self._model):
                 yield
         self.has_run = True

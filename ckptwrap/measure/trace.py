@@ -26,6 +26,8 @@ class Result:
 
 @dataclass(slots=True)
 class Operator:
+    """One run of an operator in a block."""
+
     name: str
     kind: str
     time: int
@@ -102,6 +104,8 @@ class HostCosts(NamedTuple):
 
 @dataclass
 class Trace:
+    """One step: the calls of its blocks, what was made outside them, and memory in each of the meter's intervals."""
+
     calls: list[Call]
     outside: list[Outside]
     peaks: list[int]

@@ -19,7 +19,7 @@ from ckptwrap.measure.meter import Meter, device_of, meter_for
 from ckptwrap.measure.ranks import Ranks
 from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.measure.trace import Trace
-from ckptwrap.measure.tracing.tracer import Traced, Tracer
+from ckptwrap.measure.tracing.tracer import TracedBlock, Tracer
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts
 from ckptwrap.snapshot.history import history_of
@@ -35,19 +35,19 @@ class Trials:
         self.parts, self.blocks = named_parts(model), blocks_to_plan(model, selector)
         self.device = device_of(model)
         self.ranks = Ranks(model, self.device)
-        self._is_cold = self.device.type != "cpu"
+        self._needs_warm_up = self.device.type != "cpu"
         self.copy_inputs = False
         self.on_step: Callable[[], object] = lambda: None
         self._rebuilds_buckets = False
 
     def trace(self, heads: tuple[str, ...] = ()) -> tuple[Trace, chunked.Report]:
         """With every block checkpointed and these heads chunked."""
-        if self._is_cold:  # an accelerator's first step allocates workspaces and tries out kernels
-            self._is_cold = False
+        if self._needs_warm_up:  # an accelerator's first step allocates workspaces and tries out kernels
+            self._needs_warm_up = False
             self._trace(heads, Meter)
         return self._trace(heads, functools.partial(meter_for, self.device, repeatable=True))
 
-    def learnt(self) -> list[tuple[int, bool]]:
+    def first_call_findings(self) -> list[tuple[int, bool]]:
         """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
         return [(len(history.written), bool(history.draws)) for history in map(history_of, self.blocks.values())]
 
@@ -57,7 +57,7 @@ class Trials:
             tracer = Tracer(self.model, meter, self.device)
             behaviours: dict[int, Any] = {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
             for name, block in self.blocks.items():
-                behaviours[id(block)] = Traced(tracer, Wrapper(BlockStrategy(copy_inputs=self.copy_inputs), name))
+                behaviours[id(block)] = TracedBlock(tracer, Wrapper(BlockStrategy(copy_inputs=self.copy_inputs), name))
             try:
                 with chunked.watch() as report:
                     self._run(behaviours, meter, tracer.forward())

@@ -53,6 +53,8 @@ class DeviceInterface:
 
 
 class CudaInterface(DeviceInterface):
+    """One CUDA device, with a side stream for each direction."""
+
     has_streams = True
 
     def __init__(self, device: torch.device) -> None:

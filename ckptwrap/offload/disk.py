@@ -25,7 +25,7 @@ _REMEDY = "Check that it exists and has free space, or pass another directory as
 
 
 class _File:
-    """Open for as long as an extent refers to it."""
+    """A tier's file, which is open for as long as an extent refers to it."""
 
     def __init__(self, directory: str) -> None:
         try:

@@ -25,7 +25,10 @@ class Claim:
 
 
 class Piece:
-    """Starts its copy out when it is made, and holds its source until `settle`."""
+    """One span of one storage on a tier.
+
+    Starts its copy out when it is made, and holds its source until `settle`.
+    """
 
     def __init__(self, storage: UntypedStorage, span: Span, interface: DeviceInterface, tier: str) -> None:
         self.source = weakref.ref(storage)  # torch keeps this object for as long as the memory lives.

@@ -42,6 +42,8 @@ class _Reader:
 
 
 class _Group:
+    """The pieces of one `put`, which are fetched together."""
+
     def __init__(self, number: int, pieces: list[Piece]) -> None:
         self.number, self.opened = number, False
         self._pieces = [weakref.ref(piece) for piece in dict.fromkeys(pieces)]
@@ -51,6 +53,8 @@ class _Group:
 
 
 class _Store:
+    """The process's offloaded groups, in the order in which they left."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._numbers = itertools.count()

@@ -20,7 +20,7 @@ from ckptwrap.measure.meter import device_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.live import leaves_in
 from ckptwrap.measure.tracing.live_trace import LiveTrace
-from ckptwrap.measure.tracing.tracer import Traced
+from ckptwrap.measure.tracing.tracer import TracedBlock
 from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts, require_module
 from ckptwrap.modules.routing import Behaviour
 from ckptwrap.offload import resolve_tier
@@ -35,7 +35,7 @@ from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.table import Solution, Table
 from ckptwrap.planning.model.tabulation import table_for
 from ckptwrap.planning.sizes import format_bytes
-from ckptwrap.wrapper import Wrapper, stands_aside, wrap
+from ckptwrap.wrapper import Wrapper, must_run_unwrapped, wrap
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -137,7 +137,7 @@ class Autofit:
             run = functools.partial(AutofitBlock(self, "").call, module, forward, args, kwargs)
         if torch.compiler.is_compiling() or self.choose is not None:
             return run()
-        if not torch.is_grad_enabled() or stands_aside() or not any(part.training for part in module.modules()):
+        if not torch.is_grad_enabled() or must_run_unwrapped() or not any(part.training for part in module.modules()):
             return self._run_with(run, lambda _: _UNWRAPPED)
         return self._step(module, run, args, kwargs)
 
@@ -168,7 +168,7 @@ class Autofit:
         if not choice.is_traced:
             return self._run_with(run, wrapper_for)
         live = self._live = LiveTrace(model, planner.device, functools.partial(self._learn, planner, shapes))
-        return live.forward(lambda: self._run_with(run, lambda name: Traced(live.tracer, _whole(wrapper_for(name)))))
+        return live.forward(lambda: self._run_with(run, lambda name: TracedBlock(live.tracer, _whole(wrapper_for(name)))))
 
     def _learn(self, planner: "_BatchPlanner", shapes: Shapes, trace: Trace) -> None:
         analysis, share = Analysis(trace), self._options.limit.share
@@ -178,7 +178,7 @@ class Autofit:
         self._warn_if_over(planner.learn(shapes, analysis).floor_bytes())
 
     def warn_of_bypass(self, name: str) -> None:
-        if not (self._was_bypassed or is_recomputing() or stands_aside()):
+        if not (self._was_bypassed or is_recomputing() or must_run_unwrapped()):
             self._was_bypassed = True
             warnings.warn(
                 f"block '{name}' ran outside the forward of the model that autofit was given, so it is replayed "

@@ -82,7 +82,7 @@ def fit(
 
         trials.on_step = advance
         with without_full_collections():
-            plan = _Fitting(trials, objective, tier).plan(budget_bytes, limit.share, exact)
+            plan = _Planner(trials, objective, tier).plan(budget_bytes, limit.share, exact)
     plan.apply(model)
     return plan
 
@@ -94,21 +94,26 @@ def tier_model(tier: str | None, device: torch.device) -> Tier | None:
 
 
 @dataclass
-class _Traced:
+class _TracedStep:
+    """A trace, the heads that were chunked in it, and the peak that it implies for the unwrapped step."""
+
     analysis: Analysis
     heads: tuple[str, ...]
     unwrapped_peak_bytes: int
 
 
-class _Fitting:
-    """Every decision rests on figures gathered from all ranks, so that all run the same number of steps."""
+class _Planner:
+    """One run of `fit`.
+
+    Every decision rests on figures gathered from all ranks, so that all run the same number of steps.
+    """
 
     def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None) -> None:
         self._trials, self._objective, self._tier = trials, objective, tier
         self._budgets: list[int] = []
         self._reserves: list[int] = []
         self._notes: list[str] = []
-        self._plain: _Traced | None = None
+        self._plain: _TracedStep | None = None
         self._logits_bytes = 0
 
     def plan(self, budget_bytes: int | None, share: float | None, exact: bool) -> Plan:
@@ -125,7 +130,7 @@ class _Fitting:
         self._allow_for_skipped_blocks(traced)
         return self._unwrapped_if_it_fits(traced, share) or self._solve(traced, exact)
 
-    def _allow_for_skipped_blocks(self, traced: _Traced) -> None:
+    def _allow_for_skipped_blocks(self, traced: _TracedStep) -> None:
         """Under layer drop, a later step may run more blocks than the traced one. Each would hold its input."""
         calls, trials = traced.analysis.trace.calls, self._trials
         ran, inputs = {call.block for call in calls}, {call.block_class: 0 for call in calls}
@@ -138,17 +143,17 @@ class _Fitting:
         if skipped:
             self._notes.append(f"{len(skipped)} blocks did not run in this step. They are replayed if they do.")
 
-    def _trace(self, heads: tuple[str, ...]) -> tuple[_Traced, list[str]]:
+    def _trace(self, heads: tuple[str, ...]) -> tuple[_TracedStep, list[str]]:
         """Also every rank's reason, if any, why the loss was not chunked."""
-        trials, learnt = self._trials, self._trials.learnt()
+        trials, findings = self._trials, self._trials.first_call_findings()
         trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
-        if any(trials.ranks.gather(trials.learnt() != learnt)):
+        if any(trials.ranks.gather(trials.first_call_findings() != findings)):
             trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
         analysis = Analysis(trace)
         reasons = trials.ranks.gather(why_unchunked(report) if heads else None)
-        return _Traced(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]
+        return _TracedStep(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]
 
-    def _trace_chunked(self) -> _Traced | None:
+    def _trace_chunked(self) -> _TracedStep | None:
         trials = self._trials
         heads, self._notes = chunkable_heads(trials.model, trials.blocks)
         if not heads:
@@ -166,7 +171,7 @@ class _Fitting:
         self._notes += reasons[:1]
         return None if reasons else traced
 
-    def _unwrapped_if_it_fits(self, traced: _Traced, share: float | None) -> Plan | None:
+    def _unwrapped_if_it_fits(self, traced: _TracedStep, share: float | None) -> Plan | None:
         plain = self._plain or traced
         expected = plain.unwrapped_peak_bytes + (0 if self._plain else _LOGITS_COPIES * self._logits_bytes)
         if any(
@@ -178,10 +183,10 @@ class _Fitting:
         peaks = self._measure(solution, ())
         if share == 1:
             self._budgets = peaks
-        self._plain = _Traced(plain.analysis, (), self._own(peaks))
+        self._plain = _TracedStep(plain.analysis, (), self._own(peaks))
         return self._finish(self._plain, solution, peaks, None) if self._excess(peaks) <= 0 else None
 
-    def _tables(self, traced: _Traced) -> tuple[Table, Table]:
+    def _tables(self, traced: _TracedStep) -> tuple[Table, Table]:
         """A table of all candidates, and one of those that owe nothing to timings, which sets a repeatable floor."""
         ranks, trace = self._trials.ranks, traced.analysis.trace
 
@@ -197,7 +202,7 @@ class _Fitting:
         table = worst_case(ranks.gather(own), self._budgets)
         return table, table.only(lambda block, strategy: strategy.keep is None or strategy.keep in steady[block])
 
-    def _solve(self, traced: _Traced, exact: bool) -> Plan:
+    def _solve(self, traced: _TracedStep, exact: bool) -> Plan:
         tables = self._tables(traced)
         try:
             return self._search(traced, exact, *tables)
@@ -207,7 +212,7 @@ class _Fitting:
         self._notes.append("No results are kept, since the step changes one of them in place before backward.")
         return self._search(traced, exact, *(table.only(lambda _, strategy: strategy.keep is None) for table in tables))
 
-    def _search(self, traced: _Traced, exact: bool, table: Table, steady: Table) -> Plan:
+    def _search(self, traced: _TracedStep, exact: bool, table: Table, steady: Table) -> Plan:
         target = self._budgets[0] - max(self._reserves) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
         for correction in range(_CORRECTIONS if target >= steady.floor_bytes() else 0):
             if (solution := table.solve(target, self._objective)) is None:
@@ -224,7 +229,7 @@ class _Fitting:
             raise self._out_of_reach(traced, lowest, [peak + lowest.drift_bytes for peak in peaks], exact)
         return self._finish(traced, lowest, peaks, table)
 
-    def _lowest(self, traced: _Traced, steady: Table) -> tuple[Solution, list[int]]:
+    def _lowest(self, traced: _TracedStep, steady: Table) -> tuple[Solution, list[int]]:
         """The plan that sets the floor, and its peaks: the first of a few that fits, or else the one that peaks lowest.
 
         They are the same whatever the budget, so a floor that is named is accepted. Beside the one that is predicted
@@ -266,7 +271,7 @@ class _Fitting:
     def _own(self, values: list[int]) -> int:
         return values[self._trials.ranks.index]
 
-    def _finish(self, traced: _Traced, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
+    def _finish(self, traced: _TracedStep, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
         analysis, model = traced.analysis, self._trials.model
         times = costs.UnwrappedTimes.of(analysis.trace)
         points = [] if table is None else table.trade_off(self._objective, _TRADE_OFF_POINTS)
@@ -286,7 +291,7 @@ class _Fitting:
             trade_off=tuple((max(point.peak_bytes, 0), times.slowdown(point.cost)) for point in points),
         )
 
-    def _out_of_reach(self, traced: _Traced, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:
+    def _out_of_reach(self, traced: _TracedStep, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:
         ranks = self._trials.ranks
         worst = max(range(len(peaks)), key=lambda rank: peaks[rank] - self._budgets[rank])
         owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.strategies))[worst].items())

@@ -11,6 +11,8 @@ from ckptwrap.modules.blocks import named_parts
 
 @dataclass(frozen=True)
 class Identity:
+    """What a plan remembers of its model, to refuse another."""
+
     name: str
     structure: str  # a digest of its modules' names and classes
     shapes: str | None  # and of its parameters' shapes, unless a wrapper has flattened them

@@ -26,6 +26,8 @@ _LISTED = 12
 
 @dataclass(frozen=True)
 class OperatorProfile:
+    """One operator of a block's forward."""
+
     name: str  # as `keep=` takes it
     result_bytes: int
     saved_bytes: int  # the part that autograd saves
@@ -46,7 +48,10 @@ class BlockProfile:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """Sizes are above parameters and gradients, except `resident_bytes`."""
+    """What `profile` found.
+
+    Sizes are above parameters and gradients, except `resident_bytes`.
+    """
 
     peak_bytes: int  # of the model as it is wrapped now
     unwrapped_peak_bytes: int

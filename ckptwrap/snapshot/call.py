@@ -17,7 +17,7 @@ from ckptwrap.snapshot.history import history_of
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState, State
 from ckptwrap.snapshot.structure import Structure
-from ckptwrap.snapshot.tensors import Found, Input, InputAudit, TensorState
+from ckptwrap.snapshot.tensors import FoundTensors, CallInput, InputAudit, TensorState
 from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of
 
 _CPU = torch.device("cpu")
@@ -76,10 +76,10 @@ class Snapshot:
         self._mode = code if module is None else None, owner is not None and owner.training
         self.is_first_call = is_first = self._mode not in history.audited
 
-        found = Found(history, copy_inputs, resident)
+        found = FoundTensors(history, copy_inputs, resident)
         structure = None if module is None else Structure.of(module, history)
         walk = Walk(found, module, None if structure is None else structure.known)
-        self._structure: weakref.ref[Structure] | None = None  # None if the replay must be lent `_constant` too
+        self._structure: weakref.ref[Structure] | None = None  # None if the replay must swap `_constant` in too
         self._constant: list[State] = []
         self._tensors: list[TensorState] = []
         if structure is not None and module is not None:
@@ -130,7 +130,7 @@ class Snapshot:
         sharded = (state.sharded for state in self._changing if isinstance(state, ModuleState))
         return any(sharded) or any(map(_compat.is_moved_by_fsdp, self.shared))
 
-    def take_inputs(self) -> dict[Input, Tensor]:
+    def take_inputs(self) -> dict[CallInput, Tensor]:
         inputs = {node: node.tensor for node in self._inputs}
         for node in self._inputs:
             del node.tensor
@@ -202,7 +202,7 @@ class Snapshot:
         if structure is not None and not self._is_checked:
             rewind.on_close(self._restore, structure)
         for owner in (*self._changing, *self._constant) if self._is_checked else self._changing:
-            owner.lend(rewind)
+            owner.swap_in(rewind)
         for tensors in self._tensors:
             tensors.rewind(rewind)
 
@@ -217,7 +217,7 @@ class Snapshot:
         return functools.partial(context.run, function, *args, **kwargs)
 
     def may_stop(self) -> bool:
-        """In a replay: False while an object that was not lent is changed, since the rest of forward may undo that."""
+        """In a replay: False while an object that was not swapped is changed, since the rest of forward may undo that."""
         if not self._is_checked and self._structure is not None and (structure := self._structure()) is not None:
             self._is_checked = structure.is_current()
         return self._is_checked

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class History:
+    """What the calls so far have shown of one module or function."""
+
     audited: set[Hashable] = field(default_factory=set)  # the modes that have had the costly checks of a first call
     written: set[Hashable] = field(default_factory=set)  # the inputs, weights and buffers that forward changes
     writes_after_saving: bool = False  # then a replay cannot stop at its last save

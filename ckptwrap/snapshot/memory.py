@@ -124,7 +124,7 @@ def is_always_audited(buffer: Tensor) -> bool:
 def resident_probe(tensor: Tensor, is_data: bool) -> Callable[[], bool]:
     """`version_probe` for a tensor that stays in memory anyway. Data that NumPy can write is checksummed too."""
     version = _compat.version(tensor)
-    is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and _compat.is_lent_out(tensor)
+    is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and _compat.is_shared_outside_torch(tensor)
     if not (is_exposed and tensor.nbytes <= ALWAYS_AUDITED_BYTES):
         return lambda: _compat.version(tensor) != version
     known = checksum(tensor)

@@ -87,6 +87,8 @@ class Flat(Node):
 
 
 class Tuple(Node):
+    """A tuple with something in it to describe."""
+
     __slots__ = ("cls", "items")
 
     def __init__(self, cls: type, items: list) -> None:
@@ -158,7 +160,7 @@ class Reference(Node):
         return object.__new__(self.cls) if instance is None else instance
 
 
-class Pushback(Node):
+class RewindableIterator(Node):
     """An iterator in an object's attribute. What a trial step takes from it is put back in front afterwards."""
 
     __slots__ = ("attributes", "name")

@@ -1,4 +1,4 @@
-"""The attributes of a module or another object at one moment, and how a replay is lent them."""
+"""The attributes of a module or another object at one moment, and how they are swapped in for a replay."""
 
 from collections import OrderedDict
 from typing import Any
@@ -22,12 +22,12 @@ class ObjectState:
     def __init__(self, reference: Reference, attributes: dict) -> None:
         self.reference, self.attributes = reference, attributes
 
-    def lend(self, rewind: Rewind) -> None:
+    def swap_in(self, rewind: Rewind) -> None:
         instance, attributes = rewind(self.reference), rewind.fill({}, self.attributes)
         if threads.others(rewind.forward_thread):
-            swaps.lend_to_this_thread(instance, self.reference.cls, attributes, rewind)
+            swaps.swap_in_for_this_thread(instance, self.reference.cls, attributes, rewind)
         else:
-            swaps.lend(instance, attributes, rewind)
+            swaps.swap_in(instance, attributes, rewind)
 
 
 class WeightState:
@@ -38,8 +38,8 @@ class WeightState:
     def __init__(self, weight: Tensor, attributes: dict) -> None:
         self.weight, self.attributes = weight, attributes
 
-    def lend(self, rewind: Rewind) -> None:
-        swaps.lend(self.weight, rewind.fill({}, self.attributes), rewind)
+    def swap_in(self, rewind: Rewind) -> None:
+        swaps.swap_in(self.weight, rewind.fill({}, self.attributes), rewind)
 
 
 class Count(int):
@@ -81,7 +81,7 @@ class ModuleState:
                         self.counts = {**(self.counts or {}), name: before}
         return self.counts is not None
 
-    def lend(self, rewind: Rewind) -> None:
+    def swap_in(self, rewind: Rewind) -> None:
         instance, attributes = rewind(self.reference), self.attributes.copy()
         for name in self.described:
             attributes[name] = rewind(attributes[name])
@@ -100,13 +100,13 @@ class ModuleState:
             known = (name for name in self.counts if name in attributes or hasattr(self.reference.cls, name))
             attributes.update({name: Count(self.counts[name]) for name in known})
             rewind.on_close(_keep_counts, self.counts, attributes, own)
-        swaps.lend(instance, attributes, rewind)
+        swaps.swap_in(instance, attributes, rewind)
 
 
-def _keep_counts(counts: dict[str, int], lent: dict, own: dict) -> None:
+def _keep_counts(counts: dict[str, int], swapped: dict, own: dict) -> None:
     for name, before in counts.items():
-        if isinstance(lent.get(name), Count) and isinstance(own.get(name), int):
-            for _ in range(lent.pop(name) - before):
+        if isinstance(swapped.get(name), Count) and isinstance(own.get(name), int):
+            for _ in range(swapped.pop(name) - before):
                 own[name] += 1
 
 
@@ -114,10 +114,10 @@ def _managed(state: dict) -> dict:
     return {name: value for name, value in state.items() if name == _compat.PARAMETER_TABLE or is_managed(value)}
 
 
-def _hand_over_weights(lent: dict, own: dict) -> None:
+def _hand_over_weights(swapped: dict, own: dict) -> None:
     for name in _managed(own):
         del own[name]
-    own.update(_managed(lent))
+    own.update(_managed(swapped))
 
 
 class ForeignState:
@@ -128,13 +128,13 @@ class ForeignState:
     def __init__(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         self.module, self.buffers = module, buffers
 
-    def lend(self, rewind: Rewind) -> None:
+    def swap_in(self, rewind: Rewind) -> None:
         module = self.module
         for name, value in self.buffers.items():
             rewind.on_close(setattr, module, name, getattr(module, name))
             setattr(module, name, rewind(value))
         if rewind.is_replay and _compat.is_fairscale_fsdp(type(module)):
-            swaps.lend_attribute(module, "forward", _compat.fairscale_replay_forward(module), rewind)
+            swaps.swap_attribute(module, "forward", _compat.fairscale_replay_forward(module), rewind)
 
 
 State = ObjectState | WeightState | ModuleState | ForeignState

@@ -11,7 +11,7 @@ from torch import nn
 from ckptwrap.modules import routing
 from ckptwrap.snapshot.comparison import Comparison, OwnerCopy
 from ckptwrap.snapshot.history import History
-from ckptwrap.snapshot.tensors import Found
+from ckptwrap.snapshot.tensors import FoundTensors
 from ckptwrap.snapshot.walk import Walk
 
 
@@ -25,7 +25,7 @@ class Structure:
         self._changed_once: set[int] = set() if earlier is None else earlier._changed_once
         postponed = set(self._changing)
         while True:
-            walk = Walk(Found(history, resident=True), module)
+            walk = Walk(FoundTensors(history, resident=True), module)
             walk.postponed = dict.fromkeys(postponed)
             walk.describe(module, "")
             if not (more := {id(owner.instance) for owner in walk.owners if not owner.is_comparable}):

@@ -63,8 +63,8 @@ class Clone(StandIn):
         return self._dressed(self.tensor.clone(), rewind)
 
 
-class Input(StandIn):
-    """`tensor` is for the boundary to take."""
+class CallInput(StandIn):
+    """An activation that a call is given. The region takes `tensor` from it, and holds that until the replay."""
 
     __slots__ = ("changed", "identity", "is_copied", "is_recomputed", "name")
 
@@ -90,7 +90,7 @@ class Input(StandIn):
         return memory.exact_clone(tensor) if self.is_copied else tensor
 
 
-class Bytes:
+class StorageBytes:
     """The storages of some tensors, copied out and back by one operator per device."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
@@ -122,26 +122,28 @@ class Bytes:
             torch.split_with_sizes_copy(copy.to(views[0].device), sizes, out=views)
         _compat.set_versions(self._versioned, versions)
 
-    def as_they_are(self) -> "Bytes":
+    def as_they_are(self) -> "StorageBytes":
         """With the sizes that the storages have now: an observer's buffers grow in its first forward."""
-        return self if self._sizes_now() == self._sizes else Bytes(self._versioned)
+        return self if self._sizes_now() == self._sizes else StorageBytes(self._versioned)
 
 
-class Shared(NamedTuple):
+class SharedLabel(NamedTuple):
+    """How messages and the history name a weight or buffer that forward and replay share."""
+
     role: str
     name: str
     key: Hashable  # in `History.written`
 
 
-class Found:
+class FoundTensors:
     """The tensors that a walk has found, by kind. Each method returns what stands for its tensor."""
 
     def __init__(self, history: History, copy_inputs: bool = False, resident: bool = False) -> None:
         self._history, self._copy_inputs, self._resident = history, copy_inputs, resident
-        self.inputs: list[Input] = []
+        self.inputs: list[CallInput] = []
         self.originals: list[Tensor] = []  # of the inputs
         self.shared: list[Tensor] = []
-        self.labels: list[Shared] = []  # one for each of those
+        self.labels: list[SharedLabel] = []  # one for each of those
         self.weights: list[Tensor] = []  # the shared ones that the replay uses as they are
         self.dense_weights: list[Tensor] = []
         self.large: list[int] = []  # the shared buffers, by index
@@ -156,7 +158,7 @@ class Found:
             return self._weight(tensor, name)
         if not (is_argument or tensor.requires_grad):
             return self._buffer(tensor, name)
-        node = Input(tensor, name, self._copy_inputs or name in self._history.written, self._resident)
+        node = CallInput(tensor, name, self._copy_inputs or name in self._history.written, self._resident)
         self.inputs.append(node)
         self.originals.append(tensor)
         return node
@@ -165,13 +167,13 @@ class Found:
         """Check for changes a weight that FSDP or TorchScript, not the replay, puts in place."""
         self.devices[weight.device] = None
         self.shared.append(weight)
-        self.labels.append(Shared("parameter", name, name))
+        self.labels.append(SharedLabel("parameter", name, name))
 
     def _weight(self, weight: Tensor, name: str) -> Any:
         if (key := (name, weight.shape)) in self._history.written:
             return self._copy(weight)
         self.shared.append(weight)
-        self.labels.append(Shared("parameter", name, key))
+        self.labels.append(SharedLabel("parameter", name, key))
         self.weights.append(weight)
         if memory.is_dense(weight):
             self.dense_weights.append(weight)
@@ -184,7 +186,7 @@ class Found:
         node = StandIn(buffer)
         self.large.append(len(self.shared))
         self.shared.append(node.tensor)
-        self.labels.append(Shared("buffer", name, key))
+        self.labels.append(SharedLabel("buffer", name, key))
         return node
 
     def _lies_on_a_weight(self, tensor: Tensor) -> bool:
@@ -198,14 +200,14 @@ class Found:
         return node
 
     @functools.cached_property
-    def bytes(self) -> Bytes:
-        return Bytes(self.copied)
+    def bytes(self) -> StorageBytes:
+        return StorageBytes(self.copied)
 
 
 class TensorState:
     """The weights and buffers that a walk found, as they are at the start of one call."""
 
-    def __init__(self, found: Found, history: History, is_first_call: bool) -> None:
+    def __init__(self, found: FoundTensors, history: History, is_first_call: bool) -> None:
         self._history, self._labels = history, found.labels
         self.shared, self._weights, self._dense_weights = found.shared, found.weights, found.dense_weights
         self.copied = found.copied
@@ -214,12 +216,12 @@ class TensorState:
         self._addresses = [*map(Tensor.data_ptr, self._dense_weights)]
         self._copies = [(found.bytes, found.bytes.read())] if found.copied else []
         self._checksums: dict[int, int | None] = {}
-        self._on_trial: dict[int, tuple[Bytes, Any]] = {}  # large buffers, copied in case a first call writes them
+        self._on_trial: dict[int, tuple[StorageBytes, Any]] = {}  # large buffers, copied in case a first call writes them
         if is_first_call:
             weights = set(map(id, self._weights))
             audited = [*found.large, *(index for index, tensor in enumerate(self.shared) if id(tensor) in weights)]
             for index in filter(lambda index: memory.is_dense(self.shared[index]), found.large):
-                self._on_trial[index] = (own := Bytes([self.shared[index]])), own.read_to_host()
+                self._on_trial[index] = (own := StorageBytes([self.shared[index]])), own.read_to_host()
         else:
             audited = [index for index in found.large if memory.is_always_audited(self.shared[index])]
         for index in audited:
@@ -285,7 +287,7 @@ class TensorState:
 class InputAudit:
     """Finds out which inputs forward overwrites, where that is still unknown or matters for their copies."""
 
-    def __init__(self, found: Found, history: History, is_first_call: bool) -> None:
+    def __init__(self, found: FoundTensors, history: History, is_first_call: bool) -> None:
         self._history = history
         self._inputs = [
             (node, detached := tensor.detach(), _compat.version(tensor), is_first_call and memory.checksum(detached))

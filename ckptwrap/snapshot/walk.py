@@ -19,9 +19,9 @@ from ckptwrap import _compat
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import generators, memory, objects
 from ckptwrap.snapshot.history import History
-from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, Pushback, Reference, Tuple
+from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, RewindableIterator, Reference, Tuple
 from ckptwrap.snapshot.objects import ForeignState, ModuleState, ObjectState, State, WeightState
-from ckptwrap.snapshot.tensors import Found, StandIn
+from ckptwrap.snapshot.tensors import FoundTensors, StandIn
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, type, range, slice, torch.dtype, torch.device, torch.Size}
@@ -39,7 +39,7 @@ _OBJECT_DEPTH = 4
 _NO_HOOKS = dict.fromkeys(_compat.HOOK_TABLES)
 
 
-class Place(NamedTuple):
+class WalkPosition(NamedTuple):
     """Where the walk is."""
 
     depth: int = 0
@@ -47,7 +47,7 @@ class Place(NamedTuple):
     in_sharded: bool = False
 
 
-IN_ARGUMENT = Place(in_argument=True)
+IN_ARGUMENT = WalkPosition(in_argument=True)
 
 
 class Owner:
@@ -63,12 +63,14 @@ class Owner:
 
 
 class Walk:
-    """`describe` returns what stands for a value; the attributes list what was found on the way.
+    """One pass over everything that some values lead to.
+
+    `describe` returns what stands for a value; the attributes list what was found on the way.
 
     `known` has the results of an earlier walk, by id. Owners whose ids are in `postponed` are only listed.
     """
 
-    def __init__(self, found: Found, entered: nn.Module | None = None, known: dict[int, Any] | None = None) -> None:
+    def __init__(self, found: FoundTensors, entered: nn.Module | None = None, known: dict[int, Any] | None = None) -> None:
         self.found = found
         self.states: list[State] = []
         self.owners: list[Owner] = []
@@ -76,14 +78,14 @@ class Walk:
         self.obstacle: str | None = None  # why this forward cannot run a second time
         self.lazy: str | None = None  # the name of a weight or buffer that has no shape yet
         self.seen: dict[int, Any] = {}
-        self.postponed: dict[int, tuple[Any, Place] | None] = {}
-        self.pushes_back = False  # see `Pushback`
+        self.postponed: dict[int, tuple[Any, WalkPosition] | None] = {}
+        self.rewinds_iterators = False  # see `RewindableIterator`
         self._known = known or {}
         self._entered = entered  # its hooks, FSDP's among them, run outside the call
         self._owner = Owner(None)
         self._only_sources = False
 
-    def describe(self, value: Any, name: Any, place: Place = Place()) -> Any:  # noqa: B008
+    def describe(self, value: Any, name: Any, place: WalkPosition = WalkPosition()) -> Any:  # noqa: B008
         cls: type = type(value)
         if cls in ATOMS:
             return value
@@ -91,18 +93,18 @@ class Walk:
             described = self.seen[id(value)] = _describer(cls)(self, value, name, place)
         return described
 
-    def resume(self, instance: Any, place: Place) -> None:
+    def resume(self, instance: Any, place: WalkPosition) -> None:
         """Describe an owner that an earlier walk postponed."""
         cls: type = type(instance)
         self.seen[id(instance)] = _describer(cls)(self, instance, "", place)
 
-    def _items(self, items: Any, place: Place) -> dict:
+    def _items(self, items: Any, place: WalkPosition) -> dict:
         return {key: value if type(value) in ATOMS else self.describe(value, key, place) for key, value in items}
 
-    def _itself(self, value: Any, name: Any, place: Place) -> Any:
+    def _itself(self, value: Any, name: Any, place: WalkPosition) -> Any:
         return value
 
-    def _tensor(self, tensor: Tensor, name: Any, place: Place) -> Any:
+    def _tensor(self, tensor: Tensor, name: Any, place: WalkPosition) -> Any:
         name = name if type(name) is str else repr(name)
         if self._only_sources:
             return tensor
@@ -124,7 +126,7 @@ class Walk:
             self._owner.is_comparable = False
         return described
 
-    def _attributes(self, tensor: Tensor, place: Place) -> dict:
+    def _attributes(self, tensor: Tensor, place: WalkPosition) -> dict:
         """Trainers hang their own affairs on weights: shards, gradient buffers, and functions that manage them."""
         attributes = vars(tensor).copy()
         if not memory.is_weight(tensor):
@@ -135,17 +137,17 @@ class Walk:
             attributes.update(self._items(own, place._replace(in_argument=False)))
         return attributes
 
-    def _generator(self, generator: Any, name: Any, place: Place) -> Any:
+    def _generator(self, generator: Any, name: Any, place: WalkPosition) -> Any:
         if (source := generators.explicit_source(str(name), generator)) is not None:
             self.generators.append(source)
         return generator
 
-    def _iterator(self, iterator: Any, name: Any, place: Place) -> Any:
+    def _iterator(self, iterator: Any, name: Any, place: WalkPosition) -> Any:
         self.obstacle = f"it can reach the iterator '{name}', which cannot be rewound"
         attributes = getattr(self._owner.instance, "__dict__", {})
-        return Pushback(attributes, name) if self.pushes_back and attributes.get(name) is iterator else iterator
+        return RewindableIterator(attributes, name) if self.rewinds_iterators and attributes.get(name) is iterator else iterator
 
-    def _callable(self, function: Any, name: Any, place: Place) -> Any:
+    def _callable(self, function: Any, name: Any, place: WalkPosition) -> Any:
         """It stays as it is, but the objects that it is bound to are found."""
         self.seen[id(function)] = function
         if type(function) is types.FunctionType:
@@ -158,7 +160,7 @@ class Walk:
             self._bound(function.__self__, name, place)
         return function
 
-    def _holder(self, instance: Any, name: Any, place: Place) -> Any:
+    def _holder(self, instance: Any, name: Any, place: WalkPosition) -> Any:
         """An object that stays as it is, such as a sampler, but whose generators and iterators are found."""
         self.seen[id(instance)] = instance
         if place.depth < _OBJECT_DEPTH:
@@ -166,18 +168,18 @@ class Walk:
             self._find_sources(values, name, place._replace(depth=place.depth + 1))
         return instance
 
-    def _bound(self, value: Any, name: Any, place: Place) -> None:
+    def _bound(self, value: Any, name: Any, place: WalkPosition) -> None:
         cls: type = type(value)
         if _describer(cls) in _BINDABLE:
             self.describe(value, name, place._replace(in_argument=False))
         else:
             self._find_sources([value], name, place)
 
-    def _find_sources(self, values: list, name: Any, place: Place) -> None:
+    def _find_sources(self, values: list, name: Any, place: WalkPosition) -> None:
         """Only generators and iterators. The rest of a closure is its own affair, such as a list of calls."""
         if not values:
             return
-        search = self if self._only_sources else Walk(Found(History()), known=self._known)
+        search = self if self._only_sources else Walk(FoundTensors(History()), known=self._known)
         search._only_sources = True
         for value in values:
             if isinstance(value, torch.quasirandom.SobolEngine):
@@ -188,21 +190,21 @@ class Walk:
             self.generators += search.generators
             self.obstacle = self.obstacle or search.obstacle
 
-    def _flat(self, container: Any, name: Any, place: Place) -> Any:
+    def _flat(self, container: Any, name: Any, place: WalkPosition) -> Any:
         self._owner.containers.append(container)
         return Flat(container)
 
-    def _array(self, array: np.ndarray, name: Any, place: Place) -> Any:
+    def _array(self, array: np.ndarray, name: Any, place: WalkPosition) -> Any:
         if array.nbytes > memory.SMALL_BYTES:
             return array
         self._owner.is_comparable = False
         return Flat(array)
 
-    def _tuple(self, value: tuple, name: Any, place: Place) -> Any:
+    def _tuple(self, value: tuple, name: Any, place: WalkPosition) -> Any:
         items = [self.describe(item, name, place) for item in value]
         return Tuple(type(value), items) if any(isinstance(item, Node) for item in items) else value
 
-    def _container(self, container: Any, name: Any, place: Place) -> Any:
+    def _container(self, container: Any, name: Any, place: WalkPosition) -> Any:
         base: Any = next(base for base in _CONTAINERS if isinstance(container, base))
         is_mapping = isinstance(container, dict)
         if type(container) is base and ATOMS.issuperset(map(type, container.values() if is_mapping else container)):
@@ -217,14 +219,14 @@ class Walk:
         node.attributes = self._items(getattr(container, "__dict__", {}).items(), place)
         return node
 
-    def _object(self, instance: Any, name: Any, place: Place) -> Any:
+    def _object(self, instance: Any, name: Any, place: WalkPosition) -> Any:
         if place.depth >= _OBJECT_DEPTH:
             return instance
         cls = type(instance)
         attributes = dict(getattr(instance, "__dict__", ()))
         slots = _compat.slot_names(cls) if hasattr(cls, "__slots__") else ()
         # A record's fields are arguments like any other. What a cache holds is its state.
-        inside = Place(place.depth + 1, place.in_argument and dataclasses.is_dataclass(cls), place.in_sharded)
+        inside = WalkPosition(place.depth + 1, place.in_argument and dataclasses.is_dataclass(cls), place.in_sharded)
         if slots or isinstance(instance, types.SimpleNamespace):
             node = self.seen[id(instance)] = Copy(cls, object if slots else types.SimpleNamespace)
             attributes.update({slot: getattr(instance, slot) for slot in slots if hasattr(instance, slot)})
@@ -237,7 +239,7 @@ class Walk:
             instance, place, lambda reference: ObjectState(reference, self._items(attributes.items(), inside))
         )
 
-    def _visit(self, instance: Any, place: Place, state_of: Callable[[Reference], State]) -> Reference:
+    def _visit(self, instance: Any, place: WalkPosition, state_of: Callable[[Reference], State]) -> Reference:
         reference = self.seen[id(instance)] = self._known.get(id(instance)) or Reference(instance)
         if id(instance) in self.postponed:
             self.postponed[id(instance)] = instance, place
@@ -248,16 +250,16 @@ class Walk:
         self._owner = outer
         return reference
 
-    def _module(self, module: nn.Module, name: Any, place: Place) -> Any:
+    def _module(self, module: nn.Module, name: Any, place: WalkPosition) -> Any:
         if self._only_sources:
             return module
         cls: type = type(module)
         shards = _compat.is_sharding(cls) and module is not self._entered
-        inside = Place(place.depth, False, place.in_sharded or shards)
+        inside = WalkPosition(place.depth, False, place.in_sharded or shards)
         state_of = self._foreign_state if objects.is_foreign(cls) else self._module_state
         return self._visit(module, inside, functools.partial(state_of, module, inside))
 
-    def _foreign_state(self, module: nn.Module, place: Place, _: Reference) -> ForeignState:
+    def _foreign_state(self, module: nn.Module, place: WalkPosition, _: Reference) -> ForeignState:
         self._owner.is_comparable = False
         self._items(module.named_children(), place)
         if not isinstance(module, torch.jit.ScriptModule):
@@ -267,7 +269,7 @@ class Walk:
         buffers = [("training", module.training), *module.named_buffers(recurse=False)]
         return ForeignState(module, self._items(buffers, place))
 
-    def _module_state(self, module: nn.Module, place: Place, reference: Reference) -> ModuleState:
+    def _module_state(self, module: nn.Module, place: WalkPosition, reference: Reference) -> ModuleState:
         attributes, owner = module.__dict__.copy(), self._owner
         attributes.pop(routing.CACHE, None)
         state = ModuleState(reference, attributes, place.in_sharded)
@@ -335,7 +337,7 @@ def _is_plain_class(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _describer(cls: type) -> Callable[[Walk, Any, Any, Place], Any]:
+def _describer(cls: type) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
     if issubclass(cls, Tensor):
         return Walk._tensor
     if issubclass(cls, nn.Module):

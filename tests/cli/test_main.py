@@ -69,7 +69,6 @@ def test_prints_and_saves_a_plan_that_holds(capfd):
 
 def test_run_as_a_module_json_is_alone_on_stdout(capfd, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["ckptwrap", "model.py:build", "--budget", "0.6", "--json"])
-    monkeypatch.delitem(sys.modules, "ckptwrap.cli.main")
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("ckptwrap", run_name="__main__")
     out, err = capfd.readouterr()

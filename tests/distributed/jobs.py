@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap import _compat, checkpoint_wrapper, wrapper
 from tests.distributed.harness import device, on_gpus, rank
 
@@ -66,7 +67,7 @@ def loss_of(model, index):
 
 
 def chained(module):
-    wrapper.wrap(_compat.inside_fsdp_wrapper(module), wrapper.Checkpointing(chain=3))
+    wrapper.wrap(_compat.inside_fsdp_wrapper(module), wrapper.Wrapper(BlockStrategy(chain=3)))
     return module
 
 

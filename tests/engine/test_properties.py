@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap import wrapper
 from ckptwrap.engine.calls.keep import KINDS
 from tests.oracle import WIDTH, Custom, agree, backward, batch
@@ -88,7 +89,7 @@ def test_random_nestings(device, tree, run, data):
 @given(st.lists(programs, min_size=2, max_size=4), st.integers(2, 4), runs)
 def test_random_chains(device, parts, length, run):
     def wrap(module, keep):
-        wrapper.wrap(module, wrapper.Checkpointing(chain=length))
+        wrapper.wrap(module, wrapper.Wrapper(BlockStrategy(chain=length)))
 
     agree(build(tuple(parts)), run, at=[str(i) for i in range(len(parts))], wrap=wrap, device=device)
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import ckptwrap
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap import wrapper
 from ckptwrap.engine.calls.keep import KINDS
 from tests.generated.programs import WIDTH, Block, program_from
@@ -61,7 +62,7 @@ def wrapping(chooser):
 
     def chained(model, keep):
         for block in model:
-            wrapper.wrap(block, wrapper.Checkpointing(chain=3))
+            wrapper.wrap(block, wrapper.Wrapper(BlockStrategy(chain=3)))
 
     def fitted(model, keep):
         x = batch(model, 64, WIDTH)

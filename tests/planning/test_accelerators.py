@@ -13,7 +13,7 @@ from ckptwrap.measure.trace import HostCosts
 from ckptwrap.measure.trials import Trials
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
-from ckptwrap.planning.model.candidates import menu_for
+from ckptwrap.planning.model.candidates import candidates_for
 from ckptwrap.planning.model.tabulation import table_for
 from tests.planning.models import Net, peak, step_for
 
@@ -68,13 +68,13 @@ def table_at(host_seconds, batch=2):
     seconds = sum(operator.seconds for call in trace.calls for operator in call.operators)
     host = trace.host if host_seconds is None else HostCosts(*[host_seconds] * 10, is_queued=True)
     analysis = Analysis(dataclasses.replace(trace, host=host, forward_seconds=seconds))
-    menu = menu_for(analysis.trace, [costs.TIME.of_operator])
-    return table_for(analysis.trace, menu, analysis.baseline), int(analysis.memory({}).max())
+    candidates = candidates_for(analysis.trace, [costs.TIME.of_operator])
+    return table_for(analysis.trace, candidates, analysis.baseline), int(analysis.memory({}).max())
 
 
 def test_a_slow_host_gets_few_wrapped_blocks_and_a_fast_one_few_replayed_operators():
     fast, slow = (table.solve(int(0.6 * full), costs.TIME) for table, full in map(table_at, (1e-9, 1e-2)))
-    assert sum(way.wrapped for way in slow.ways.values()) < sum(way.wrapped for way in fast.ways.values())
+    assert sum(strategy.wrapped for strategy in slow.strategies.values()) < sum(strategy.wrapped for strategy in fast.strategies.values())
     assert fast.cost.seconds < slow.cost.seconds
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import ckptwrap
 from ckptwrap import Plan, PlanError
-from ckptwrap.planning import units, wording
+from ckptwrap.planning import printing, wording
 from tests.planning.models import Block, Net, assert_exact, fit, peak, step_for, wrapped_names
 
 STORED = Path(__file__).with_name("plan_v1.json")
@@ -128,5 +128,5 @@ def test_an_adapters_small_results_do_not_go_by_its_layers_name():
 
 
 def test_a_long_description_is_wrapped_under_its_column():
-    lines = units.as_text([[("block", "runs"), ("0", "`mlp.up_proj`, " * 12)]]).splitlines()
+    lines = printing.as_text([[("block", "runs"), ("0", "`mlp.up_proj`, " * 12)]]).splitlines()
     assert len(lines) == 4 and {line.index("`") for line in lines[1:]} == {len("block  ")}

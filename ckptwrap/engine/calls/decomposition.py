@@ -10,7 +10,7 @@ from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.engine.calls.layouts import Undescribable, layout_of
 from ckptwrap.engine.calls.storages import Sources, Storages
-from ckptwrap.engine.calls.templates import Blank, Operator, Parts, Place, Read, Result, Template
+from ckptwrap.engine.calls.templates import Blank, TemplateOperator, Parts, SlotSource, Read, TemplateResult, Template
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import generators, memory
 
@@ -20,7 +20,7 @@ def outputs_of(result: Any) -> Any:
 
 
 class Decomposer(_compat.DispatchMode):
-    """Builds the template of the call that runs under it.
+    """The dispatch mode that builds the template of the call that runs under it.
 
     `sources` are the call's tensors, if it has a signature. The tensors of the slots in `retain` are kept at hand.
     """
@@ -38,7 +38,7 @@ class Decomposer(_compat.DispatchMode):
             if (first := self._slots.setdefault(weakref.ref(tensor.untyped_storage()), slot)) != slot:
                 # The signature says so only of those that have one value.
                 template.is_reusable &= self.values[slot] is self.values[first] is not None
-        self.states: dict[Operator, Any] = {}  # of the generator, before each operator that draws
+        self.states: dict[TemplateOperator, Any] = {}  # of the generator, before each operator that draws
         self.overwrites_held = False
         self._unread = {slot for slot in self._slots.values() if _may_be_a_number(self._arguments[slot])}
         self._retained: dict[int, Tensor] = {}
@@ -60,8 +60,8 @@ class Decomposer(_compat.DispatchMode):
             self._after(operator, result, written)
         return result
 
-    def _before(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, list[Tensor]]:
-        template, operator = self.template, Operator(facts, device := operators.device_of(args, kwargs))
+    def _before(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> tuple[TemplateOperator, list[Tensor]]:
+        template, operator = self.template, TemplateOperator(facts, device := operators.device_of(args, kwargs))
         written = [tensor for tensor in facts.written(args, kwargs) if memory.is_dense(tensor)]
         template.is_reusable &= not facts.depends_on_data(args)
         operator.call, keywords = facts.binding_for(args, kwargs)
@@ -99,7 +99,7 @@ class Decomposer(_compat.DispatchMode):
         is_whole = first.numel() * first.element_size() == first.untyped_storage().nbytes() and 0 not in first.stride()
         return is_whole and not memory.shares_storage(first, memory.dense_tensors(args[1:]))
 
-    def _describe(self, item: Any, operator: Operator, described: dict[int, Any]) -> Any:
+    def _describe(self, item: Any, operator: TemplateOperator, described: dict[int, Any]) -> Any:
         if isinstance(item, (list, tuple)):
             return [self._describe(part, operator, described) for part in item]
         if not isinstance(item, Tensor):
@@ -114,7 +114,7 @@ class Decomposer(_compat.DispatchMode):
 
     def _slot_of(self, tensor: Tensor) -> int:
         if (slot := self._slots.get(key := weakref.ref(tensor.untyped_storage()))) is None:
-            value = self._storages.cell_for(tensor, key)[0]  # no argument: a part of one, or autocast's cached cast
+            value = self._storages.entry_for(tensor, key)[0]  # no argument: a part of one, or autocast's cached cast
             self.template.is_reusable = False
             slot = self._new_slot(tensor, value)
         return slot
@@ -146,7 +146,7 @@ class Decomposer(_compat.DispatchMode):
             self._written[key] = slot, tensor
         self.template.is_reusable &= not (is_statistic and is_read)
 
-    def _after(self, operator: Operator, result: Any, written: list[Tensor]) -> None:
+    def _after(self, operator: TemplateOperator, result: Any, written: list[Tensor]) -> None:
         made = [
             (position, tensor)
             for position, tensor in enumerate(outputs_of(result))
@@ -156,7 +156,7 @@ class Decomposer(_compat.DispatchMode):
         for position, tensor in (*made, *zip(range(-1, -1 - len(written), -1), written)):
             slot = self._new_slot(tensor)
             self.template.makers[slot] = operator
-            operator.results.append(Result(slot, layout_of(tensor), position))
+            operator.results.append(TemplateResult(slot, layout_of(tensor), position))
             if slot in self._retain or not operator.is_repeatable:
                 self._retained[slot] = tensor
         if _has_only_positional_reads(operator) and not operator.draws_on:
@@ -193,7 +193,7 @@ class Decomposer(_compat.DispatchMode):
             template.saves.append(None if is_stale else self._saved(tensor, position, tensors))
         for slot, tensor in self._retained.items():
             if slot not in template.places:
-                template.retained[slot] = Place(len(tensors), layout_of(tensor))
+                template.retained[slot] = SlotSource(len(tensors), layout_of(tensor))
                 tensors.append(tensor)
         template.finish(len(self._arguments), first_saved)
         return tensors
@@ -202,11 +202,11 @@ class Decomposer(_compat.DispatchMode):
         slot = self._slots.get(weakref.ref(tensor.untyped_storage())) if memory.is_dense(tensor) else None
         return slot if slot in self.template.makers else None
 
-    def _place(self, slot: int, tensor: Tensor, position: int | None, tensors: list) -> Place:
+    def _place(self, slot: int, tensor: Tensor, position: int | None, tensors: list) -> SlotSource:
         if position is None:
             position, self.template.is_reusable = len(tensors), False
             tensors.append(tensor)
-        return self.template.places.setdefault(slot, Place(position, layout_of(tensor)))
+        return self.template.places.setdefault(slot, SlotSource(position, layout_of(tensor)))
 
     def _saved(self, tensor: Any, position: int | None, tensors: list) -> tuple[int, Any] | Parts | None:
         if not isinstance(tensor, Tensor):
@@ -230,7 +230,7 @@ def _may_be_a_number(tensor: Tensor) -> bool:
     return tensor.dim() < 2 and not tensor.is_floating_point()
 
 
-def _has_only_positional_reads(operator: Operator) -> bool:
+def _has_only_positional_reads(operator: TemplateOperator) -> bool:
     others = [item for item in operator.args if type(item) is not Read] + list(operator.kwargs.values())
     items = (item for other in others for item in (other if type(other) is list else [other]))
     return not any(type(item) in (Read, Blank) for item in items)

@@ -1,7 +1,7 @@
 """Which operator results `keep=` means.
 
-An operator is named by the submodule that calls it and its turn there, `mlp.up_proj:mm#0`, and one of several
-results by a suffix, `norm:native_layer_norm#0.1`. No shape is involved, so a name outlives a change of batch size.
+An operator is named by the submodule that calls it and its number among those of its name there, `mlp.up_proj:mm#0`.
+One of several results has a suffix, `norm:native_layer_norm#0.1`. No shape is involved, so a name holds for any batch.
 """
 
 import fnmatch
@@ -15,17 +15,17 @@ from ckptwrap.modules.blocks import suggest
 KINDS = ("attention", "matmul", "convolution", "random")
 _MOST_RESULTS = 16  # of one operator that can be named singly
 
-Key = tuple[str, str, int]  # submodule, operator, turn
+OperatorKey = tuple[str, str, int]  # submodule, operator, count
 
 
-def name_of(key: Key) -> str:
+def name_of(key: OperatorKey) -> str:
     return "{}:{}#{}".format(*key)
 
 
-def key_of(name: str) -> Key:
+def key_of(name: str) -> OperatorKey:
     path, _, rest = name.rpartition(":")
-    operator, _, turn = rest.partition("#")
-    return path, operator, int(turn)
+    operator, _, count = rest.partition("#")
+    return path, operator, int(count)
 
 
 def normalise(keep: str | Iterable[str], module: nn.Module) -> frozenset[str]:
@@ -44,17 +44,19 @@ def normalise(keep: str | Iterable[str], module: nn.Module) -> frozenset[str]:
     return frozenset(entries)
 
 
-class Policy:
+class KeepPolicy:
+    """The entries of one `keep=`, matched against operators as they run."""
+
     def __init__(self, entries: frozenset[str]) -> None:
         self.entries = entries
         self._patterns = [entry for entry in entries if ":" in entry and ("#" not in entry or "*" in entry)]
         for entry in entries:
             if ":" not in entry and entry not in KINDS:
                 self._patterns += [f"{entry}:*", f"{entry}.*"]
-        self._decided: dict[Key, int] = {}
+        self._decided: dict[OperatorKey, int] = {}
         self.names_modules = not entries.issubset(KINDS)
 
-    def kept_results(self, key: Key, kind: str) -> int:
+    def kept_results(self, key: OperatorKey, kind: str) -> int:
         """A bit for each of the operator's results that is kept; -1 has them all."""
         if (decided := self._decided.get(key)) is None:
             name = name_of(key)
@@ -66,4 +68,4 @@ class Policy:
         return decided
 
 
-policy_for = functools.lru_cache(maxsize=256)(Policy)
+policy_for = functools.lru_cache(maxsize=256)(KeepPolicy)

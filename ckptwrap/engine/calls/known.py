@@ -17,6 +17,8 @@ from ckptwrap.engine import operators
 
 
 class Effect(enum.Enum):
+    """What a torch call does to the tensors that it is given."""
+
     NONE = enum.auto()  # tells or sets something about a tensor, other than its contents
     VIEW = enum.auto()
     OPERATORS = enum.auto()  # does nothing but call torch's operators, which its signature decides
@@ -31,8 +33,10 @@ class Effect(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-class Known:
-    """`may_write`: even without `inplace=True`. `is_view` tells from the arguments that a call needs no record.
+class KnownCall:
+    """What the recorder knows of one torch function.
+
+    `may_write`: even without `inplace=True`. `is_view` tells from the arguments that a call needs no record.
 
     `readers` give what else decides a call's operators, after the first four, which are the same for all calls.
     """
@@ -121,55 +125,55 @@ _READS = _names("""
 _ALLOCATES = _names("empty empty_like empty_strided new_empty new_empty_strided")
 _EXPORTS = _names("numpy __array__ __dlpack__ storage share_memory_")
 _BY_NAME = (
-    (_NO_EFFECT, Known(Effect.NONE)),
-    (_ALLOCATES, Known(Effect.ALLOCATES)),
-    (_EXPORTS, Known(Effect.EXPORTS)),
-    (_READS, Known(Effect.READS)),
-    ({"data_ptr", "const_data_ptr"}, Known(Effect.ADDRESS)),
-    ({"untyped_storage"}, Known(Effect.STORAGE)),
+    (_NO_EFFECT, KnownCall(Effect.NONE)),
+    (_ALLOCATES, KnownCall(Effect.ALLOCATES)),
+    (_EXPORTS, KnownCall(Effect.EXPORTS)),
+    (_READS, KnownCall(Effect.READS)),
+    ({"data_ptr", "const_data_ptr"}, KnownCall(Effect.ADDRESS)),
+    ({"untyped_storage"}, KnownCall(Effect.STORAGE)),
 )
-UNKNOWN = Known(Effect.UNKNOWN)
+UNKNOWN = KnownCall(Effect.UNKNOWN)
 COMPOSITES = {F.multi_head_attention_forward} if _compat.CAN_STEP_INTO_FUNCTIONS else set()  # written in Python
 
 _MOST_REMEMBERED = 4096
-remembered: dict[Any, Known] = {}
+remembered: dict[Any, KnownCall] = {}
 
 
-def about(func: Any) -> Known:
+def about(func: Any) -> KnownCall:
     if func is Tensor.is_complex and _compat.is_called_by_a_collective():
         return UNKNOWN  # torch 2.11's `broadcast` and others show nothing else of themselves
-    known = Known(Effect.NONE) if func in (Tensor.is_complex, torch.is_complex) else _classify(func)
+    known = KnownCall(Effect.NONE) if func in (Tensor.is_complex, torch.is_complex) else _classify(func)
     if func is not Tensor.is_complex and len(remembered) < _MOST_REMEMBERED:
         remembered[func] = known
     return known
 
 
-def _classify(func: Any) -> Known:
+def _classify(func: Any) -> KnownCall:
     name = getattr(func, "__name__", "")
     if isinstance(func, types.MethodWrapperType) and name in ("__get__", "__set__"):
-        return Known(_of_attribute(getattr(func.__self__, "__name__", ""), name == "__set__"))
+        return KnownCall(_of_attribute(getattr(func.__self__, "__name__", ""), name == "__set__"))
     if overloads := _compat.overloads_of(func):
         writes = any(
             facts.writes or facts.is_builtin or facts.name.endswith("_") for facts in map(operators.facts_of, overloads)
         )
-        return UNKNOWN if writes else Known(Effect.CUSTOM)
+        return UNKNOWN if writes else KnownCall(Effect.CUSTOM)
     if not _compat.is_torch_function(func):
         return UNKNOWN
     for names, known in _BY_NAME:
         if name in names:
             return known
     if name in _VIEWS and func is not F.unfold:
-        return Known(Effect.VIEW)
+        return KnownCall(Effect.VIEW)
     is_in_place = name.endswith("_") and not name.endswith("__")
     stem = name[:-1] if is_in_place else name
     may_write = is_in_place or name in _MAY_WRITE or (name.startswith("__i") and name != "__invert__")
     if stem in _CHOOSES_A_BACKEND:
-        return Known(Effect.OPERATORS, may_write, _BACKENDS)
+        return KnownCall(Effect.OPERATORS, may_write, _BACKENDS)
     if stem in _ATTENTION:
-        return Known(Effect.OPERATORS, may_write, [*_BACKENDS, *(read for read, _ in _compat.attention_settings())])
+        return KnownCall(Effect.OPERATORS, may_write, [*_BACKENDS, *(read for read, _ in _compat.attention_settings())])
     if stem in _COMPUTES or _is_pointwise(stem):
-        return Known(Effect.OPERATORS, may_write, (), _IS_VIEW.get(func))
-    return Known(Effect.READS) if name.startswith(("linalg_", "fft_")) else UNKNOWN
+        return KnownCall(Effect.OPERATORS, may_write, (), _IS_VIEW.get(func))
+    return KnownCall(Effect.READS) if name.startswith(("linalg_", "fft_")) else UNKNOWN
 
 
 def _of_attribute(name: str, is_set: bool) -> Effect:

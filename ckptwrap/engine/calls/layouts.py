@@ -15,6 +15,8 @@ class Undescribable(Exception):
 
 
 class Layout:
+    """The dtype, offset, shape and strides with which a tensor reads its storage."""
+
     __slots__ = ("device", "dtype", "offset", "shape", "strides")
 
     def __init__(self, dtype: torch.dtype, offset: int, shape: Any, strides: tuple, device: torch.device) -> None:

@@ -19,6 +19,8 @@ def pack(flat: Tensor) -> Tensor:
 
 
 class Packed(NamedTuple):
+    """A mask as bits, which unpacks when it is called."""
+
     bits: Any  # a tensor, or the ticket of one that is offloaded
     dtype: torch.dtype
 

@@ -18,10 +18,10 @@ from ckptwrap import _compat
 from ckptwrap.engine import messages
 from ckptwrap.engine.calls import known, values
 from ckptwrap.engine.calls.decomposition import Decomposer, outputs_of
-from ckptwrap.engine.calls.keep import Policy
-from ckptwrap.engine.calls.known import Effect, Known
+from ckptwrap.engine.calls.keep import KeepPolicy
+from ckptwrap.engine.calls.known import Effect, KnownCall
 from ckptwrap.engine.calls.layouts import Undescribable
-from ckptwrap.engine.calls.storages import NoSignature, Saved, Sources, Storages
+from ckptwrap.engine.calls.storages import NoSignature, SavedTensor, Sources, Storages
 from ckptwrap.engine.calls.templates import Parts, Selection, Template
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import generators, memory, settings, threads
@@ -37,18 +37,20 @@ _transforms_are_active = _compat.transforms_are_active
 
 
 class Recorder(TorchFunctionMode):
-    """`paths` has each submodule's path by its id, and `region` goes into what autograd holds. Make it in the
-    function that calls forward."""
+    """The function mode that notes each torch call of one forward. Make it in the function that calls forward.
+
+    `paths` has each submodule's path by its id, and `region` goes into what autograd holds.
+    """
 
     decomposer = Decomposer
 
-    def __init__(self, name: str, policy: Policy, paths: dict[int, str], storages: Storages, region: Any) -> None:
+    def __init__(self, name: str, policy: KeepPolicy, paths: dict[int, str], storages: Storages, region: Any) -> None:
         self._name, self._policy, self._paths, self._region = name, policy, paths, region
         self._frame = _compat.current_frame(1)
         self._settings = settings.OF_ELEMENTWISE.reading()
         self.storages = storages
-        self._pending: list[Saved] | None = None  # what the call that is running has saved
-        self._turns: dict[tuple[str, str], int] = {}
+        self._pending: list[SavedTensor] | None = None  # what the call that is running has saved
+        self._counts: dict[tuple[str, str], int] = {}
         self._order = 0
         self.has_saved = False
         self._seen_in_function: list[Tensor] = []  # views that a custom Function may return
@@ -73,8 +75,8 @@ class Recorder(TorchFunctionMode):
         return self._pass(effect, func, args, kwargs or {}, in_function=False)
 
     @_compat.untraced
-    def save(self, tensor: Tensor) -> Saved:
-        saved = Saved()  # without an `__init__`, which would double the cost of this hook
+    def save(self, tensor: Tensor) -> SavedTensor:
+        saved = SavedTensor()  # without an `__init__`, which would double the cost of this hook
         saved.region, saved.tensor, saved.version = self._region, tensor, _version(tensor)
         saved.value = saved.extra = None
         self.has_saved = True
@@ -88,7 +90,7 @@ class Recorder(TorchFunctionMode):
         """Autograd holds on to `save`, and so to this object."""
         vars(self).clear()
 
-    def _record(self, about: Known, func: Any, args: tuple, kwargs: Any) -> Any:
+    def _record(self, about: KnownCall, func: Any, args: tuple, kwargs: Any) -> Any:
         """This runs for every call, on cold caches, where each Python call and line shows in the step's time."""
         signature = [func, self._settings, *map(_call, about.readers)]
         if signature[2]:  # autocast
@@ -124,7 +126,7 @@ class Recorder(TorchFunctionMode):
             )
         is_recorded = not template.writes or self._before_writes(template, tensors, slots)
         state = template.draws_on and generators.fork(template.draws_on)
-        saves: list[Saved] = []
+        saves: list[SavedTensor] = []
         try:
             self._pending = saves
             result = func(*args, **kwargs) if kwargs else func(*args)
@@ -145,8 +147,8 @@ class Recorder(TorchFunctionMode):
 
     _template_for = _templates.get
 
-    def _call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[Saved]]:
-        saves: list[Saved] = []
+    def _call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[SavedTensor]]:
+        saves: list[SavedTensor] = []
         try:
             self._pending = saves
             result = func(*args, **kwargs)
@@ -156,7 +158,7 @@ class Recorder(TorchFunctionMode):
         self._pending = None
         return result, saves
 
-    def _abandon(self, saves: list[Saved]) -> None:
+    def _abandon(self, saves: list[SavedTensor]) -> None:
         self._pending = None
         for saved in saves:
             self.storages.hold_saved(saved)
@@ -172,7 +174,7 @@ class Recorder(TorchFunctionMode):
 
     def _decompose(
         self,
-        about: Known,
+        about: KnownCall,
         func: Any,
         args: tuple,
         kwargs: dict[str, Any],
@@ -208,17 +210,17 @@ class Recorder(TorchFunctionMode):
         """A bit for each slot that the policy keeps."""
         policy, kept = self._policy, 0
         if policy.names_modules:
-            path, turns = self._paths.get(id(_compat.calling_module(self._frame)), ""), self._turns
+            path, counts = self._paths.get(id(_compat.calling_module(self._frame)), ""), self._counts
             for name, kind, first, bits in template.names:
-                turn = turns[path, name] = turns.get((path, name), -1) + 1
-                kept |= (policy.kept_results((path, name, turn), kind) & bits) << first
+                count = counts[path, name] = counts.get((path, name), -1) + 1
+                kept |= (policy.kept_results((path, name, count), kind) & bits) << first
         else:
             for kind in policy.entries:
                 kept |= template.kinds.get(kind, 0)
         return kept
 
     def _note(
-        self, template: Template, selection: Selection, slots: list, tensors: list, saves: list[Saved], state: Any
+        self, template: Template, selection: Selection, slots: list, tensors: list, saves: list[SavedTensor], state: Any
     ) -> None:
         """Give each slot that matters its value. `state` is the generator's, or one for each operator that draws."""
         storages = self.storages
@@ -245,7 +247,7 @@ class Recorder(TorchFunctionMode):
                     slots[slot].siblings = siblings
         for position, slot, layout in template.outputs:
             tensor = tensors[position]
-            storages.cells[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)
+            storages.entries[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)
         if storages.aliased or not template.has_plain_saves:
             for saved, how in zip(saves, template.saves):
                 self._bind_parts(saved, how, slots)
@@ -259,7 +261,7 @@ class Recorder(TorchFunctionMode):
             else:
                 storages.hold_saved(saved)
 
-    def _bind_parts(self, saved: Saved, how: Any, slots: list) -> None:
+    def _bind_parts(self, saved: SavedTensor, how: Any, slots: list) -> None:
         if type(how) is tuple and slots[how[0]] is not None:
             self.storages.bind(saved, slots[how[0]], how[1])
         elif type(how) is Parts:
@@ -273,7 +275,7 @@ class Recorder(TorchFunctionMode):
         else:
             self.storages.hold_saved(saved)
 
-    def _bind_unrecorded(self, saves: list[Saved], *, by_custom_function: bool) -> None:
+    def _bind_unrecorded(self, saves: list[SavedTensor], *, by_custom_function: bool) -> None:
         with _compat.no_function_modes():
             for saved in saves:
                 self.storages.bind_unrecorded(saved, by_custom_function=by_custom_function)
@@ -307,7 +309,7 @@ class Recorder(TorchFunctionMode):
             storages.watch(result)
         return result
 
-    def _in_transform(self, about: Known, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _in_transform(self, about: KnownCall, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Nothing is recorded under `torch.func`, whose tensors stand for others of another shape."""
         is_read = about.effect in (_OPERATORS, _VIEW, Effect.READS, Effect.ALLOCATES)
         if not is_read or about.may_write or kwargs.get("inplace") or kwargs.get("out") is not None:
@@ -319,7 +321,7 @@ class Recorder(TorchFunctionMode):
             self._bind_unrecorded(saves, by_custom_function=not is_read)
         return result
 
-    def _in_custom_function(self, about: Known, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _in_custom_function(self, about: KnownCall, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Nothing is recorded here: a kernel that torch cannot see may write any tensor that the Function has."""
         effect = about.effect
         if effect is _OPERATORS and not (about.may_write or kwargs.get("inplace")):
@@ -329,7 +331,7 @@ class Recorder(TorchFunctionMode):
             with _compat.no_function_modes():
                 for tensor in outputs_of(result):
                     if isinstance(tensor, Tensor) and any(
-                        key in self.storages.cells for key in memory.storages_of(tensor)
+                        key in self.storages.entries for key in memory.storages_of(tensor)
                     ):
                         self._seen_in_function.append(tensor)
         return result

@@ -15,10 +15,10 @@ from torch import Tensor
 from ckptwrap import _compat, contexts, offload
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages
-from ckptwrap.engine.calls.keep import Policy
+from ckptwrap.engine.calls.keep import KeepPolicy
 from ckptwrap.engine.calls.masks import Packed
 from ckptwrap.engine.calls.recorder import Recorder
-from ckptwrap.engine.calls.storages import Saved, Storages
+from ckptwrap.engine.calls.storages import SavedTensor, Storages
 from ckptwrap.engine.calls.templates import Parts
 from ckptwrap.engine.calls.values import Recomputation, Value
 from ckptwrap.engine.options import CallOptions
@@ -28,13 +28,13 @@ _version, _backward_id = _compat.unchecked_version, _compat.backward_id
 
 
 @_compat.untraced
-def _open(saved: Saved) -> Tensor:
+def _open(saved: SavedTensor) -> Tensor:
     region = saved.region
     if region.backward != _backward_id():
         return region.open_first(saved)
     if (extra := saved.extra) is not None:
         if isinstance(extra, Parts):
-            return extra.assemble({name: _open(p) if type(p) is Saved else p for name, p in extra.parts.items()})
+            return extra.assemble({name: _open(p) if type(p) is SavedTensor else p for name, p in extra.parts.items()})
         region.protect_readers(extra)
     if (value := saved.value) is None:
         if _version(saved.tensor) != saved.version:
@@ -52,24 +52,29 @@ def _open(saved: Saved) -> Tensor:
     return view
 
 
-class _Borrower(threading.local):
-    """Under a retained graph, only the call that backward is in now keeps what it has recomputed."""
+class _Caching(threading.local):
+    """The region whose recomputed values this thread holds on to.
+
+    Under a retained graph, only the call that backward is in now keeps what it has recomputed.
+    """
 
     region: "weakref.ref[RecordedRegion] | None" = None
 
 
-_borrower = _Borrower()
+_caching = _Caching()
 
 
 class RecordedRegion:
+    """A checkpointed call whose saved tensors are recomputed one by one, from its recorded torch calls."""
+
     def __init__(
-        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: Policy, paths: dict[int, str]
+        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: KeepPolicy, paths: dict[int, str]
     ) -> None:
         self.name, self._strategy, self._on_release = name, strategy, options.on_release
         self._policy, self._paths = policy, paths
         self.backward: int | None = None  # the one that `recomputation` is for
         self.recomputation: Recomputation
-        self._borrowed: list[Value] = []
+        self._cached: list[Value] = []
         self._interval = optimizers.now()
         self._weights: list[weakref.ref] = []  # the storages of those that dropped values are computed from
         self.holds_results = False
@@ -114,7 +119,7 @@ class RecordedRegion:
             if key in storages.arguments:
                 if self._strategy.copy_inputs:
                     value.make_private()
-                elif tier is None and tensor.is_cpu and _compat.is_lent_out(tensor):
+                elif tier is None and tensor.is_cpu and _compat.is_shared_outside_torch(tensor):
                     value.changed = memory.resident_probe(tensor.detach(), True)
             elif not value.is_activation:
                 # The next forward may update it, and small ones are not worth an error if the caller does.
@@ -128,43 +133,43 @@ class RecordedRegion:
             storages.close()  # from here on, only what backward can need is alive
             _offload([alive for reference in movable[::-1] if (alive := reference()) is not None], tier)
 
-    def open_first(self, saved: Saved) -> Tensor:
+    def open_first(self, saved: SavedTensor) -> Tensor:
         """The first saved tensor that a backward asks for, or one that is asked for outside any."""
         self._release()
         if self._weights and not self._interval.updated_since().isdisjoint(self._weights):
             raise messages.changed_before_backward(self.name, "a parameter")
         backward = _backward_id()
         is_retained = backward == -1 or _compat.backward_retains_graph() or contexts.state.recording
-        self.backward, self.recomputation = backward, Recomputation(self.name, self._borrowed if is_retained else None)
+        self.backward, self.recomputation = backward, Recomputation(self.name, self._cached if is_retained else None)
         if backward != -1:
             if is_retained:
-                self._start_borrowing()
+                self._start_caching()
             return _open(saved)
         try:
             with _compat.no_function_modes():
                 return _open(saved)
         finally:
-            self._give_back()
+            self._drop_cached()
 
-    def protect_readers(self, shadows: "list[weakref.ref[Value]]") -> None:
+    def protect_readers(self, still_read: "list[weakref.ref[Value]]") -> None:
         """A custom Function's backward may overwrite what it saved, so values still to be read move off it first."""
-        for reference in shadows:
+        for reference in still_read:
             if (value := reference()) is not None and value.readers:
                 if value.tensor is None:
                     self.recomputation.bring_back(value)
                 value.make_private()
-        shadows.clear()
+        still_read.clear()
 
-    def _start_borrowing(self) -> None:
-        if _borrower.region is not None and (earlier := _borrower.region()) not in (None, self):
-            earlier._give_back()
-        _borrower.region = weakref.ref(self)
-        _compat.after_backward(functools.partial(_give_back, _borrower.region))
+    def _start_caching(self) -> None:
+        if _caching.region is not None and (earlier := _caching.region()) not in (None, self):
+            earlier._drop_cached()
+        _caching.region = weakref.ref(self)
+        _compat.after_backward(functools.partial(_drop_cached, _caching.region))
 
-    def _give_back(self) -> None:
+    def _drop_cached(self) -> None:
         self.backward = None
-        while self._borrowed:
-            self._borrowed.pop().tensor = None
+        while self._cached:
+            self._cached.pop().tensor = None
 
     def _release(self) -> None:
         if self._on_release is not None:
@@ -172,9 +177,9 @@ class RecordedRegion:
             callback()
 
 
-def _give_back(reference: "weakref.ref[RecordedRegion]") -> None:
+def _drop_cached(reference: "weakref.ref[RecordedRegion]") -> None:
     if (region := reference()) is not None:
-        region._give_back()
+        region._drop_cached()
 
 
 def _offload(held: list[Value], tier: str) -> None:

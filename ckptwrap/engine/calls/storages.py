@@ -20,7 +20,7 @@ from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import memory
 
 Key = weakref.ref  # to a storage: equal for one storage, and never for a later one at the same address
-Cell = tuple[Value, Callable[[], Any], Layout, int | None]  # and the last tensor seen on it, its layout and version
+Entry = tuple[Value, Callable[[], Any], Layout, int | None]  # and the last tensor seen on it, its layout and version
 
 _ref, _version = weakref.ref, _compat.unchecked_version
 _Parameter = nn.Parameter
@@ -42,7 +42,7 @@ class Sources(NamedTuple):
     values: list[Value | None]
 
 
-class Saved:
+class SavedTensor:
     """What autograd holds in place of a tensor: a value and a layout, the parts of a subclass, or else the tensor."""
 
     __slots__ = ("extra", "layout", "region", "tensor", "value", "version")
@@ -57,9 +57,11 @@ class Saved:
 
 
 class Storages:
+    """The table, during one recorded forward, from each storage to the `Value` that it holds now."""
+
     def __init__(self, arguments: Iterable[Tensor]) -> None:
-        self.cells: dict[Key, Cell] = {}
-        self.saves: list[Saved] = []
+        self.entries: dict[Key, Entry] = {}
+        self.saves: list[SavedTensor] = []
         self.held: list[Value] = []  # results
         self.found: list[tuple[Value, Key]] = []  # the values of storages that were not made by a recorded call
         self.arguments = {
@@ -69,7 +71,7 @@ class Storages:
         self.written: set[Key] = set()
         self._exported: set[Key] = set()
         self.aliased: set[Key] = set()  # through `.data`, so that their tensors' versions say nothing
-        self._shadows: dict[Key, list[weakref.ref[Value]]] = {}
+        self._read_by_storage: dict[Key, list[weakref.ref[Value]]] = {}
         self._watched: list[Key] = []
 
     def read(self, args: tuple, kwargs: Any, signature: list) -> tuple[list[Tensor], list[Value | None]]:
@@ -82,10 +84,10 @@ class Storages:
             items += kwargs.values()
         for item in items:
             if (cls := type(item)) is Tensor:
-                cell = self.cells.get(key := _ref(item.untyped_storage()))
-                if cell is None or cell[3] != _version(item):
-                    cell = self.cell_for(item, key)
-                value, source, layout, _ = cell
+                entry = self.entries.get(key := _ref(item.untyped_storage()))
+                if entry is None or entry[3] != _version(item):
+                    entry = self.entry_for(item, key)
+                value, source, layout, _ = entry
                 signature += layout if source() is item else layout_of(item), item.requires_grad
                 if value in values:  # attention takes another path if its arguments are one object
                     signature.append((values.index(value), *(item is tensor for tensor in tensors)))
@@ -110,7 +112,7 @@ class Storages:
         return tensors, values
 
     def value_of_weight(self, weight: Tensor) -> Value:
-        return self.cell_for(weight, _ref(weight.untyped_storage()))[0]
+        return self.entry_for(weight, _ref(weight.untyped_storage()))[0]
 
     def has_changed_a_weight(self, tensors: list[Tensor]) -> bool:
         """Whether this forward may have, among these."""
@@ -121,35 +123,35 @@ class Storages:
                 return True
         return False
 
-    def cell_for(self, tensor: Tensor, key: Key) -> Cell:
+    def entry_for(self, tensor: Tensor, key: Key) -> Entry:
         """For a tensor whose contents are about to be relied on."""
         version = _compat.version(tensor)
-        if (cell := self.cells.get(key)) is not None:
-            if cell[3] == version or key in self.aliased:
-                return cell
-            self._forget(tensor, key, cell[3])  # written by compiled code, or by a Function that says so
+        if (entry := self.entries.get(key)) is not None:
+            if entry[3] == version or key in self.aliased:
+                return entry
+            self._forget(tensor, key, entry[3])  # written by compiled code, or by a Function that says so
         value, layout = Value(), layout_of(tensor)
         value.tensor, value.layout = tensor, layout
-        cell = value, _ref(tensor), layout, version
+        entry = value, _ref(tensor), layout, version
         if type(tensor) is nn.Parameter or memory.is_weight(tensor):
             value.is_activation = False
-        elif key in self._exported or (_compat.is_lent_out(tensor) and key not in self.arguments):
+        elif key in self._exported or (_compat.is_shared_outside_torch(tensor) and key not in self.arguments):
             # Another library can write it at any moment, so each reader needs its own copy, or else a checksum.
             value.is_activation = False
             if tensor.untyped_storage().nbytes() <= memory.SMALL_BYTES:
                 value.tensor = memory.with_own_storage(tensor)
-                return cell
+                return entry
             if key in self._exported:
                 raise Undescribable
             value.changed = memory.resident_probe(tensor.detach(), True)
         else:
             value.is_activation = key in self.activations or tensor.grad_fn is not None
         if not tensor.is_inference():
-            value.version, self.cells[key] = version, cell
+            value.version, self.entries[key] = version, entry
         self.found.append((value, key))
-        if self._shadows and key in self._shadows:
-            self._shadows[key].append(_ref(value))
-        return cell
+        if self._read_by_storage and key in self._read_by_storage:
+            self._read_by_storage[key].append(_ref(value))
+        return entry
 
     def hold(self, tensor: Tensor, layout: Layout) -> Value:
         value = Value()
@@ -159,11 +161,11 @@ class Storages:
 
     def before_write(self, tensor: Tensor) -> bool:
         """Before a recorded write. False if its contents are held, for then so must the new ones be."""
-        if (cell := self.cells.get(key := _ref(tensor.untyped_storage()))) is None or cell[0].operator is None:
+        if (entry := self.entries.get(key := _ref(tensor.untyped_storage()))) is None or entry[0].operator is None:
             return False
-        if cell[0].is_saved:
-            self._move_saves(cell[0], tensor, _version(tensor))
-        del self.cells[key]
+        if entry[0].is_saved:
+            self._move_saves(entry[0], tensor, _version(tensor))
+        del self.entries[key]
         return True
 
     def release(self, tensor: Tensor, *, writes: bool = True, for_good: bool = False) -> None:
@@ -175,7 +177,7 @@ class Storages:
                     self._exported.add(key)
 
     def release_dense(self, tensor: Tensor, writes: bool = True) -> Key:
-        if (key := _ref(tensor.untyped_storage())) in self.cells:
+        if (key := _ref(tensor.untyped_storage())) in self.entries:
             value = self._forget(tensor, key, _compat.version(tensor))
             if value is not None and value.readers:
                 value.make_private()
@@ -186,14 +188,14 @@ class Storages:
     def drop_operator(self, tensor: Tensor) -> None:
         """After something that the recorder cannot follow may have changed `tensor`."""
         for key in memory.storages_of(tensor):
-            if (cell := self.cells.get(key)) is not None and cell[0].operator is not None:
+            if (entry := self.entries.get(key)) is not None and entry[0].operator is not None:
                 storage: Any = key()
-                self._forget(tensor if memory.is_dense(tensor) else cell[2].on(storage), key, _compat.version(tensor))
+                self._forget(tensor if memory.is_dense(tensor) else entry[2].on(storage), key, _compat.version(tensor))
 
     def _forget(self, tensor: Tensor, key: Key, version: int | None) -> Value | None:
-        if (cell := self.cells.pop(key, None)) is None:
+        if (entry := self.entries.pop(key, None)) is None:
             return None
-        value = cell[0]
+        value = entry[0]
         if value.is_activation:
             self.activations.add(key)
         if value.is_saved:
@@ -214,13 +216,13 @@ class Storages:
         """`.data` makes a view whose writes the recorder sees, and torch does not count."""
         if memory.is_dense(tensor):
             self.aliased.add(key := _ref(tensor.untyped_storage()))
-            if (cell := self.cells.get(key)) is not None and cell[0].is_saved:
-                self._move_saves(cell[0], tensor, _compat.version(tensor))
+            if (entry := self.entries.get(key)) is not None and entry[0].is_saved:
+                self._move_saves(entry[0], tensor, _compat.version(tensor))
 
     def before_new_data(self, tensor: Tensor) -> bool:
         """False if it is an activation that has been saved: autograd follows some of those, and not others."""
         keys = memory.storages_of(tensor)
-        is_saved = any(cell[0].is_saved for key in keys if (cell := self.cells.get(key)) is not None)
+        is_saved = any(entry[0].is_saved for key in keys if (entry := self.entries.get(key)) is not None)
         is_saved = is_saved or any(
             saved.value is not None
             and saved.value.tensor is not None
@@ -230,13 +232,13 @@ class Storages:
         if tensor.grad_fn is not None and is_saved:
             return False
         for key in keys:
-            if (cell := self.cells.get(key)) is not None:
-                if cell[0].tensor is not None:
-                    cell[0].tensor = cell[0].tensor.detach()
-                self.cells[key] = cell[0], type(None), cell[2], cell[3]
+            if (entry := self.entries.get(key)) is not None:
+                if entry[0].tensor is not None:
+                    entry[0].tensor = entry[0].tensor.detach()
+                self.entries[key] = entry[0], type(None), entry[2], entry[3]
         return True
 
-    def bind(self, saved: Saved, value: Value, layout: Layout) -> None:
+    def bind(self, saved: SavedTensor, value: Value, layout: Layout) -> None:
         """Have `saved` come from `value`, unless it lies on a weight or buffer, or its writes go uncounted."""
         tensor = saved.tensor
         if not value.is_activation or (self.aliased and _ref(tensor.untyped_storage()) in self.aliased):
@@ -246,34 +248,34 @@ class Storages:
             self.saves.append(saved)
 
     @staticmethod
-    def hold_saved(saved: Saved) -> None:
+    def hold_saved(saved: SavedTensor) -> None:
         """Detached: an output held by its own node is a cycle that the collector cannot see."""
         if saved.tensor.requires_grad and not memory.is_weight(saved.tensor):
             saved.tensor = saved.tensor.detach()
 
-    def bind_unrecorded(self, saved: Saved, *, by_custom_function: bool) -> None:
+    def bind_unrecorded(self, saved: SavedTensor, *, by_custom_function: bool) -> None:
         """For a tensor that no recorded call has saved."""
         tensor = saved.tensor
         if memory.is_weight(tensor) or _version(tensor) != saved.version:
             return self.hold_saved(saved)
         if by_custom_function:
             self.drop_operator(tensor)
-            shadows: list[weakref.ref[Value]] = []
+            still_read: list[weakref.ref[Value]] = []
             for key in memory.storages_of(tensor):
-                saved.extra = shadows = self._shadows.setdefault(key, shadows)
-                if (cell := self.cells.get(key)) is not None:
-                    shadows.append(_ref(cell[0]))
-                    if cell[0].is_saved and type(tensor) is Tensor:
-                        self._move_saves(cell[0], tensor, saved.version)
+                saved.extra = still_read = self._read_by_storage.setdefault(key, still_read)
+                if (entry := self.entries.get(key)) is not None:
+                    still_read.append(_ref(entry[0]))
+                    if entry[0].is_saved and type(tensor) is Tensor:
+                        self._move_saves(entry[0], tensor, saved.version)
         if type(tensor) is not Tensor or not memory.is_dense(tensor):
             return self.hold_saved(saved)
         key = _ref(tensor.untyped_storage())
-        if by_custom_function or key in self._exported or key not in self.cells:
+        if by_custom_function or key in self._exported or key not in self.entries:
             if key not in self.activations and tensor.grad_fn is None:
                 return self.hold_saved(saved)
             value = self.hold(tensor.detach(), layout_of(tensor))
         else:
-            value = self.cell_for(tensor, key)[0]
+            value = self.entry_for(tensor, key)[0]
         self.bind(saved, value, layout_of(tensor))
 
     def watch(self, storage: torch.UntypedStorage) -> None:
@@ -292,11 +294,13 @@ class Storages:
             _WatchedStorage.owners.pop(key, None)
             if (storage := key()) is not None:
                 storage.__class__ = torch.UntypedStorage
-        for table in (self.cells, self.saves, self.held, self.found, self._shadows):
+        for table in (self.entries, self.saves, self.held, self.found, self._read_by_storage):
             table.clear()
 
 
 class _WatchedStorage(torch.UntypedStorage):
+    """The class of a storage object that forward has asked for, so that using its memory is noticed."""
+
     owners: ClassVar[dict[Key, Storages]] = {}
 
 

@@ -10,7 +10,10 @@ from ckptwrap.modules import routing
 
 
 class Submodules:
-    """It lives on the module, and is made anew when a submodule is added, replaced or switched between modes."""
+    """A module's submodules by path, and the `obstacle`, if any, to recording its calls.
+
+    It lives on the module, and is made anew when a submodule is added, replaced or switched between modes.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         named = list(module.named_modules())

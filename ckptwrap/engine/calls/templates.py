@@ -38,13 +38,15 @@ class Blank:
         return layout.on(torch.empty(self._nbytes, dtype=torch.uint8, device=layout.device).untyped_storage())
 
 
-class Result(NamedTuple):
+class TemplateResult(NamedTuple):
+    """A slot that an operator fills."""
+
     slot: int
     layout: Layout
     position: int  # among what the operator returns, or from -1 downwards among what it writes
 
 
-class Operator:
+class TemplateOperator:
     """One operator of a template. `args` and `kwargs` have a `Read` or a `Blank` in place of each tensor."""
 
     def __init__(self, facts: Facts, device: torch.device) -> None:
@@ -54,7 +56,7 @@ class Operator:
         self.kwargs: dict[str, Any] = {}
         self.reads: list[int] = []
         self.writes: list[Read | Blank] = []
-        self.results: list[Result] = []
+        self.results: list[TemplateResult] = []
         self.is_repeatable = True
         self.draws_on: torch.device | None = None
         # For the common case, in which every tensor is a positional `Read`, and nothing is drawn.
@@ -62,7 +64,7 @@ class Operator:
         self.has_one_result = False  # and returns just that
 
 
-class Place(NamedTuple):
+class SlotSource(NamedTuple):
     """Where a slot's contents can be had after the call."""
 
     position: int  # among its sources, then its outputs, what it saved, and what was retained for it
@@ -82,19 +84,21 @@ class Selection:
 
     held: list[tuple[int, int, Layout]]  # slot, and its place
     masks: list[tuple[int, int, Layout]]  # the same, for those that are held as bits
-    steps: list[tuple[Operator, list[int]]]  # with the slots that each is needed for
+    steps: list[tuple[TemplateOperator, list[int]]]  # with the slots that each is needed for
     hidden: frozenset[int]  # kept, but only to be had by watching the call's operators
     holds_saved: bool
     settings: Reading | None  # that the steps were learnt under, if they may differ from call to call
 
 
 class Template:
+    """The operators that one signature of a torch call runs, and the slots that they read and fill."""
+
     def __init__(self) -> None:
-        self.operators: list[Operator] = []
+        self.operators: list[TemplateOperator] = []
         self.nbytes: list[int] = []  # by slot
-        self.makers: dict[int, Operator] = {}  # by slot; a source has none
-        self.places: dict[int, Place] = {}  # of the slots that the call returns, writes for its caller, or saves
-        self.retained: dict[int, Place] = {}  # of others, in the one run that this template was learnt from
+        self.makers: dict[int, TemplateOperator] = {}  # by slot; a source has none
+        self.places: dict[int, SlotSource] = {}  # of the slots that the call returns, writes for its caller, or saves
+        self.retained: dict[int, SlotSource] = {}  # of others, in the one run that this template was learnt from
         self.outputs: list[tuple[int, int, Layout]] = []  # position, slot, layout
         self.saves: list[Any] = []  # each a slot and a layout, `Parts`, or None for one to hold as it is
         self.writes: list[tuple[int, bool]] = []  # sources, and whether each is a statistic that no result depends on
@@ -139,9 +143,9 @@ class Template:
         is_fixed = settings is None or settings.settings in (OF_ELEMENTWISE, OF_ELEMENTWISE.of_accelerators)
         return Selection(whole, bits_only, steps, hidden, holds_saved, None if is_fixed else settings)
 
-    def _needs(self, at_hand: set[int]) -> tuple[set[int], dict[Operator, list[int]]]:
+    def _needs(self, at_hand: set[int]) -> tuple[set[int], dict[TemplateOperator, list[int]]]:
         needed: set[int] = set()
-        running: dict[Operator, list[int]] = {}
+        running: dict[TemplateOperator, list[int]] = {}
         pending = list(self.places)
         while pending:
             if (slot := pending.pop()) not in needed and (maker := self.makers.get(slot)) is not None:
@@ -151,7 +155,7 @@ class Template:
                     pending += maker.reads
         return needed, running
 
-    def _only_reader(self, slot: int) -> Operator | None:
+    def _only_reader(self, slot: int) -> TemplateOperator | None:
         readers = [operator for operator in self.operators if slot in operator.reads]
         return readers[0] if len(readers) == 1 and len(readers[0].results) == 1 else None
 

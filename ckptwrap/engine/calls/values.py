@@ -17,7 +17,7 @@ from ckptwrap import _compat
 from ckptwrap.engine import messages
 from ckptwrap.engine.calls import masks
 from ckptwrap.engine.calls.layouts import Layout
-from ckptwrap.engine.calls.templates import Blank, Operator, Read
+from ckptwrap.engine.calls.templates import Blank, TemplateOperator, Read
 from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.settings import Reading
@@ -30,7 +30,10 @@ _order = builtin.attrgetter("order")
 
 
 class Value:
-    """It comes from the first that it has of `tensor`, `stored` and `operator`."""
+    """The contents of one storage between two writes: held, stored elsewhere, or to be recomputed.
+
+    It comes from the first that it has of `tensor`, `stored` and `operator`.
+    """
 
     __slots__ = (
         *("__weakref__", "changed", "is_activation", "is_saved", "layout", "operator", "order", "readers", "reads"),
@@ -40,7 +43,7 @@ class Value:
     state: Any  # of the generator, if its operator draws
     stored: Any  # a ticket's `get` or a `masks.Packed`, if it has neither a tensor nor an operator
 
-    def __init__(self, operator: Operator | None = None, reads: "list[Value]" = _NOTHING, order: int = 0) -> None:
+    def __init__(self, operator: TemplateOperator | None = None, reads: "list[Value]" = _NOTHING, order: int = 0) -> None:
         self.operator, self.reads, self.order = operator, reads, order  # that is its operator's place in forward
         self.tensor: Any = None  # any tensor on its storage
         self.layout: Layout | None = None  # of that tensor
@@ -63,13 +66,13 @@ class Value:
 
 
 class Recomputation:
-    """Brings values back, running only the operators between them and what is at hand.
+    """One backward's work of bringing values back. It runs only the operators between them and what is at hand.
 
-    If the graph is retained, values keep their operators, and `borrowed` collects the ones to let go of afterwards.
+    If the graph is retained, values keep their operators, and `cached` collects the ones to let go of afterwards.
     """
 
-    def __init__(self, name: str, borrowed: list[Value] | None) -> None:
-        self._name, self._borrowed = name, borrowed
+    def __init__(self, name: str, cached: list[Value] | None) -> None:
+        self._name, self._cached = name, cached
         self._in_force: set[Reading] = set()  # one backward does not change the settings
 
     def bring_back(self, value: Value) -> None:
@@ -89,7 +92,7 @@ class Recomputation:
             self._run_all(pending)
 
     def _run_all(self, pending: list[Value]) -> None:
-        is_final, in_force = self._borrowed is None, self._in_force
+        is_final, in_force = self._cached is None, self._in_force
         while pending:
             if (value := pending.pop()).tensor is not None:  # a sibling's run has made it
                 continue
@@ -120,7 +123,7 @@ class Recomputation:
         if not (value.is_activation or tensor.untyped_storage().nbytes() or not tensor.numel()):
             raise messages.storage_freed(self._name)
 
-    def _distribute(self, operator: Operator, value: Value, made: Any, written: Any) -> None:
+    def _distribute(self, operator: TemplateOperator, value: Value, made: Any, written: Any) -> None:
         for slot, layout, position in operator.results:
             if operator.has_one_result:
                 other, position = value, 0
@@ -135,21 +138,21 @@ class Recomputation:
         if value.changed is not None and value.changed():
             raise self._changed()
         value.tensor, value.layout = value.stored(), None
-        if self._borrowed is None:
+        if self._cached is None:
             del value.stored
         else:
-            self._borrowed.append(value)
+            self._cached.append(value)
 
     def _changed(self) -> Exception:
         return messages.changed_before_backward(self._name, "an input, parameter, buffer or kept result")
 
     def _finish(self, value: Value) -> None:
-        if self._borrowed is None:
+        if self._cached is None:
             value.operator, value.reads = None, _NOTHING
         else:
-            self._borrowed.append(value)
+            self._cached.append(value)
 
-    def _run_generally(self, operator: Operator, value: Value) -> tuple[Any, list[Tensor]]:
+    def _run_generally(self, operator: TemplateOperator, value: Value) -> tuple[Any, list[Tensor]]:
         """What it returns, and what it writes."""
         reads = value.reads
         tensors: list[Any] = [read.tensor for read in reads]
@@ -164,7 +167,7 @@ class Recomputation:
         written = [made[target] for target in operator.writes]
         state = None if operator.draws_on is None else value.state
         if type(state) is torch.Generator and "generator" in operator.facts.positions:
-            kwargs, state = {**kwargs, "generator": state if self._borrowed is None else state.clone_state()}, None
+            kwargs, state = {**kwargs, "generator": state if self._cached is None else state.clone_state()}, None
         if operator.settings not in self._in_force and operator.settings.is_in_force():
             self._in_force.add(operator.settings)
         if state is None and operator.settings in self._in_force:
@@ -173,7 +176,7 @@ class Recomputation:
 
     def _is_last_use(self, old: Value, reads: list[Value]) -> bool:
         is_own = old.version is None and old.changed is None and not old.is_saved
-        return is_own and self._borrowed is None and old.readers == reads.count(old)
+        return is_own and self._cached is None and old.readers == reads.count(old)
 
 
 def _missing(value: Value) -> list[Value]:
@@ -202,7 +205,7 @@ def _arguments(items: Any, reads: list[Value], tensors: list[Tensor], made: dict
     return built
 
 
-def _run_as_in_forward(operator: Operator, state: Any, args: list, kwargs: dict, rewind: Rewind) -> Any:
+def _run_as_in_forward(operator: TemplateOperator, state: Any, args: list, kwargs: dict, rewind: Rewind) -> Any:
     settings, wanted = operator.settings.settings, operator.settings.values
     if (present := settings.read()) != wanted:
         rewind.on_close(settings.write, present)

@@ -12,7 +12,10 @@ from ckptwrap.snapshot.call import Snapshot
 
 
 class SaveAudit:
-    """A forward that writes a tensor after saving it has to be replayed to its end, and this finds out if it does."""
+    """Checksums of what a first call saves.
+
+    A forward that writes a tensor after saving it has to be replayed to its end, and this finds out if it does.
+    """
 
     def __init__(self, name: str, snapshot: Snapshot) -> None:
         self._name, self._snapshot = name, snapshot

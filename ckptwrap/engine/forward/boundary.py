@@ -13,7 +13,7 @@ with torch.inference_mode(False):
 
 
 class _Boundary(torch.autograd.Function):
-    """Saves the inputs the way any operator does, so that an enclosing region or hook can take them over.
+    """An autograd node that saves the inputs the way any operator does.
 
     The node stands beside the model's graph, not in it. In it, it would change the order in which gradients are
     summed, and with that their bits.
@@ -28,8 +28,8 @@ class _Boundary(torch.autograd.Function):
 _apply = _compat.direct_apply(_Boundary)
 
 
-class Saved:
-    """Inputs that stay where they are."""
+class InGraph:
+    """Inputs that an autograd node has saved, so that an enclosing region or hook can take them over."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         # Autograd refuses to save inference tensors.

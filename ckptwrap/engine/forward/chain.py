@@ -14,51 +14,57 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ckptwrap import _compat
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
-from ckptwrap.snapshot.tensors import Input
+from ckptwrap.snapshot.tensors import CallInput
 
 
 class Replayable(Protocol):
+    """What a chain needs of a region."""
+
     link: "Link | None"
 
     def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any: ...
 
 
 class Link(NamedTuple):
+    """Says that one input of a call is an output of the previous call."""
+
     previous: Replayable
     position: int  # among the previous call's outputs
-    node: Input
+    node: CallInput
     length: int  # of the run, this call included
 
 
-class _Offer(NamedTuple):
+class _Output(NamedTuple):
+    """A chained call's output, which the next call may drop."""
+
     region: Replayable
     position: int
     version: int
     weights: list[weakref.ref]
 
 
-_offers = WeakIdKeyDictionary()
+_registered = WeakIdKeyDictionary()
 
 
 def _outputs(result: Any) -> list:
     return list(result) if type(result) in (tuple, list) else [result]
 
 
-def offer(region: Replayable, result: Any, snapshot: Snapshot) -> None:
+def register_outputs(region: Replayable, result: Any, snapshot: Snapshot) -> None:
     """Let the next call drop any of these outputs."""
     if snapshot.is_sharded:
         return
     weights = [weakref.ref(t.untyped_storage()) for t in snapshot.shared if memory.is_dense(t) and t.numel()]
     for position, output in enumerate(_outputs(result)):
-        # A leaf outlives the step, and its offer would keep the region alive.
+        # A leaf outlives the step, and its entry would keep the region alive.
         if type(output) is Tensor and output.grad_fn is not None:
-            _offers[output] = _Offer(region, position, _compat.version(output), weights)
+            _registered[output] = _Output(region, position, _compat.version(output), weights)
 
 
-def find_link(inputs: dict[Input, Tensor], arguments: Iterable[Any], longest: int) -> Link | None:
+def find_link(inputs: dict[CallInput, Tensor], arguments: Iterable[Any], longest: int) -> Link | None:
     """Take out of `inputs` the one that the previous call can recompute."""
     for argument in arguments:
-        if not isinstance(argument, Tensor) or (found := _offers.pop(argument, None)) is None:
+        if not isinstance(argument, Tensor) or (found := _registered.pop(argument, None)) is None:
             continue
         length = 2 if found.region.link is None else found.region.link.length + 1
         # FSDP has freed the previous call's weights, and will not gather them for this call's backward.

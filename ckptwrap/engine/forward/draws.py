@@ -29,7 +29,10 @@ def precautions(name: str, snapshot: Snapshot) -> tuple["Draws | None", "Generat
 
 
 class GeneratorCheck:
-    """A replay that does not leave the CPU's generator where forward did has drawn other numbers."""
+    """The state in which forward left the CPU's generator.
+
+    A replay that does not leave the CPU's generator where forward did has drawn other numbers.
+    """
 
     def __init__(self, name: str, history: History) -> None:
         self._name, self._history, self._read = name, history, generators.default_source(_CPU).read

@@ -29,7 +29,7 @@ from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.settings import call
-from ckptwrap.snapshot.tensors import Input
+from ckptwrap.snapshot.tensors import CallInput
 
 _STALE = -1  # for a version: forward changed the tensor in place after saving it
 _version = _compat.unchecked_version
@@ -38,7 +38,7 @@ _describe = operator.attrgetter("dtype", "shape", "device")
 
 
 class _Stop(Exception):
-    """The replay has everything that backward needs."""
+    """Ends a replay that has everything that backward needs."""
 
 
 class Handle:
@@ -74,7 +74,10 @@ def _signatures(tensors: list) -> list:
 
 
 class ReplayedRegion:
-    """Making one takes the snapshot. Unless `snapshot.obstacle` or `snapshot.is_lazy` is set, `run` may follow."""
+    """A checkpointed call whose saved tensors are brought back by running its Python forward again.
+
+    Making one takes the snapshot. Unless `snapshot.obstacle` or `snapshot.is_lazy` is set, `run` may follow.
+    """
 
     def __init__(
         self,
@@ -93,8 +96,8 @@ class ReplayedRegion:
         self._signatures: list[tuple | None] = []  # None where the handle died during forward
         self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
         self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken its tensor
-        self._inputs: list[Input] = []
-        self._holder: boundary.Saved | boundary.Resident | boundary.Offloaded | None = None
+        self._inputs: list[CallInput] = []
+        self._holder: boundary.InGraph | boundary.Resident | boundary.Offloaded | None = None
         self._draws: draws.Draws | None = None
         self._generator: draws.GeneratorCheck | None = None
         self._audit: SaveAudit | None = None
@@ -123,7 +126,7 @@ class ReplayedRegion:
             self.link = chain.find_link(inputs, (*args, *kwargs.values()), strategy.chain)
         self._inputs = list(inputs)
         is_saved = strategy.offload is None and not self._is_resident
-        self._holder = (boundary.Saved if is_saved else boundary.Resident)(list(inputs.values()))
+        self._holder = (boundary.InGraph if is_saved else boundary.Resident)(list(inputs.values()))
         if not state.recomputing:
             self._draws, self._generator = draws.precautions(self.name, snapshot)
         if snapshot.is_first_call:
@@ -168,7 +171,7 @@ class ReplayedRegion:
         if strategy.offload is not None and self._handles:
             self._holder = boundary.Offloaded(self._holder.get(), strategy.offload)
         if strategy.chain and (strategy.offload is None or self._handles):
-            chain.offer(self, result, snapshot)
+            chain.register_outputs(self, result, snapshot)
         return True
 
     def _may_end_in_rrelu(self) -> bool:

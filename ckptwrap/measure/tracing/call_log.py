@@ -28,7 +28,10 @@ class StepLog(Protocol):
 
 
 class CallLog:
-    """`paths` has each submodule's by its id, and `inputs` are the storages of the call's arguments."""
+    """The log of one call of a block, while its forward runs.
+
+    `paths` has each submodule's by its id, and `inputs` are the storages of the call's arguments.
+    """
 
     def __init__(self, step: StepLog, call: Call, paths: dict[int, str], inputs: set[Key]) -> None:
         self._step, self.call, self._paths, self._inputs = step, call, paths, inputs
@@ -42,12 +45,12 @@ class CallLog:
         self._waiting: list[list[tuple[Key | None, Save]]] = []  # the saves of a call that is being repeated
         self._held: dict[Key, int] = {}  # storages that forward still uses, and how many tensors we have on each
         self._adopted: list[int] = []
-        self._turns: dict[tuple[str, str], int] = {}
+        self._counts: dict[tuple[str, str], int] = {}
         self._time = 0
 
     def _name(self, path: str, operator: str) -> str:
-        turn = self._turns[path, operator] = self._turns.get((path, operator), -1) + 1
-        return f"{path}:{operator}#{turn}"
+        count = self._counts[path, operator] = self._counts.get((path, operator), -1) + 1
+        return f"{path}:{operator}#{count}"
 
     def _path(self) -> str:
         return self._paths.get(id(_compat.calling_module(self.frame)), "")
@@ -55,7 +58,7 @@ class CallLog:
     def run_operator(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         call, step = self.call, self._step
         self.note_what_only_we_hold()
-        # Turns are counted as the recorder counts them. What it does not take apart has turns of its own.
+        # Operators are numbered as the recorder numbers them. Those that it does not take apart are counted apart.
         is_counted = self.is_in_known_call or not call.is_recordable
         name = self._name(self._path(), facts.name if is_counted else f"{facts.name} (held)")
         arguments = [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]

@@ -22,7 +22,10 @@ from ckptwrap.wrapper import Wrapper
 
 
 class _TracedSave:
-    """`held` is a region's handle, or a tensor with its version and the call's inputs."""
+    """What autograd holds in place of a saved tensor during a trace.
+
+    `held` is a region's handle, or a tensor with its version and the call's inputs.
+    """
 
     __slots__ = ("call", "held", "records", "step")
 
@@ -57,7 +60,7 @@ def _open(saved: _TracedSave) -> Tensor:
 
 
 class CallTracer:
-    """`step` is the step's `Tracer`."""
+    """Runs one call of a block for `step`, which is the step's `Tracer`."""
 
     def __init__(self, step: Any, call: Call, module: nn.Module, inputs: set[Key]) -> None:
         self._step, self._call, self._module = step, call, module
@@ -97,7 +100,7 @@ class CallTracer:
             if self._call.is_recordable:
                 storages = ObservingStorages(log, memory.tensor_arguments(args, kwargs))
                 stack.callback(storages.close)
-                self._recorder = ObservingRecorder(name, log, storages, self._step.precedents)
+                self._recorder = ObservingRecorder(name, log, storages, self._step.by_signature)
                 stack.callback(self._recorder.close)
                 stack.callback(self._recorder.after_custom_function)
                 stack.enter_context(self._recorder)

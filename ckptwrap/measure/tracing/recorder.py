@@ -11,7 +11,7 @@ from ckptwrap import _compat
 from ckptwrap.engine.calls import keep, templates
 from ckptwrap.engine.calls.decomposition import Decomposer
 from ckptwrap.engine.calls.recorder import Recorder
-from ckptwrap.engine.calls.storages import Cell, Key, Storages
+from ckptwrap.engine.calls.storages import Entry, Key, Storages
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.measure.trace import Operator
 from ckptwrap.measure.tracing.call_log import CallLog
@@ -20,26 +20,28 @@ from ckptwrap.measure.tracing.call_log import CallLog
 _WATCHED_PER_SIGNATURE = 6
 
 
-class Precedent(NamedTuple):
+class WatchedCall(NamedTuple):
     """The last watched call of one signature."""
 
-    watched_calls: int
+    count: int
     template: templates.Template
     operators: list[Operator]
     saves_after: list[int]  # how many of those ran before each save
 
 
 class ObservingStorages(Storages):
+    """`Storages` that holds no tensor, and tells the log of those that it has not seen made."""
+
     def __init__(self, log: CallLog, arguments: list[Tensor]) -> None:
         super().__init__(arguments)
         self._log = log
 
-    def cell_for(self, tensor: Tensor, key: Key) -> Cell:
-        cell = super().cell_for(tensor, key)
-        if cell[0].is_activation and key not in self.arguments and key not in self._log.contents:
+    def entry_for(self, tensor: Tensor, key: Key) -> Entry:
+        entry = super().entry_for(tensor, key)
+        if entry[0].is_activation and key not in self.arguments and key not in self._log.contents:
             self._log.adopt(key)
-        cell[0].tensor = None
-        return cell
+        entry[0].tensor = None
+        return entry
 
     def hold(self, tensor: Tensor, layout: Any) -> Value:
         return Value()
@@ -66,20 +68,23 @@ class _ObservingDecomposer(Decomposer):
             self._reads.append(index)
         return slot
 
-    def _after(self, operator: templates.Operator, result: Any, written: list[Tensor]) -> None:
+    def _after(self, operator: templates.TemplateOperator, result: Any, written: list[Tensor]) -> None:
         super()._after(operator, result, written)
         self.traced.append((self._log.call.operators[-1], self._reads))
         self._reads = []
 
 
 class ObservingRecorder(Recorder):
-    """`precedents` is shared by all calls of one trace."""
+    """A `Recorder` that marks the log's operators that could run again.
 
-    def __init__(self, name: str, log: CallLog, storages: Storages, precedents: dict[Hashable, Precedent]) -> None:
+    `by_signature` is shared by all calls of one trace.
+    """
+
+    def __init__(self, name: str, log: CallLog, storages: Storages, by_signature: dict[Hashable, WatchedCall]) -> None:
         super().__init__(name, keep.policy_for(frozenset()), {}, storages, None)
-        self._log, self._precedents = log, precedents
+        self._log, self._by_signature = log, by_signature
         self._signature: Hashable = None
-        self._precedent: Precedent | None = None  # of the call that is running, if that is not watched
+        self._repeated: WatchedCall | None = None  # of the call that is running, if that is not watched
         self._decomposer: Any = None
         self._unwatched = ExitStack()
 
@@ -88,23 +93,23 @@ class ObservingRecorder(Recorder):
             with self._unwatched:
                 return super()._record(*args)
         finally:
-            if self._precedent is not None:  # it was not recorded after all
-                self._log.repeat(self._precedent.operators, self._precedent.saves_after, None, [], [])
-            self._signature = self._precedent = self._decomposer = None
+            if self._repeated is not None:  # it was not recorded after all
+                self._log.repeat(self._repeated.operators, self._repeated.saves_after, None, [], [])
+            self._signature = self._repeated = self._decomposer = None
             self._log.is_in_known_call = self._log.is_repeating = False
 
     def _template_for(self, signature: tuple) -> templates.Template | None:  # type: ignore[override]
-        self._signature, precedent = signature, self._precedents.get(signature)
-        if precedent is None or precedent.watched_calls < _WATCHED_PER_SIGNATURE:
+        self._signature, watched = signature, self._by_signature.get(signature)
+        if watched is None or watched.count < _WATCHED_PER_SIGNATURE:
             return None
-        self._precedent = precedent
+        self._repeated = watched
         self._log.begin_repeat()
-        if not precedent.template.writes and _compat.modes_see_only_writes():
+        if not watched.template.writes and _compat.modes_see_only_writes():
             self._unwatched.enter_context(_compat.no_dispatch_modes())
-        return precedent.template
+        return watched.template
 
     def decomposer(self, *args: Any) -> Decomposer:  # type: ignore[override]
-        self._log.is_in_known_call, self._log.is_repeating, self._precedent = True, False, None
+        self._log.is_in_known_call, self._log.is_repeating, self._repeated = True, False, None
         self._unwatched.close()
         self._decomposer = _ObservingDecomposer(self._log, *args)
         return self._decomposer
@@ -112,9 +117,9 @@ class ObservingRecorder(Recorder):
     def _note(
         self, template: templates.Template, selection: Any, slots: list, tensors: list, saves: list, state: Any
     ) -> None:
-        if (precedent := self._precedent) is not None:
-            self._precedent = None
-            self._log.repeat(precedent.operators, precedent.saves_after, template, tensors, saves)
+        if (watched := self._repeated) is not None:
+            self._repeated = None
+            self._log.repeat(watched.operators, watched.saves_after, template, tensors, saves)
         else:
             self._mark_repeatable(template)
         super()._note(template, selection, slots, tensors, saves, state)
@@ -132,8 +137,8 @@ class ObservingRecorder(Recorder):
         operators = log.call.operators[decomposer.first_operator :]
         is_paired = [len(own.results) for own in operators] == [len(own.results) for own in template.operators]
         if template.is_reusable and is_paired and self._signature is not None:
-            earlier = self._precedents.get(self._signature)
+            earlier = self._by_signature.get(self._signature)
             saves_after = [count - decomposer.first_operator for count in log.hook_positions[decomposer.first_save :]]
-            count = 1 if earlier is None else earlier.watched_calls + 1
-            self._precedents[self._signature] = Precedent(count, template, operators, saves_after)
+            count = 1 if earlier is None else earlier.count + 1
+            self._by_signature[self._signature] = WatchedCall(count, template, operators, saves_after)
             log.results_of.update({id(own): [log.call.results[index] for index in own.results] for own in operators})

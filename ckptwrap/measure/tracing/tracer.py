@@ -19,14 +19,16 @@ from ckptwrap.measure.trace import NEVER, Call, Operator, Outside, Result, Trace
 from ckptwrap.measure.tracing import clock
 from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.call_tracer import CallTracer
-from ckptwrap.measure.tracing.recorder import Precedent
+from ckptwrap.measure.tracing.recorder import WatchedCall
 from ckptwrap.snapshot import memory
-from ckptwrap.wrapper import Wrapper, stands_aside
+from ckptwrap.wrapper import Wrapper, must_run_unwrapped
 
 _OPERATORS_PER_SKIPPED_MARK = 200
 
 
 class Tracer:
+    """Collects the `Trace` of one step, from its blocks, its other operators and a meter."""
+
     def __init__(self, model: nn.Module, meter: Meter, device: torch.device) -> None:
         self.meter, self.device = meter, device
         self.calls: list[Call] = []
@@ -41,11 +43,11 @@ class Tracer:
         self._by_storage: dict[weakref.ref, Outside] = {}
         self._watches: list[weakref.ref] = []
         self._timings: dict[Hashable, list[tuple[Operator | None, Callable[[], float]]]] = collections.defaultdict(list)
-        self.precedents: dict[Hashable, Precedent] = {}
+        self.by_signature: dict[Hashable, WatchedCall] = {}
         self.results_of: dict[int, list[Result]] = {}
         self._skipped, self._is_opening = 0, False
         self._last_event: str | None = None
-        self._inputs: list[_Input] = []
+        self._inputs: list[_TracedInput] = []
         self._outputs: list[weakref.ref] = []  # storages, of the latest call
         self._outside_flops = self._backward_start = 0
 
@@ -83,7 +85,7 @@ class Tracer:
             if record.died == NEVER and (tracer := reference()) is not None:
                 if tracer.current is not None:  # it was alive at this interval's peak, during the last operator
                     record.died = tracer.next_interval()
-                elif tracer.is_replaying or type(record) is _Input:  # in the interval of the release that frees it
+                elif tracer.is_replaying or type(record) is _TracedInput:  # in the interval of the release that frees it
                     record.died = tracer.meter.now
                 else:
                     record.died = tracer.mark()
@@ -113,14 +115,14 @@ class Tracer:
         call.end = self.mark()
         return result
 
-    def _note_inputs(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> dict[weakref.ref, "_Input"]:
+    def _note_inputs(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> dict[weakref.ref, "_TracedInput"]:
         inputs = {}
         direct = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
         for tensor in memory.tensor_arguments(args, kwargs):
             for key in memory.storages_of(tensor):
                 storage: Any = key()
                 follows = key in self._outputs and any(tensor is arg for arg in direct)
-                inputs[key] = _Input(call, storage.nbytes(), follows)
+                inputs[key] = _TracedInput(call, storage.nbytes(), follows)
                 self.note_death(storage, inputs[key])
         self._inputs += inputs.values()
         return inputs
@@ -162,7 +164,7 @@ class Tracer:
     def finish(self) -> Trace:
         self.is_open = False
         self._watches.clear()
-        self.precedents.clear()
+        self.by_signature.clear()
         self.meter.finish()
         peaks, levels = self.meter.peaks, self.meter.levels
         if self.device.type != "cpu":
@@ -191,7 +193,9 @@ class Tracer:
 
 
 @dataclass
-class _Input:
+class _TracedInput:
+    """The storage of one of a call's arguments."""
+
     call: Call
     nbytes: int
     follows: bool
@@ -209,7 +213,7 @@ class _Input:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedBlock:
     """The behaviour of a block while it is traced. Its wrapper either replays it whole or leaves it unwrapped."""
 
     tracer: Tracer
@@ -217,12 +221,14 @@ class Traced:
 
     @_compat.never_compiled
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or stands_aside() or contexts.state.checkpointing:
+        if not torch.is_grad_enabled() or must_run_unwrapped() or contexts.state.checkpointing:
             return forward(module, *args, **kwargs)
         return self.tracer.run_block(self.wrapper, module, forward, args, kwargs)
 
 
 class _Operators(_compat.DispatchMode):
+    """The dispatch mode that shows each of forward's operators to the tracer."""
+
     sees_only_writes = True  # as far as a call that is being repeated goes
 
     def __init__(self, tracer: Tracer) -> None:

@@ -14,6 +14,8 @@ _CURVE_POINTS = 200
 
 
 class Analysis:
+    """A trace with its baseline: the memory that the step needs whatever its blocks hold."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.baseline = footprint.baseline(trace)

@@ -27,6 +27,8 @@ _WIDEST_SHARE = 0.08  # wider gaps get points in between, for models with too fe
 
 
 class _Point(NamedTuple):
+    """A set of kept results, with the bytes that it holds and the cost of replaying the rest."""
+
     nbytes: int
     cost: float
     kept: frozenset[int]

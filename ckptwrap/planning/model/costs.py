@@ -15,6 +15,8 @@ _FLOPS_PER_BYTE = 1e-3
 
 
 class Cost(NamedTuple):
+    """What a strategy adds to a step."""
+
     seconds: float = 0.0  # of the device
     flops: float = 0.0
     moved_bytes: float = 0.0
@@ -29,7 +31,7 @@ class Cost(NamedTuple):
 
 
 class UnwrappedTimes(NamedTuple):
-    """The unwrapped step. An accelerator empties a queue while the host fills it, and the slower sets the time."""
+    """The unwrapped step's times. An accelerator works while the host queues more, and the slower sets the time."""
 
     forward_seconds: float = 0.0  # of the device
     host_forward_seconds: float = 0.0
@@ -61,6 +63,8 @@ class UnwrappedTimes(NamedTuple):
 
 
 class Objective(NamedTuple):
+    """What `minimize=` names."""
+
     of_operator: Callable[[HostCosts, Operator], float]
     weights: Callable[[UnwrappedTimes], list[Cost]]  # the solver runs with each
     of_step: Callable[[UnwrappedTimes, Cost], float]  # and this judges its answers

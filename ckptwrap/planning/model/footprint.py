@@ -9,6 +9,8 @@ from ckptwrap.measure.trace import NEVER, Call, Operator, Trace
 
 @dataclass
 class Footprint:
+    """The bytes that one call holds and when, and what it replays and keeps."""
+
     spans: list[tuple[int, int, int]] = field(default_factory=list)  # first interval, first without it, bytes
     spikes: list[tuple[int, int]] = field(default_factory=list)  # interval, bytes
     replayed: list[Operator] = field(default_factory=list)
@@ -93,7 +95,7 @@ def selective(call: Call, kept: frozenset[int]) -> Footprint:
 
 
 class _Backward:
-    """Follows the engine's reference counts through the traced order of opens and releases."""
+    """A simulation of one recorded call's backward, which follows the engine's reference counts."""
 
     def __init__(self, call: Call, kept: frozenset[int]) -> None:
         self.call, self.footprint = call, Footprint()

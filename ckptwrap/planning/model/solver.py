@@ -13,6 +13,8 @@ _CANDIDATES = 1_500_000  # in all; with more, partial plans that hold nearly the
 
 
 class Option(NamedTuple):
+    """One choice for a stage, which is a block."""
+
     held_bytes: int  # while later stages are at work; negative if it frees what the baseline counts
     peak_bytes: int  # of the whole step while this stage is at work, less what earlier stages hold
     cost: float

@@ -17,6 +17,8 @@ SOME_TIER = "some tier"
 
 
 class Row(NamedTuple):
+    """What one strategy holds and costs for one block. The fields are those of `solver.Option`."""
+
     held_bytes: int
     peak_bytes: int
     cost: Cost
@@ -24,12 +26,16 @@ class Row(NamedTuple):
 
 
 class Tier(NamedTuple):
+    """What the planner knows of an offload tier."""
+
     bytes_per_second: float
     overlaps: bool  # with compute; on a CPU the writer takes the same cores
     smallest_bytes: int
 
 
 class Solution(NamedTuple):
+    """A strategy for each block, with the predicted peak and cost."""
+
     strategies: dict[str, BlockStrategy]
     peak_bytes: int
     cost: Cost

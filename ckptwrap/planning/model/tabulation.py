@@ -32,7 +32,9 @@ def footprint_of(call: Call, strategy: BlockStrategy) -> footprint.Footprint:
     return footprint.selective(call, frozenset(i for i, result in call.results.items() if result.name in strategy.keep))
 
 
-class _Measured(NamedTuple):
+class _Simulated(NamedTuple):
+    """One call's row, with what chains and offload need besides."""
+
     row: Row
     early_peak_bytes: int  # up to its replay
     late_peak_bytes: int
@@ -79,13 +81,13 @@ class _CallIntervals:
             *(shape.tobytes() for shape in self._shapes),
         )
 
-    def measure(self, strategy: BlockStrategy) -> _Measured:
+    def measure(self, strategy: BlockStrategy) -> _Simulated:
         if strategy not in self._known:
             self._known[strategy] = self._simulate(strategy)
         held, forward, before, after, cost, movable = self._known[strategy]
         early = max(forward + self._levels[0], before + self._levels[1], 0)
         late = max(after + self._levels[1], 0)
-        return _Measured(Row(held, max(early, late), cost), early, late, [*movable, self.call.input_bytes])
+        return _Simulated(Row(held, max(early, late), cost), early, late, [*movable, self.call.input_bytes])
 
     def _simulate(self, strategy: BlockStrategy) -> tuple:
         call, own = self.call, footprint_of(self.call, strategy)
@@ -112,19 +114,19 @@ def table_for(trace: Trace, candidates: Candidates, baseline: np.ndarray, tier: 
         ends[index] = min(max(ends[index + 1], max(done, default=0) + 1), len(baseline))
 
     known: dict = {}
-    calls_intervals: dict[str, dict[int, _CallIntervals]] = collections.defaultdict(dict)
+    per_call: dict[str, dict[int, _CallIntervals]] = collections.defaultdict(dict)
     for i, call in enumerate(calls):
         forward, backward = range(starts[i], starts[i + 1]), range(ends[i + 1], ends[i])
-        calls_intervals[call.block][i] = _CallIntervals(
+        per_call[call.block][i] = _CallIntervals(
             call, trace.host, forward, backward, ends[i + 2], baseline, known
         )
     rows = {
         block: _rows(list(own.values()), candidates, tier)
-        for block, own in sorted(calls_intervals.items(), key=lambda x: max(x[1]))
+        for block, own in sorted(per_call.items(), key=lambda x: max(x[1]))
     }
     parts = {
         i: _ChainPart.of(intervals)
-        for own in calls_intervals.values()
+        for own in per_call.values()
         if len(own) == 1
         for i, intervals in own.items()
         if intervals.call.is_replayable and not (intervals.call.has_counters or _stores_results(intervals.call))
@@ -142,17 +144,17 @@ def _stores_results(call: Call) -> bool:
     )
 
 
-def _rows(calls_intervals: list[_CallIntervals], candidates: Candidates, tier: Tier | None) -> dict[BlockStrategy, Row]:
+def _rows(per_call: list[_CallIntervals], candidates: Candidates, tier: Tier | None) -> dict[BlockStrategy, Row]:
     rows = {}
-    strategies = [BlockStrategy(keep=keep) for keep in candidates.get(calls_intervals[0].call.block, ())]
-    if not (strategies and calls_intervals[0].call.has_counters):
+    strategies = [BlockStrategy(keep=keep) for keep in candidates.get(per_call[0].call.block, ())]
+    if not (strategies and per_call[0].call.has_counters):
         strategies.insert(0, REPLAYED)
     for strategy in (UNWRAPPED, *strategies):
-        measured = [intervals.measure(strategy) for intervals in calls_intervals]
-        rows[strategy] = _in_sequence([item.row for item in measured])
+        simulated = [intervals.measure(strategy) for intervals in per_call]
+        rows[strategy] = _in_sequence([item.row for item in simulated])
         if tier is not None and strategy.wrapped:
             moved = _in_sequence(
-                [_offloaded(intervals.call, item, tier) for intervals, item in zip(calls_intervals, measured)]
+                [_offloaded(intervals.call, item, tier) for intervals, item in zip(per_call, simulated)]
             )
             if moved.offloaded_bytes:
                 rows[strategy._replace(offload=SOME_TIER)] = moved
@@ -172,8 +174,8 @@ def _in_sequence(rows: list[Row]) -> Row:
     return total
 
 
-def _offloaded(call: Call, measured: _Measured, tier: Tier) -> Row:
-    nbytes, row = sum(size for size in measured.movable if size >= tier.smallest_bytes), measured.row
+def _offloaded(call: Call, simulated: _Simulated, tier: Tier) -> Row:
+    nbytes, row = sum(size for size in simulated.movable if size >= tier.smallest_bytes), simulated.row
     hidden = sum(operator.seconds for operator in call.operators) if tier.overlaps else 0.0
     cost = row.cost.plus(costs.of_transfer(nbytes, tier.bytes_per_second, hidden))
     return Row(row.held_bytes - nbytes, row.peak_bytes, cost, nbytes)
@@ -182,7 +184,7 @@ def _offloaded(call: Call, measured: _Measured, tier: Tier) -> Row:
 class _ChainPart(NamedTuple):
     """What one call contributes to a run of chained calls."""
 
-    whole: _Measured
+    whole: _Simulated
     droppable_bytes: int
     filled_bytes: int  # what its replay leaves behind while the later calls of the run do their backward
     full_cost: Cost  # all but the last call of a run are replayed to their end

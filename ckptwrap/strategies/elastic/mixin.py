@@ -19,6 +19,8 @@ from ckptwrap.wrapper import Wrapper, wrapper_of
 
 
 class _Running(threading.local):
+    """The ids of the elastic modules whose forward this thread is in."""
+
     modules: frozenset[int] = frozenset()
 
 

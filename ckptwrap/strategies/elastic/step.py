@@ -23,6 +23,8 @@ _WEIGH_AGAIN = 1.5  # times the size last weighed at: attention's share grows wi
 
 @dataclass(frozen=True)
 class _Reporting:
+    """A behaviour that runs `wrapper`, and reports the bytes that it drops."""
+
     wrapper: Wrapper
     report: Callable[[int], None]
 
@@ -64,6 +66,8 @@ def _weights_of(module: nn.Module, blocks: Sequence[nn.Module], size: float, sta
 
 @dataclass
 class _Forward:
+    """One forward of an elastic module."""
+
     thresholds: list[float]  # of the checkpointed blocks, which come first
     reported: collections.Counter
     weights: list[int]

@@ -59,6 +59,8 @@ def _viewed(node: fx.Node, layer: nn.Module | None) -> list[fx.Node]:
 
 
 class Writes:
+    """For each storage behind a graph's values, the last step that overwrites it."""
+
     def __init__(self, module: fx.GraphModule, steps: list[fx.Node]) -> None:
         self._bases: dict[fx.Node, object] = {}
         self._last: dict[object, int] = {}  # the last step that writes each base

@@ -24,6 +24,8 @@ def is_active() -> bool:
 
 
 class _Scope(keras.StatelessScope):
+    """A Keras scope that notes each variable that is read, and holds back each write."""
+
     def __init__(self, values: dict[int, Any]) -> None:
         super().__init__(collect_losses=True, initialize_variables=False)
         self.state_mapping = dict(values)
@@ -40,8 +42,11 @@ class _Scope(keras.StatelessScope):
         super().add_update((variable, keras.ops.stop_gradient(value)))  # as a real assignment does
 
 
-class Call:
-    """`function` maps tensors to a list of tensors. `forward` and `replay` append the losses that it adds."""
+class KerasCall:
+    """One checkpointed call of some Keras layers.
+
+    `function` maps tensors to a list of tensors. `forward` and `replay` append the losses that it adds.
+    """
 
     def __init__(self, name: str, layers: list, function: Callable[[list], list], inputs: list) -> None:
         self.name, self.layers, self._function = name, layers, function
@@ -70,7 +75,7 @@ class Call:
         return [*outputs, *scope.losses]
 
     def stored_values(self) -> list:
-        """What the variables in `read` hold. Call between `forward` and `finish`."""
+        """What the variables in `read` hold. KerasCall between `forward` and `finish`."""
         private.initialize_all_variables()  # Keras makes its global generator on first use
         return [private.stored_value(variable) for variable in self.read]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from ckptwrap.strategies.keras.call import Call
+from ckptwrap.strategies.keras.call import KerasCall
 
 
 def checkpointed(name: str, layers: list, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -22,7 +22,7 @@ def checkpointed(name: str, layers: list, function: Callable[[Any], Any], argume
         from ckptwrap.strategies.keras.on_torch import run
     else:
         from ckptwrap.strategies.keras.on_tensorflow import run
-    call = Call(name, layers, flat, inputs)
+    call = KerasCall(name, layers, flat, inputs)
     outputs = call.finish(run(call, inputs))
     return put_outputs[0](outputs)
 

@@ -61,7 +61,7 @@ def _call_block(block: Any, call: Any, args: tuple, kwargs: dict[str, Any]) -> A
 
 
 class _GraphRunner:
-    """Keras's own loop holds every node's result until the last node has run."""
+    """Runs a functional model's graph in place of Keras's loop, which holds every result until the end."""
 
     def __init__(self, graph: Any, runs: list[Run]) -> None:
         self._graph, self._runs = graph, runs
@@ -152,13 +152,13 @@ def _within(operations: list) -> list:
 
 def _require_built(model: Any) -> None:
     if not model.built:
-        raise ValueError(f"'{model.name}' ({type(model).__name__}) is not built. Call it once on a sample first.")
+        raise ValueError(f"'{model.name}' ({type(model).__name__}) is not built. KerasCall it once on a sample first.")
 
 
 def _require_replayable(layer: Any) -> None:
     name = f"'{layer.name}' ({type(layer).__name__})"
     if private.is_unbuilt(layer):
-        raise ValueError(f"{name} is not built. Call the model once on a sample first.")
+        raise ValueError(f"{name} is not built. KerasCall the model once on a sample first.")
     if private.uses_remat(layer):
         raise ValueError(f"{name} was made in a keras.RematScope, whose replay is not exact. Build it outside one.")
     if isinstance(layer, keras.layers.SpectralNormalization):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ckptwrap.snapshot import generators
 from ckptwrap.strategies.keras import private
-from ckptwrap.strategies.keras.call import Call
+from ckptwrap.strategies.keras.call import KerasCall
 
 # Keras's own generators and variables never get as far as these operations.
 _UNREPEATABLE = re.compile(
@@ -19,7 +19,7 @@ _UNREPEATABLE = re.compile(
 )
 
 
-def run(call: Call, inputs: list) -> list:
+def run(call: KerasCall, inputs: list) -> list:
     if not all(isinstance(tensor, tf.Tensor) for tensor in inputs):
         raise call.refusal("takes a sparse or ragged tensor")
     sources = generators.global_sources((), of_torch=False)
@@ -56,7 +56,7 @@ def run(call: Call, inputs: list) -> list:
     return [attached.get(index, tensor) for index, tensor in enumerate(results)]
 
 
-def _forward(call: Call, inputs: list) -> list:
+def _forward(call: KerasCall, inputs: list) -> list:
     kinds: set[str] = set()
     made: set[int] = set()
     operands: list = []  # those from outside

@@ -9,11 +9,11 @@ from ckptwrap import _compat
 from ckptwrap.engine import messages
 from ckptwrap.snapshot import memory
 from ckptwrap.strategies.keras import private
-from ckptwrap.strategies.keras.call import Call
+from ckptwrap.strategies.keras.call import KerasCall
 from ckptwrap.wrapper import checkpoint
 
 
-def run(call: Call, inputs: list) -> list:
+def run(call: KerasCall, inputs: list) -> list:
     copies: dict[int, Tensor] = {}
     versions: list[tuple[Any, int]] = []
     has_run = False

@@ -25,6 +25,8 @@ _EXPENSIVE = frozenset({"matmul", "convolution", "attention"})
 
 
 class CheckpointStrategy(enum.Enum):
+    """The rule by which `GradientCheckpointer` chooses layers."""
+
     SQRT_N = "sqrt_n"  # replay runs of about √n consecutive layers
     UNIFORM = "uniform"  # wrap blocks at an even interval
     MEMORY_BASED = "memory"  # wrap the √n blocks that hold most

@@ -11,7 +11,7 @@ from torch import nn
 from ckptwrap import contexts
 from ckptwrap._pickling import pickled_as
 from ckptwrap.snapshot import memory
-from ckptwrap.wrapper import Wrapper, stands_aside, wrap
+from ckptwrap.wrapper import Wrapper, must_run_unwrapped, wrap
 
 
 @pickled_as("group sizes")
@@ -41,7 +41,7 @@ class MeasuringWrapper:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         # Inside another region, that one's replay must find the wrappers that its forward found.
-        if torch.compiler.is_compiling() or contexts.is_checkpointing() or stands_aside():
+        if torch.compiler.is_compiling() or contexts.is_checkpointing() or must_run_unwrapped():
             return self.wrapper.call(module, forward, args, kwargs)
         if self.sizes.chosen is not None:
             wrapper = None if self.sizes.chosen.isdisjoint(self.groups) else self.wrapper
