@@ -1,21 +1,35 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo quick test test-oldest test-newest lint benchmark gpu
 
-demo: .venv/.demo
+demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
 
-test: .venv/.dev
+test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
-lint: .venv/.dev
+# The engine, the planner and the stored formats, without other libraries, processes or the front ends.
+CORE := tests/test_wrapper.py tests/test_contexts.py tests/test_pickling.py tests/modules tests/snapshot tests/measure \
+	tests/engine tests/generated tests/released tests/planning/model tests/planning/test_fit.py tests/planning/test_plan.py
+
+quick: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 $(CORE) $(PYTEST_FLAGS)
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.*'
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest TORCH=torch
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/.dev
+benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCHMARK_FLAGS)
 
 # It installs nothing, since a GPU machine may have no network: it uses .venv if there is one, or else $(PYTHON).
@@ -23,17 +37,17 @@ gpu:
 	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(GPU_FLAGS)
 
 # torch goes first and pinned: an open range can fetch gigabytes of another build.
-.venv/.torch:
-	$(PYTHON) -m venv .venv
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
 	touch $@
 
-.venv/.demo: .venv/.torch setup.cfg
+$(VENV)/.demo: $(VENV)/.torch setup.cfg
 	$(BIN)/pip install --quiet --editable ".[demo]"
 	touch $@
 
 # fairscale ships as source, and its build imports torch.
-.venv/.dev: .venv/.torch setup.cfg
+$(VENV)/.dev: $(VENV)/.torch setup.cfg
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps fairscale==0.4.13
 	touch $@

@@ -1,6 +1,7 @@
 """The package as a whole: what it imports, in which direction, and that it works once installed."""
 
 import ast
+import collections
 import os
 import pickle
 import re
@@ -9,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+import networkx
 import torch
 
 import ckptwrap
@@ -19,20 +20,9 @@ SOURCES = sorted((ROOT / "ckptwrap").rglob("*.py"))
 
 # Each imports only from those before it.
 LAYERS = [
-    *(
-        "errors",
-        "_compat",
-        "contexts",
-        "patching",
-        "blocks",
-        "offload",
-        "snapshot",
-        "engine",
-        "wrapper",
-        "sandbox",
-        "chunked",
-    ),
-    *("verification", "planning", "strategies", "nn", "plotting", "loading", "__init__", "__main__"),
+    *("errors", "_pickling", "block_strategy", "contexts", "_compat", "modules", "offload", "snapshot", "engine"),
+    *("wrapper", "chunked", "measure", "planning", "strategies", "report", "cli", "nn", "_released"),
+    *("__init__", "__main__"),
 ]
 
 
@@ -40,8 +30,9 @@ def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
+            yield from (".".join(filter(None, [*parents, node.module, alias.name])) for alias in node.names)
 
 
 def test_imports_point_one_way():
@@ -52,9 +43,33 @@ def test_imports_point_one_way():
                 assert LAYERS.index(name.split(".")[1]) <= own, f"{path} imports {name}"
 
 
-@pytest.mark.parametrize("name", ["trace", "footprint", "costs", "menu", "solver", "table", "tabulation", "forecast"])
-def test_the_cost_model_works_on_plain_numbers(name):
-    assert not [module for module in imports_of(ROOT / "ckptwrap" / "planning" / f"{name}.py") if "torch" in module]
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_import_cycle():
+    modules, graph = set(map(module_of, SOURCES)), networkx.DiGraph()
+    for path in SOURCES:
+        for name in imports_of(path):
+            target = name if name in modules else name.rpartition(".")[0]
+            if target in modules:
+                graph.add_edge(module_of(path), target)
+    assert list(networkx.simple_cycles(graph)) == []
+
+
+def test_the_cost_model_works_on_plain_numbers():
+    for path in [*(ROOT / "ckptwrap/planning/model").glob("*.py"), ROOT / "ckptwrap/measure/trace.py"]:
+        assert not [module for module in imports_of(path) if module.startswith("torch")], path
+
+
+def test_each_class_says_what_it_is_and_has_a_name_of_its_own():
+    classes = [node for path in SOURCES for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+    assert [name for name, count in collections.Counter(node.name for node in classes).items() if count > 1] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == ckptwrap.__version__
 
 
 def test_private_torch_names_stay_in_one_package():
@@ -62,17 +77,9 @@ def test_private_torch_names_stay_in_one_package():
     assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"_compat"}
 
 
-def test_a_pickled_autofit_model_of_the_first_release_still_trains():
-    model = pickle.loads(Path(__file__).with_name("autofit_v1.pickle").read_bytes())
-    seen = []
-    model[0][0].register_forward_hook(lambda *_: seen.append(ckptwrap.is_checkpointing()))
-    torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), torch.tensor([0, 1])).backward()
-    assert seen == [True, True] and all(weight.grad is not None for weight in model.parameters())
-
-
 USE = """
 import pathlib, sys, torch, ckptwrap
-optional = {"transformers", "peft", "accelerate", "keras", "tensorflow", "matplotlib", "fairscale"}
+optional = {"transformers", "peft", "accelerate", "keras", "tensorflow", "matplotlib", "fairscale", "networkx"}
 assert not optional & set(sys.modules)
 assert pathlib.Path(ckptwrap.__file__).parent == pathlib.Path.cwd() / "site" / "ckptwrap"
 from torch import nn

@@ -2,7 +2,11 @@
 
 import copy
 import json
+import functools
+import io
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,11 +14,27 @@ import torch
 
 import ckptwrap
 from benchmarks import yardstick
+from ckptwrap import _released
 from tests.oracle import history
-from tests.released.models import batch, build
+from tests.released.models import Dense, Stack, batch, build
 
 SAMPLES = Path(__file__).with_name("samples")
 FIGURES = json.loads((SAMPLES / "figures.json").read_text())
+MODELS = sorted(SAMPLES.glob("*.pickle"))
+
+
+def names_in(data):
+    """Those of this package that a pickle holds."""
+    names = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("ckptwrap."):
+                names.add((module.removeprefix("ckptwrap."), name))
+            return super().find_class(module, name)
+
+    Unpickler(io.BytesIO(data)).load()
+    return names
 
 
 def trained(model, step):
@@ -38,9 +58,13 @@ def test_plans_and_keep_names(row):
     assert yardstick.flops(step) <= 1.03 * row["flops"]
 
 
-@pytest.mark.parametrize("path", sorted(SAMPLES.glob("*.pickle")), ids=lambda path: path.stem)
-def test_pickled_models(path):
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("is_pickled_again", [False, True])
+def test_pickled_models(path, is_pickled_again):
     model = pickle.loads(path.read_bytes())
+    if is_pickled_again:
+        assert names_in(data := pickle.dumps(model)) == {("_pickling", "restore")}
+        model = pickle.loads(data)
     plain = ckptwrap.remove_checkpointing(copy.deepcopy(model))
     if path.stem in ("fit", "autofit"):  # their loss is chunked
         assert ckptwrap.verify(model, lambda: model(batch()))
@@ -59,3 +83,30 @@ def test_the_controllers_state():
     pickled = pickle.loads((SAMPLES / "elastic.pickle").read_bytes())._memory_controller
     assert controller.state_dict() == pickled.state_dict() == stored
     assert [each.get_mem_ratio(batch().numel()) for each in (controller, pickled)] == pytest.approx([0.75, 0])
+
+
+def test_a_pickled_autofit_model_of_the_first_release_still_trains():
+    model = pickle.loads((SAMPLES / "autofit_small.pkl").read_bytes())
+    seen = []
+    model[0][0].register_forward_hook(lambda *_: seen.append(ckptwrap.is_checkpointing()))
+    torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), torch.tensor([0, 1])).backward()
+    assert seen == [True, True] and all(weight.grad is not None for weight in model.parameters())
+
+
+def test_every_old_name_is_in_a_sample():
+    held = set().union(*(names_in(path.read_bytes()) for path in [*MODELS, SAMPLES / "public.pkl"]))
+    assert {(module, name) for module, names in _released.NAMES.items() for name in names} - held == set()
+
+
+def test_pickled_public_names_and_their_results():
+    stored = pickle.loads((SAMPLES / "public.pkl").read_bytes())
+    assert stored["names"] == {name: getattr(ckptwrap, name) for name in stored["names"]}
+    profile, verification, plan, checkpointer, config = stored["objects"]
+    assert "blocks.3" in repr(profile) and verification and config.gradient_checkpointing_ratio == 0.5
+    for model in (plan.apply(Stack(Dense)), checkpointer.apply_checkpointing(Stack(Dense))):
+        assert yardstick.peak_bytes(model, functools.partial(model, batch())) <= 0.85 * profile.peak_bytes
+
+
+def test_an_old_pickle_imports_the_package_itself():
+    code = f"import pickle; pickle.load(open({str(SAMPLES / 'autofit_small.pkl')!r}, 'rb'))"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

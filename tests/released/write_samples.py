@@ -65,6 +65,11 @@ def pickled_models():
     model.blocks[-1].gradient_checkpointing = True
     ckptwrap.fit(model, lambda: model(batch()), 0.8, exact=False, progress=False)
     yield "fit", model
+    model = small()
+    for block in model.blocks:
+        block.gradient_checkpointing = True  # as on transformers' layers, which need a wrapper even when unwrapped
+    ckptwrap.fit(model, lambda: model(batch()), 0.8, minimize="flops", progress=False)
+    yield "partly_unwrapped", model
     yield "autofit", ckptwrap.autofit(Stack(Dense, classes=64), "1 MiB", exact=False)
     for strategy in ckptwrap.CheckpointStrategy:
         yield strategy.value, ckptwrap.GradientCheckpointer(strategy).apply_checkpointing(small())
@@ -81,10 +86,22 @@ def pickled_models():
     yield "elastic", model
 
 
+def public_objects():
+    model = Stack(Dense)
+
+    def step():
+        return model(batch())
+
+    objects = [ckptwrap.profile(model, step), ckptwrap.verify(model, step), ckptwrap.fit(model, step, 0.8)]
+    objects += [ckptwrap.GradientCheckpointer("uniform"), ckptwrap.PipelineGradientCheckpointConfig(0.5)]
+    return {"names": {name: getattr(ckptwrap, name) for name in ckptwrap.__all__}, "objects": objects}
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     for name, model in pickled_models():
         model.zero_grad()
         (SAMPLES / f"{name}.pickle").write_bytes(pickle.dumps(model))
+    (SAMPLES / "public.pkl").write_bytes(pickle.dumps(public_objects()))
     lines = ",\n".join(map(json.dumps, write_plans() + measure_keeps()))
     (SAMPLES / "figures.json").write_text(f"[\n{lines}\n]\n")

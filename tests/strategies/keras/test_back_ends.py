@@ -1,4 +1,4 @@
-"""Real Keras. Its back end is fixed at import, so each one runs `test_keras_cases.py` in a process of its own."""
+"""Real Keras. Its back end is fixed at import, so each one runs `test_cases.py` in a process of its own."""
 
 import importlib.util
 import os
@@ -13,7 +13,7 @@ import pytest
 def test_keras_cases(backend):
     if not all(map(importlib.util.find_spec, ("keras", backend))):
         pytest.skip(f"needs keras and {backend}")
-    cases = Path(__file__).with_name("test_keras_cases.py")
+    cases = Path(__file__).with_name("test_cases.py")
     # TensorFlow counts the CPU's memory only with that allocator.
     settings = {"KERAS_BACKEND": backend, "RUN_KERAS_CASES": "1", "TF_CPU_ALLOCATOR_USE_BFC": "true"}
     settings["TF_NUM_INTEROP_THREADS"] = "1"  # or a graph's order, and so its peak, depends on the machine's load
@@ -25,11 +25,3 @@ def test_keras_cases(backend):
         timeout=600,
     )
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-
-
-def test_importing_the_strategies_imports_nothing_optional():
-    code = (
-        "import sys, ckptwrap.strategies.layers.checkpointer, ckptwrap.strategies.fx.chen;"
-        "sys.exit(bool({'keras', 'tensorflow'} & set(sys.modules)))"
-    )
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], timeout=120).returncode == 0
