@@ -3,7 +3,6 @@
 import ast
 import collections
 import os
-import pickle
 import re
 import shutil
 import subprocess
@@ -11,7 +10,6 @@ import sys
 from pathlib import Path
 
 import networkx
-import torch
 
 import ckptwrap
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+
 from ckptwrap._compat.binding import private
 
 _C: Any = torch._C

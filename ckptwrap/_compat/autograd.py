@@ -1,12 +1,12 @@
 """The autograd engine."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
 from ckptwrap._compat.binding import private
 
 _C: Any = torch._C

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
+
 from ckptwrap._compat.binding import exists, private
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])

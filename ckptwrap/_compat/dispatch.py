@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+
 from ckptwrap._compat.binding import private
 
 _C: Any = torch._C

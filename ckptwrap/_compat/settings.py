@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.backends import cuda, cudnn, mkldnn
 
 from ckptwrap._compat.binding import exists, private

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
 from ckptwrap._compat.binding import private
 
 _C: Any = torch._C

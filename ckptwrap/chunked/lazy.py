@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked.recipe import NO_TOKEN, Recipe, Rows, Elementwise, is_dense, viewed
+from ckptwrap.chunked.recipe import NO_TOKEN, Elementwise, Recipe, Rows, is_dense, viewed
 from ckptwrap.errors import CheckpointError
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.chunked import kernel
 from ckptwrap.chunked.lazy import Gradient, Lazy, Memory
-from ckptwrap.chunked.recipe import Recipe, Rows, Elementwise
+from ckptwrap.chunked.recipe import Elementwise, Recipe, Rows
 
 
 class Logits(Lazy):
@@ -40,7 +40,11 @@ class _LossKeywords(NamedTuple):
 
 def _cross_entropy(logits: Logits, target: Tensor, **keywords: Any) -> Tensor:
     rows = logits.rows()
-    if rows and keywords.keys() <= set(_LossKeywords._fields) and _covers(logits, rows, target, _LossKeywords(**keywords)):
+    if (
+        rows
+        and keywords.keys() <= set(_LossKeywords._fields)
+        and _covers(logits, rows, target, _LossKeywords(**keywords))
+    ):
         loss = _Loss(logits, rows, target, _LossKeywords(**keywords))
         return _CrossEntropy.apply(logits, loss, torch.is_grad_enabled() and logits.requires_grad)
     # Wrong arguments come this way too, and get torch's own error.

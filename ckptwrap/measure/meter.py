@@ -266,5 +266,7 @@ def meter_for(device: torch.device, *, in_pieces: bool = False, repeatable: bool
     except RuntimeError:  # as for MPS in older releases of torch
         if device.type == "cuda":
             raise
-    warnings.warn(f"torch keeps no peak for {device}, so memory that a kernel takes inside is not counted.", stacklevel=2)
+    warnings.warn(
+        f"torch keeps no peak for {device}, so memory that a kernel takes inside is not counted.", stacklevel=2
+    )
     return _StorageMeter(device)

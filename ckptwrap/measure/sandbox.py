@@ -1,10 +1,7 @@
 """Trial steps that leave no trace on weights, gradients, buffers, attributes or generators."""
 
-import ctypes
 import enum
 import gc
-import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
@@ -14,19 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from ckptwrap import _compat, contexts
 from ckptwrap.measure.backups import Backups, TrialTensors
-from ckptwrap import contexts
 from ckptwrap.measure.graph import leaves_of
 from ckptwrap.measure.meter import Meter
 from ckptwrap.modules import routing
-from ckptwrap import _compat
-from ckptwrap.engine import operators
 from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.call import carried
-from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState
-from ckptwrap.snapshot.tensors import FoundTensors, StandIn
 from ckptwrap.snapshot.walk import Walk
 
 Step = Callable[[], Tensor]
@@ -124,7 +117,9 @@ class Sandbox:
         except RuntimeError as error:
             if "backward through the graph a second time" not in str(error):
                 raise
-            raise ValueError("step must build its whole graph anew and return the loss, and not call backward.") from error
+            raise ValueError(
+                "step must build its whole graph anew and return the loss, and not call backward."
+            ) from error
 
     def _set_gradients_aside(self, stack: ExitStack) -> None:
         for grad in _compat.bucket_views(self._model):

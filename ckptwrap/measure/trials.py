@@ -2,29 +2,23 @@
 
 import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 
 from ckptwrap import chunked
 from ckptwrap.block_strategy import BlockStrategy
-from ckptwrap.contexts import enable_checkpointing
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.measure.meter import Meter, device_of, meter_for
 from ckptwrap.measure.ranks import Ranks
 from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import TracedBlock, Tracer
-from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Wrapper
-
 
 
 class Trials:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.contexts import disable_checkpointing, enable_checkpointing
 from ckptwrap.errors import CheckpointError
-from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.measure.graph import leaves_of
+from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import require_module
 from ckptwrap.snapshot.objects import FORWARD_COUNTER
@@ -84,7 +83,9 @@ def _first_difference(found: dict[str, Any], expected: dict[str, Any], tolerance
     return None
 
 
-def _observe(model: nn.Module, sandbox: Sandbox, exact: bool, *, checkpointing: bool) -> tuple[dict[str, Any], set[torch.dtype]]:
+def _observe(
+    model: nn.Module, sandbox: Sandbox, exact: bool, *, checkpointing: bool
+) -> tuple[dict[str, Any], set[torch.dtype]]:
     """Everything that one step gives, by its description, and the precisions that it computes in."""
     seen: dict[str, Any] = {}
     precisions = {torch.float32, *(parameter.dtype for parameter in model.parameters())}

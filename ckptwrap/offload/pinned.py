@@ -75,9 +75,13 @@ class StreamTransfer:
     can_fail = False
     _tensor: Tensor | None = None
 
-    def __init__(self, interface: DeviceInterface, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self, interface: DeviceInterface, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]
+    ) -> None:
         self._interface, self._owner, self._pid = interface, interface.current(), os.getpid()
-        interface.wait(side, interface.record(self._owner))  # For the producer of a source, or the last tenant of a buffer.
+        interface.wait(
+            side, interface.record(self._owner)
+        )  # For the producer of a source, or the last tenant of a buffer.
         for target, source in copies:
             interface.copy(side, target, source)
         self.done, self._tensor = interface.record(side), tensor

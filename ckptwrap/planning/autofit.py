@@ -16,9 +16,9 @@ from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.contexts import is_recomputing
 from ckptwrap.errors import CheckpointError
+from ckptwrap.measure.live import leaves_in
 from ckptwrap.measure.meter import device_of
 from ckptwrap.measure.trace import Trace
-from ckptwrap.measure.live import leaves_in
 from ckptwrap.measure.tracing.live_trace import LiveTrace
 from ckptwrap.measure.tracing.tracer import TracedBlock
 from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts, require_module
@@ -168,7 +168,9 @@ class Autofit:
         if not choice.is_traced:
             return self._run_with(run, wrapper_for)
         live = self._live = LiveTrace(model, planner.device, functools.partial(self._learn, planner, shapes))
-        return live.forward(lambda: self._run_with(run, lambda name: TracedBlock(live.tracer, _whole(wrapper_for(name)))))
+        return live.forward(
+            lambda: self._run_with(run, lambda name: TracedBlock(live.tracer, _whole(wrapper_for(name))))
+        )
 
     def _learn(self, planner: "_BatchPlanner", shapes: Shapes, trace: Trace) -> None:
         analysis, share = Analysis(trace), self._options.limit.share

@@ -13,10 +13,9 @@ from ckptwrap import offload as offloading
 from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.errors import BudgetError
-from ckptwrap.measure.sandbox import Step, is_distributed
+from ckptwrap.measure.sandbox import Step, is_distributed, without_full_collections
 from ckptwrap.measure.trace import HostCosts, Operator
 from ckptwrap.measure.trials import Trials
-from ckptwrap.measure.sandbox import without_full_collections
 from ckptwrap.modules.blocks import Selector, require_module
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget, resident_bytes
 from ckptwrap.planning.heads import chunkable_heads, why_unchunked

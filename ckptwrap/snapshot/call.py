@@ -17,7 +17,7 @@ from ckptwrap.snapshot.history import history_of
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState, State
 from ckptwrap.snapshot.structure import Structure
-from ckptwrap.snapshot.tensors import FoundTensors, CallInput, InputAudit, TensorState
+from ckptwrap.snapshot.tensors import CallInput, FoundTensors, InputAudit, TensorState
 from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of
 
 _CPU = torch.device("cpu")

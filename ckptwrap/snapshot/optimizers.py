@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
 from ckptwrap import _compat
 from ckptwrap.snapshot import memory
 

@@ -19,7 +19,7 @@ from ckptwrap import _compat
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import generators, memory, objects
 from ckptwrap.snapshot.history import History
-from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, RewindableIterator, Reference, Tuple
+from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, Reference, RewindableIterator, Tuple
 from ckptwrap.snapshot.objects import ForeignState, ModuleState, ObjectState, State, WeightState
 from ckptwrap.snapshot.tensors import FoundTensors, StandIn
 
@@ -70,7 +70,9 @@ class Walk:
     `known` has the results of an earlier walk, by id. Owners whose ids are in `postponed` are only listed.
     """
 
-    def __init__(self, found: FoundTensors, entered: nn.Module | None = None, known: dict[int, Any] | None = None) -> None:
+    def __init__(
+        self, found: FoundTensors, entered: nn.Module | None = None, known: dict[int, Any] | None = None
+    ) -> None:
         self.found = found
         self.states: list[State] = []
         self.owners: list[Owner] = []
@@ -145,7 +147,11 @@ class Walk:
     def _iterator(self, iterator: Any, name: Any, place: WalkPosition) -> Any:
         self.obstacle = f"it can reach the iterator '{name}', which cannot be rewound"
         attributes = getattr(self._owner.instance, "__dict__", {})
-        return RewindableIterator(attributes, name) if self.rewinds_iterators and attributes.get(name) is iterator else iterator
+        return (
+            RewindableIterator(attributes, name)
+            if self.rewinds_iterators and attributes.get(name) is iterator
+            else iterator
+        )
 
     def _callable(self, function: Any, name: Any, place: WalkPosition) -> Any:
         """It stays as it is, but the objects that it is bound to are found."""

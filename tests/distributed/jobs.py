@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap import _compat, checkpoint_wrapper, wrapper
+from ckptwrap.block_strategy import BlockStrategy
 from tests.distributed.harness import device, on_gpus, rank
 
 WIDTH, DEPTH, STEPS = 8, 3, 2

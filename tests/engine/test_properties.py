@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap import wrapper
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.calls.keep import KINDS
 from tests.oracle import WIDTH, Custom, agree, backward, batch
 

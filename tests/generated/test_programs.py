@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import ckptwrap
-from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap import wrapper
+from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.calls.keep import KINDS
 from tests.generated.programs import WIDTH, Block, program_from
 from tests.oracle import agree, backward, batch

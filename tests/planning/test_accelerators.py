@@ -74,7 +74,9 @@ def table_at(host_seconds, batch=2):
 
 def test_a_slow_host_gets_few_wrapped_blocks_and_a_fast_one_few_replayed_operators():
     fast, slow = (table.solve(int(0.6 * full), costs.TIME) for table, full in map(table_at, (1e-9, 1e-2)))
-    assert sum(strategy.wrapped for strategy in slow.strategies.values()) < sum(strategy.wrapped for strategy in fast.strategies.values())
+    assert sum(strategy.wrapped for strategy in slow.strategies.values()) < sum(
+        strategy.wrapped for strategy in fast.strategies.values()
+    )
     assert fast.cost.seconds < slow.cost.seconds
 
 

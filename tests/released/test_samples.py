@@ -1,9 +1,9 @@
 """What the first release wrote still opens, gives the same bits, and costs no more than it did."""
 
 import copy
-import json
 import functools
 import io
+import json
 import pickle
 import subprocess
 import sys

@@ -10,7 +10,7 @@ from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.engine.calls.layouts import Undescribable, layout_of
 from ckptwrap.engine.calls.storages import Sources, Storages
-from ckptwrap.engine.calls.templates import Blank, TemplateOperator, Parts, SlotSource, Read, TemplateResult, Template
+from ckptwrap.engine.calls.templates import Blank, Parts, Read, SlotSource, Template, TemplateOperator, TemplateResult
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import generators, memory
 
@@ -60,7 +60,9 @@ class Decomposer(_compat.DispatchMode):
             self._after(operator, result, written)
         return result
 
-    def _before(self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]) -> tuple[TemplateOperator, list[Tensor]]:
+    def _before(
+        self, facts: operators.Facts, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[TemplateOperator, list[Tensor]]:
         template, operator = self.template, TemplateOperator(facts, device := operators.device_of(args, kwargs))
         written = [tensor for tensor in facts.written(args, kwargs) if memory.is_dense(tensor)]
         template.is_reusable &= not facts.depends_on_data(args)

@@ -17,7 +17,7 @@ from ckptwrap import _compat
 from ckptwrap.engine import messages
 from ckptwrap.engine.calls import masks
 from ckptwrap.engine.calls.layouts import Layout
-from ckptwrap.engine.calls.templates import Blank, TemplateOperator, Read
+from ckptwrap.engine.calls.templates import Blank, Read, TemplateOperator
 from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.settings import Reading
@@ -43,7 +43,9 @@ class Value:
     state: Any  # of the generator, if its operator draws
     stored: Any  # a ticket's `get` or a `masks.Packed`, if it has neither a tensor nor an operator
 
-    def __init__(self, operator: TemplateOperator | None = None, reads: "list[Value]" = _NOTHING, order: int = 0) -> None:
+    def __init__(
+        self, operator: TemplateOperator | None = None, reads: "list[Value]" = _NOTHING, order: int = 0
+    ) -> None:
         self.operator, self.reads, self.order = operator, reads, order  # that is its operator's place in forward
         self.tensor: Any = None  # any tensor on its storage
         self.layout: Layout | None = None  # of that tensor

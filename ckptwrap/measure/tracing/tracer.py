@@ -85,7 +85,9 @@ class Tracer:
             if record.died == NEVER and (tracer := reference()) is not None:
                 if tracer.current is not None:  # it was alive at this interval's peak, during the last operator
                     record.died = tracer.next_interval()
-                elif tracer.is_replaying or type(record) is _TracedInput:  # in the interval of the release that frees it
+                elif (
+                    tracer.is_replaying or type(record) is _TracedInput
+                ):  # in the interval of the release that frees it
                     record.died = tracer.meter.now
                 else:
                     record.died = tracer.mark()

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptwrap.planning.model import growth
-from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.costs import Cost
+from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.table import Row, Table
-
 
 _LOOSE = 1.12  # a bound that is for a batch this much larger is worth a new trace
 _WIDE = 1.5  # and so is a line whose ends are both this far away
@@ -48,7 +47,9 @@ def forecast(batches: list[TracedBatch], shapes: Shapes) -> Forecast:
         return Forecast(table, table, is_loose)
     nearest = min(range(len(batches)), key=lambda k: volumes[k] * first_weight[k])
     table, factor, known = batches[nearest].table(), float(first_weight[nearest]), volumes[nearest]
-    return Forecast(blend(table, factor, table, 0), blend(table, size / known, table, 0), known * factor > _LOOSE * size)
+    return Forecast(
+        blend(table, factor, table, 0), blend(table, size / known, table, 0), known * factor > _LOOSE * size
+    )
 
 
 def blend(first: Table, a: float, second: Table, b: float) -> Table:

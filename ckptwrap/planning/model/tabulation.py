@@ -117,9 +117,7 @@ def table_for(trace: Trace, candidates: Candidates, baseline: np.ndarray, tier: 
     per_call: dict[str, dict[int, _CallIntervals]] = collections.defaultdict(dict)
     for i, call in enumerate(calls):
         forward, backward = range(starts[i], starts[i + 1]), range(ends[i + 1], ends[i])
-        per_call[call.block][i] = _CallIntervals(
-            call, trace.host, forward, backward, ends[i + 2], baseline, known
-        )
+        per_call[call.block][i] = _CallIntervals(call, trace.host, forward, backward, ends[i + 2], baseline, known)
     rows = {
         block: _rows(list(own.values()), candidates, tier)
         for block, own in sorted(per_call.items(), key=lambda x: max(x[1]))

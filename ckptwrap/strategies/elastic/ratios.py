@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptwrap.planning.model import growth
 from ckptwrap._pickling import pickled_as
+from ckptwrap.planning.model import growth
 
 _MARGIN = 1.02  # allocators round, and a checkpointed call holds a little state of its own
 

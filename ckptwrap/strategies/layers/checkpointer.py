@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ckptwrap.strategies.arguments import check_count
 from ckptwrap import _compat
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.measure.sandbox import Sandbox, Step
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import is_callable, suggest
+from ckptwrap.strategies.arguments import check_count
 from ckptwrap.strategies.cuts import split_evenly
 from ckptwrap.strategies.layers import groups
 from ckptwrap.strategies.layers.memory_based import GroupSizes, MeasuringWrapper, measuring

@@ -9,8 +9,8 @@ from torch import nn
 
 from ckptwrap.modules.blocks import Selector, find_blocks
 from ckptwrap.planning.budget import Budget
-from ckptwrap.strategies.pipeline.counts import counts_for_budget
 from ckptwrap.strategies.arguments import check_count
+from ckptwrap.strategies.pipeline.counts import counts_for_budget
 from ckptwrap.wrapper import Wrapper, wrap, wrapper_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)

@@ -1,25 +1,19 @@
 """Counts of checkpointed layers from a budget. Under 1F1B, stage i of n holds n - i micro-batches at once."""
 
-import math
-import numbers
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
-from ckptwrap.strategies.arguments import check_count
-from ckptwrap.contexts import enable_checkpointing
 from ckptwrap.errors import BudgetError
 from ckptwrap.measure.meter import device_of, meter_for
 from ckptwrap.measure.sandbox import Sandbox
-from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, find_blocks
 from ckptwrap.planning.budget import Budget, parse_budget
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.snapshot import memory
+from ckptwrap.strategies.arguments import check_count
 from ckptwrap.wrapper import Wrapper
 
 
