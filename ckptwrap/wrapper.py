@@ -54,6 +54,7 @@ class Wrapper:
         kwargs: dict[str, Any],
         report_bytes: Callable[[int], None] | None = None,
     ) -> Any:
+        """The eager half of `call`, which the compiler never enters."""
         if must_run_unwrapped():
             if self.strategy.keep and contexts.state.recording:
                 regions.warn_of_unused_keep(self.name_for(module), module, "the `keep` of an enclosing module decides")
@@ -61,7 +62,7 @@ class Wrapper:
         options = NO_OPTIONS if report_bytes is None else CallOptions(report_bytes=report_bytes)
         if self.counts_forwards and not contexts.state.recomputing:
             _count_forward(module, +1)
-            options = options._replace(on_release=functools.partial(_count_forward, module, -1))
+            options = options._replace(on_done=functools.partial(_count_forward, module, -1))
         return regions.run(self.name_for(module), self.strategy, options, forward, (module, *args), kwargs, module)
 
     def name_for(self, module: nn.Module) -> str:

@@ -25,7 +25,13 @@ from ckptwrap._compat.autograd import (
     transforms_are_active,
     without_post_accumulate_hooks,
 )
-from ckptwrap._compat.compiler import copy_calling_convention, fake_tensor_mode, is_exporting, never_compiled, untraced
+from ckptwrap._compat.compiler import (
+    copy_calling_convention,
+    fake_tensor_mode,
+    is_exporting,
+    never_compiled,
+    skipped_by_compiler,
+)
 from ckptwrap._compat.dispatch import (
     CAN_STEP_INTO_FUNCTIONS,
     DispatchMode,

@@ -40,10 +40,10 @@ def never_compiled(function: Any) -> Any:
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 
-    return untraced(call)
+    return skipped_by_compiler(call)
 
 
-def untraced(function: FunctionT) -> FunctionT:
+def skipped_by_compiler(function: FunctionT) -> FunctionT:
     """Keep `torch.compile` out of a hook, and of the functions defined in it, at no cost per call.
 
     Hooks also fire inside compiled submodules, where a traced one would read tensor versions wrongly.

@@ -152,7 +152,7 @@ def facts_of(operator: Any) -> Facts:
 class _Unwatched(TorchFunctionMode):
     """A function mode that lifts our dispatch modes for the calls whose bits they would change."""
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or not notices_modes(func):
             return func(*args, **(kwargs or {}))

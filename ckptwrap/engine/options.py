@@ -11,7 +11,7 @@ class CallOptions(NamedTuple):
     around_forward: Any = None  # context managers
     around_replay: Any = None
     report_bytes: Callable[[int], None] | None = None  # told how much memory the call has let go of
-    on_release: Callable[[], None] | None = None  # called at the first replay, or as soon as none will come
+    on_done: Callable[[], None] | None = None  # called at the first replay, or as soon as none will come
 
 
 NO_OPTIONS = CallOptions()

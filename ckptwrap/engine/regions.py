@@ -43,8 +43,8 @@ def run(
         if options.around_forward is None and obstacle_to_recording(module) is None:
             return _record(name, strategy, options, function, args, kwargs, module)
         snapshot.history.warn_once(f"{name} keeps its activations, since it cannot be replayed", snapshot.obstacle)
-    if options.on_release is not None:
-        options.on_release()
+    if options.on_done is not None:
+        options.on_done()
     return function(*args, **kwargs)
 
 

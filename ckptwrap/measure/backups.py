@@ -58,7 +58,7 @@ class Backups(_compat.DispatchMode):
         if (key := weakref.ref(storage)) in self._guarded and key not in self._copies:
             self._copies[key] = storage, _on_host(storage)
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in filter(memory.is_dense, operators.facts_of(func).written(args, kwargs or {})):
             self._copy(tensor.untyped_storage())

@@ -210,7 +210,7 @@ class _Counting(_compat.DispatchMode):
         super().__init__()
         self._meter = meter
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(cls, "__tensor_flatten__") for cls in types):
             return NotImplemented  # it comes back as operators on plain tensors

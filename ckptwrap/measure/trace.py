@@ -112,5 +112,4 @@ class Trace:
     levels: list[int]
     backward_start: int
     forward_seconds: float  # in operators
-    forward_flops: int
     host: HostCosts

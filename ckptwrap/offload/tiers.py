@@ -41,7 +41,12 @@ def would_move(tensor: Tensor, tier: str) -> bool:
 
     Ask before detaching: a detached weight cannot be told from an activation.
     """
-    if torch.compiler.is_compiling() or tensor.layout != torch.strided or tensor.is_nested or _is_weight(tensor):
+    if (
+        torch.compiler.is_compiling()
+        or tensor.layout != torch.strided
+        or tensor.is_nested
+        or _is_weight_or_its_cast(tensor)
+    ):
         return False
     if is_wrapper_subclass(tensor):
         parts, _ = flatten_subclass(tensor)
@@ -62,7 +67,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
     return math.prod(sizes) * tensor.element_size()
 
 
-def _is_weight(tensor: Tensor) -> bool:
+def _is_weight_or_its_cast(tensor: Tensor) -> bool:
     """A parameter, autocast's cached cast of one, or a view of either: moving these frees nothing."""
     viewed = base(tensor)
     if isinstance(tensor, nn.Parameter) or isinstance(viewed, nn.Parameter):

@@ -277,5 +277,5 @@ def _traceable(table: Table) -> Table:
 
 
 def _whole(wrapper: Wrapper) -> Wrapper:
-    """For a block that `_traceable` has left with another strategy, as it has neither."""
+    """`wrapper` with one of the two strategies that a trace can run: replayed whole, or unwrapped."""
     return Wrapper(REPLAYED if wrapper.strategy.wrapped else UNWRAPPED, wrapper.path)

@@ -23,14 +23,14 @@ from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
 from ckptwrap.planning.model.candidates import Candidates, candidates_for
-from ckptwrap.planning.model.table import Solution, Table, Tier, worst_case
+from ckptwrap.planning.model.table import Solution, Table, TierModel, worst_case
 from ckptwrap.planning.model.tabulation import table_for
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
 from ckptwrap.planning.sizes import format_bytes
 
 _CORRECTIONS = 3
 _UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheaper to allow for than to correct
-_WORTH_A_TRY = 1.02  # the unwrapped step is measured if it is predicted to be at most this far over the budget
+_PREDICTION_MARGIN = 1.02  # a plan that is predicted to be at most this far over is still measured
 _LOGITS_COPIES = 3  # in fp32, at the peak of a plain cross-entropy
 _TRADE_OFF_POINTS = 12
 
@@ -86,10 +86,10 @@ def fit(
     return plan
 
 
-def tier_model(tier: str | None, device: torch.device) -> Tier | None:
+def tier_model(tier: str | None, device: torch.device) -> TierModel | None:
     if tier is None or (tier == "cpu" and device.type == "cpu"):
         return None
-    return Tier(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
+    return TierModel(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
 
 
 @dataclass
@@ -110,21 +110,21 @@ class _Planner:
     def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None) -> None:
         self._trials, self._objective, self._tier = trials, objective, tier
         self._budgets: list[int] = []
-        self._reserves: list[int] = []
+        self._skipped_input_bytes: list[int] = []
         self._notes: list[str] = []
-        self._plain: _TracedStep | None = None
+        self._unchunked: _TracedStep | None = None
         self._logits_bytes = 0
 
     def plan(self, budget_bytes: int | None, share: float | None, exact: bool) -> Plan:
         traced = None if exact else self._trace_chunked()
         if traced is None or share is not None:
-            self._plain = self._trace(())[0]
+            self._unchunked = self._trace(())[0]
         if share is not None:
-            assert self._plain is not None
-            budget_bytes = int(share * self._plain.unwrapped_peak_bytes)
+            assert self._unchunked is not None
+            budget_bytes = int(share * self._unchunked.unwrapped_peak_bytes)
         assert budget_bytes is not None
         self._budgets = self._trials.ranks.gather(budget_bytes)
-        traced = traced or self._plain
+        traced = traced or self._unchunked
         assert traced is not None
         self._allow_for_skipped_blocks(traced)
         return self._unwrapped_if_it_fits(traced, share) or self._solve(traced, exact)
@@ -136,14 +136,14 @@ class _Planner:
         for call in calls:
             inputs[call.block_class] = max(inputs[call.block_class], call.input_bytes)
         skipped = [type(block).__name__ for name, block in trials.blocks.items() if name not in ran]
-        self._reserves = trials.ranks.gather(sum(inputs.get(name, 0) for name in skipped))
+        self._skipped_input_bytes = trials.ranks.gather(sum(inputs.get(name, 0) for name in skipped))
         if counting := [call.block for call in calls if call.has_counters and not call.is_recordable]:
             self._notes.append(f"'{counting[0]}' increases an int attribute, which each replay increases again.")
         if skipped:
             self._notes.append(f"{len(skipped)} blocks did not run in this step. They are replayed if they do.")
 
     def _trace(self, heads: tuple[str, ...]) -> tuple[_TracedStep, list[str]]:
-        """Also every rank's reason, if any, why the loss was not chunked."""
+        """Trace a step with these heads chunked. Also every rank's reason, if any, why the loss was not chunked."""
         trials, findings = self._trials, self._trials.first_call_findings()
         trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
         if any(trials.ranks.gather(trials.first_call_findings() != findings)):
@@ -171,19 +171,20 @@ class _Planner:
         return None if reasons else traced
 
     def _unwrapped_if_it_fits(self, traced: _TracedStep, share: float | None) -> Plan | None:
-        plain = self._plain or traced
-        expected = plain.unwrapped_peak_bytes + (0 if self._plain else _LOGITS_COPIES * self._logits_bytes)
+        unchunked = self._unchunked or traced
+        expected = unchunked.unwrapped_peak_bytes + (0 if self._unchunked else _LOGITS_COPIES * self._logits_bytes)
         if any(
-            peak > _WORTH_A_TRY * budget for peak, budget in zip(self._trials.ranks.gather(expected), self._budgets)
+            peak > _PREDICTION_MARGIN * budget
+            for peak, budget in zip(self._trials.ranks.gather(expected), self._budgets)
         ):
             return None
-        held = plain.analysis.unwrapped_held()
+        held = unchunked.analysis.unwrapped_held()
         solution = Solution(dict.fromkeys(held, UNWRAPPED), expected, costs.Cost(), held)
         peaks = self._measure(solution, ())
         if share == 1:
             self._budgets = peaks
-        self._plain = _TracedStep(plain.analysis, (), self._own(peaks))
-        return self._finish(self._plain, solution, peaks, None) if self._excess(peaks) <= 0 else None
+        self._unchunked = _TracedStep(unchunked.analysis, (), self._own(peaks))
+        return self._finish(self._unchunked, solution, peaks, None) if self._excess(peaks) <= 0 else None
 
     def _tables(self, traced: _TracedStep) -> tuple[Table, Table]:
         """A table of all candidates, and one of those that owe nothing to timings, which sets a repeatable floor."""
@@ -192,14 +193,14 @@ class _Planner:
         def candidates_of(*objectives: Callable[[HostCosts, Operator], float]) -> Candidates:
             return ranks.gather(ranks.in_step(lambda: candidates_for(trace, objectives) if ranks.is_first else {}))[0]
 
-        steady = candidates = candidates_of(costs.FLOPS.of_operator, costs.bytes_moved)
+        repeatable = candidates = candidates_of(costs.FLOPS.of_operator, costs.bytes_moved)
         if self._objective is costs.TIME:
             timed = candidates_of(costs.TIME.of_operator)
-            candidates = {block: list(dict.fromkeys(steady[block] + sets)) for block, sets in timed.items()}
+            candidates = {block: list(dict.fromkeys(repeatable[block] + sets)) for block, sets in timed.items()}
         tier = tier_model(self._tier, self._trials.device)
         own = ranks.in_step(lambda: table_for(trace, candidates, traced.analysis.baseline, tier))
         table = worst_case(ranks.gather(own), self._budgets)
-        return table, table.only(lambda block, strategy: strategy.keep is None or strategy.keep in steady[block])
+        return table, table.only(lambda block, strategy: strategy.keep is None or strategy.keep in repeatable[block])
 
     def _solve(self, traced: _TracedStep, exact: bool) -> Plan:
         tables = self._tables(traced)
@@ -211,9 +212,10 @@ class _Planner:
         self._notes.append("No results are kept, since the step changes one of them in place before backward.")
         return self._search(traced, exact, *(table.only(lambda _, strategy: strategy.keep is None) for table in tables))
 
-    def _search(self, traced: _TracedStep, exact: bool, table: Table, steady: Table) -> Plan:
-        target = self._budgets[0] - max(self._reserves) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
-        for correction in range(_CORRECTIONS if target >= steady.floor_bytes() else 0):
+    def _search(self, traced: _TracedStep, exact: bool, table: Table, repeatable: Table) -> Plan:
+        """Solve, measure, and lower the target until a plan fits. Failing that, try the floor."""
+        target = self._budgets[0] - max(self._skipped_input_bytes) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
+        for correction in range(_CORRECTIONS if target >= repeatable.floor_bytes() else 0):
             if (solution := table.solve(target, self._objective)) is None:
                 break
             peaks = self._measure(solution, traced.heads)
@@ -223,12 +225,12 @@ class _Planner:
             if is_lowest:
                 break
             target = solution.peak_bytes + solution.slack_bytes - excess * 2**correction
-        lowest, peaks = self._lowest(traced, steady)
+        lowest, peaks = self._lowest(traced, repeatable)
         if self._excess(peaks) > 0:
             raise self._out_of_reach(traced, lowest, [peak + lowest.drift_bytes for peak in peaks], exact)
         return self._finish(traced, lowest, peaks, table)
 
-    def _lowest(self, traced: _TracedStep, steady: Table) -> tuple[Solution, list[int]]:
+    def _lowest(self, traced: _TracedStep, repeatable: Table) -> tuple[Solution, list[int]]:
         """The plan that sets the floor, and its peaks: the first of a few that fits, or else the one that peaks lowest.
 
         They are the same whatever the budget, so a floor that is named is accepted. Beside the one that is predicted
@@ -236,13 +238,13 @@ class _Planner:
         """
         measured: list[tuple[Solution, list[int]]] = []
         for table in (
-            steady,
-            steady.only(lambda _, strategy: strategy == REPLAYED),
-            steady.only(lambda _, strategy: strategy == UNWRAPPED),
+            repeatable,
+            repeatable.only(lambda _, strategy: strategy == REPLAYED),
+            repeatable.only(lambda _, strategy: strategy == UNWRAPPED),
         ):
             solution = table.lowest()
             least = min((max(peaks) for _, peaks in measured), default=math.inf)
-            if solution.peak_bytes < _WORTH_A_TRY * least and all(
+            if solution.peak_bytes < _PREDICTION_MARGIN * least and all(
                 solution.strategies != own.strategies for own, _ in measured
             ):
                 measured.append((solution, self._measure(solution, traced.heads)))
@@ -254,7 +256,7 @@ class _Planner:
         trials = self._trials
         behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
         peaks = trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
-        return [peak + reserve for peak, reserve in zip(peaks, self._reserves)]
+        return [peak + reserve for peak, reserve in zip(peaks, self._skipped_input_bytes)]
 
     def _block_plans(self, solution: Solution) -> tuple[BlockPlan, ...]:
         return tuple(
@@ -280,12 +282,12 @@ class _Planner:
             traced.heads,
             peak_bytes=max(peaks),
             budget_bytes=max(self._budgets),
-            unwrapped_peak_bytes=None if self._plain is None else self._plain.unwrapped_peak_bytes,
+            unwrapped_peak_bytes=None if self._unchunked is None else self._unchunked.unwrapped_peak_bytes,
             resident_bytes=resident_bytes(model),
             slowdown=times.slowdown(solution.cost),
             replayed_flops=int(solution.cost.flops),
             notes=tuple(self._notes),
-            memory_before=(self._plain or traced).analysis.curve({}),
+            memory_before=(self._unchunked or traced).analysis.curve({}),
             memory_after=analysis.curve(solution.strategies),
             trade_off=tuple((max(point.peak_bytes, 0), times.slowdown(point.cost)) for point in points),
         )

@@ -32,7 +32,7 @@ class BlockPlan:
     wrapped: bool
     keep: tuple[str, ...] | None = None  # None replays the whole forward
     offload: str | None = None
-    chain: int = 0  # its place in a run of chained calls
+    chain: int = 0  # the solver numbers a chain's blocks from 1
     copy_inputs: bool = False
     held_bytes: int = 0
 

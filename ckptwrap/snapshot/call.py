@@ -110,8 +110,8 @@ class Snapshot:
         self._audit = InputAudit(found, history, is_first) if is_first or copy_inputs or history.written else None
         self._disabled, self._recording = contexts.state.disabled, contexts.state.recording
         self.thread, self._interval = threading.get_ident(), optimizers.now()
-        self._draws: list = []
-        self._relevant = settings.OF_FORWARD
+        self._generator_states: list = []
+        self._relevant_settings = settings.OF_FORWARD
         self._settings: tuple = ()
         self._is_checked = False
 
@@ -136,18 +136,18 @@ class Snapshot:
             del node.tensor
         return inputs
 
-    def note_surroundings(self, *, torch_generators: bool = True) -> None:
+    def read_generators_and_settings(self, *, torch_generators: bool = True) -> None:
         """Call last before forward."""
         self._sources += generators.global_sources(self.devices, of_torch=torch_generators)
-        self._draws = generators.read_states(self._sources)
+        self._generator_states = generators.read_states(self._sources)
         if self.devices and _CPU not in self.devices:
-            self._relevant = settings.OF_FORWARD.of_accelerators
-        self._settings = self._relevant.read()
+            self._relevant_settings = settings.OF_FORWARD.of_accelerators
+        self._settings = self._relevant_settings.read()
 
     def has_displaced_weights(self, saved: Tensor) -> bool:
         return any(state.has_displaced_weights(saved) for state in self._tensors)
 
-    def settle(self) -> bool:
+    def check_after_forward(self) -> bool:
         """Call after forward. False if it has destroyed something that a replay would need."""
         history, states = self.history, self._changing
         structure = None if self._structure is None else self._structure()
@@ -161,14 +161,14 @@ class Snapshot:
                 history.has_counters = True
         intact, audit, self._audit = True, self._audit, None
         if audit is not None:
-            intact = audit.settle(self.shared + self.copied)
+            intact = audit.check_after_forward(self.shared + self.copied)
         else:
             for node in self._inputs:
                 if node.changed is not None and node.changed():
                     history.written.add(node.name)
                     intact = False
         for tensors in self._tensors:
-            intact &= tensors.settle()
+            intact &= tensors.check_after_forward()
         history.audited.add(self._mode)
         return intact
 
@@ -193,9 +193,9 @@ class Snapshot:
             rewind.on_close(_compat.set_parametrization_cache, *_compat.parametrization_state())
             _compat.set_parametrization_cache(*((0, {}) if self._cache is None else (1, rewind(self._cache))))
         rewind.on_close(settings.clear_autocast_cache_if_outermost)
-        rewind.on_close(self._relevant.write, present := self._relevant.read())
+        rewind.on_close(self._relevant_settings.write, present := self._relevant_settings.read())
         if present != self._settings:
-            self._relevant.write(self._settings)
+            self._relevant_settings.write(self._settings)
 
         structure = None if self._structure is None else self._structure()
         self._is_checked = structure is None or not structure.is_current()
@@ -211,7 +211,7 @@ class Snapshot:
         for variable, value in self._variables:
             context.run(variable.set, rewind(value))
         rewind.on_close(generators.write_states, self._sources, states := generators.read_states(self._sources))
-        for source, state, wanted in zip(self._sources, states, self._draws):
+        for source, state, wanted in zip(self._sources, states, self._generator_states):
             if state is not wanted:
                 source.write(wanted)
         return functools.partial(context.run, function, *args, **kwargs)

@@ -216,14 +216,14 @@ class TensorState:
         self._addresses = [*map(Tensor.data_ptr, self._dense_weights)]
         self._copies = [(found.bytes, found.bytes.read())] if found.copied else []
         self._checksums: dict[int, int | None] = {}
-        self._on_trial: dict[
+        self._backups: dict[
             int, tuple[StorageBytes, Any]
         ] = {}  # large buffers, copied in case a first call writes them
         if is_first_call:
             weights = set(map(id, self._weights))
             audited = [*found.large, *(index for index, tensor in enumerate(self.shared) if id(tensor) in weights)]
             for index in filter(lambda index: memory.is_dense(self.shared[index]), found.large):
-                self._on_trial[index] = (own := StorageBytes([self.shared[index]])), own.read_to_host()
+                self._backups[index] = (own := StorageBytes([self.shared[index]])), own.read_to_host()
         else:
             audited = [index for index in found.large if memory.is_always_audited(self.shared[index])]
         for index in audited:
@@ -252,12 +252,12 @@ class TensorState:
         own = (index for index in self._checksums if self.shared[index] is base)
         return bool(self._moved()) or any(self._checksums[index] != memory.checksum(base) for index in own)
 
-    def settle(self) -> bool:
+    def check_after_forward(self) -> bool:
         """After forward: learn what it wrote. False if it overwrote something that was not copied."""
         changed = {*self._changed(), *self._moved()}
         if changed:
             self._history.written.update(self._labels[index].key for index in changed)
-            self._copies += [self._on_trial[index] for index in changed & self._on_trial.keys()]
+            self._copies += [self._backups[index] for index in changed & self._backups.keys()]
             unchanged = [index for index in range(len(self.shared)) if index not in changed]
             self._checksums = {new: self._checksums[i] for new, i in enumerate(unchanged) if i in self._checksums}
             self.shared = [self.shared[index] for index in unchanged]
@@ -265,7 +265,7 @@ class TensorState:
             self._versions = [self._versions[index] for index in unchanged]
         if self._checksums:  # not of weights, whose storage FSDP frees and refills before backward
             self._checksums = {i: known for i, known in self._checksums.items() if self._labels[i].role == "buffer"}
-        on_trial, self._on_trial = self._on_trial, {}
+        on_trial, self._backups = self._backups, {}
         return changed <= on_trial.keys()
 
     def first_change(self, updated: set) -> str | None:
@@ -296,7 +296,7 @@ class InputAudit:
             for node, tensor in zip(found.inputs, found.originals)
         ]
 
-    def settle(self, others: Iterable[Tensor]) -> bool:
+    def check_after_forward(self, others: Iterable[Tensor]) -> bool:
         """False if it overwrote one that was not copied, or that shares memory with another input or with `others`."""
         intact, tensors = True, [*others, *(tensor for _, tensor, _, _ in self._inputs)]
         for node, tensor, version, checksum in self._inputs:

@@ -30,7 +30,7 @@ aten = torch.ops.aten
     ],
 )
 def test_what_a_call_is_taken_to_do(func, effect):
-    assert known.about(func).effect is effect
+    assert known.lookup(func).effect is effect
 
 
 @pytest.mark.parametrize("operator", [aten.index_add.default, aten.scatter_add_.default, aten.cumsum.default])

@@ -63,7 +63,8 @@ def test_plans_and_keep_names(row):
 def test_pickled_models(path, is_pickled_again):
     model = pickle.loads(path.read_bytes())
     if is_pickled_again:
-        assert names_in(data := pickle.dumps(model)) == {("_pickling", "restore")}
+        data = pickle.dumps(model)
+        assert names_in(data) == {("_pickling", "restore")}
         model = pickle.loads(data)
     plain = ckptwrap.remove_checkpointing(copy.deepcopy(model))
     if path.stem in ("fit", "autofit"):  # their loss is chunked

@@ -9,7 +9,7 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.engine.calls.layouts import Undescribable, layout_of
-from ckptwrap.engine.calls.storages import Sources, Storages
+from ckptwrap.engine.calls.storages import CallArguments, Storages
 from ckptwrap.engine.calls.templates import Blank, Parts, Read, SlotSource, Template, TemplateOperator, TemplateResult
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import generators, memory
@@ -25,7 +25,7 @@ class Decomposer(_compat.DispatchMode):
     `sources` are the call's tensors, if it has a signature. The tensors of the slots in `retain` are kept at hand.
     """
 
-    def __init__(self, storages: Storages, sources: Sources | None, retain: Collection[int]) -> None:
+    def __init__(self, storages: Storages, sources: CallArguments | None, retain: Collection[int]) -> None:
         super().__init__()
         self.template = template = Template()
         self._storages, self._retain = storages, retain
@@ -45,7 +45,7 @@ class Decomposer(_compat.DispatchMode):
         self._written: dict[weakref.ref, tuple[int, Tensor]] = {}  # by storage: the source's slot, and a tensor on it
         self._is_foreign = False  # then a kernel that torch cannot see may add to what an operator has made
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(hasattr(cls, "__tensor_flatten__") for cls in types):
             self._is_foreign |= not all(cls.__module__.startswith("torch.") for cls in types)
@@ -140,9 +140,9 @@ class Decomposer(_compat.DispatchMode):
             self._unread.discard(slot)
         is_read = any(slot in operator.reads for operator in self.template.operators)
         if is_statistic and not is_read:
-            self._storages.release(tensor)
+            self._storages.before_unseen_write(tensor)
         elif slot is None or self.values[slot] is None or not self._storages.before_write(tensor):
-            self._storages.release(tensor)
+            self._storages.before_unseen_write(tensor)
             self.overwrites_held = True
         else:
             self._written[key] = slot, tensor

@@ -1,6 +1,6 @@
 """Which torch calls the recorder knows, and what each can do to its arguments.
 
-Everything is a list of what is known. Any other call is taken to write all of its tensors, and is never run again.
+A call is known if it is listed or pointwise. Any other call is taken to write all of its tensors, and is never run again.
 """
 
 import enum
@@ -139,7 +139,7 @@ _MOST_REMEMBERED = 4096
 remembered: dict[Any, KnownCall] = {}
 
 
-def about(func: Any) -> KnownCall:
+def lookup(func: Any) -> KnownCall:
     if func is Tensor.is_complex and _compat.is_called_by_a_collective():
         return UNKNOWN  # torch 2.11's `broadcast` and others show nothing else of themselves
     known = KnownCall(Effect.NONE) if func in (Tensor.is_complex, torch.is_complex) else _classify(func)

@@ -31,8 +31,7 @@ class Layout:
             storage, self.offset, self.shape, self.strides
         )
 
-    def beside(self, tensor: Tensor) -> Tensor:
-        """On the storage of `tensor`."""
+    def on_storage_of(self, tensor: Tensor) -> Tensor:
         if tensor.dtype is self.dtype:
             return tensor.as_strided(self.shape, self.strides, self.offset)
         return self.on(tensor.untyped_storage())

@@ -21,7 +21,7 @@ from ckptwrap.engine.calls.decomposition import Decomposer, outputs_of
 from ckptwrap.engine.calls.keep import KeepPolicy
 from ckptwrap.engine.calls.known import Effect, KnownCall
 from ckptwrap.engine.calls.layouts import Undescribable
-from ckptwrap.engine.calls.storages import NoSignature, SavedTensor, Sources, Storages
+from ckptwrap.engine.calls.storages import CallArguments, NoSignature, SavedTensor, Storages
 from ckptwrap.engine.calls.templates import Parts, Selection, Template
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import generators, memory, settings, threads
@@ -55,11 +55,11 @@ class Recorder(TorchFunctionMode):
         self.has_saved = False
         self._seen_in_function: list[Tensor] = []  # views that a custom Function may return
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if _is_compiling():
             return func(*args, **(kwargs or {}))
-        about = _remembered.get(func) or known.about(func)
+        about = _remembered.get(func) or known.lookup(func)
         if (effect := about.effect) is _NONE:
             return func(*args, **kwargs) if kwargs else func(*args)
         if _transforms_are_active():
@@ -72,9 +72,9 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if effect is _OPERATORS and not (kwargs and kwargs.get("out") is not None):
             return self._record(about, func, args, kwargs)
-        return self._pass(effect, func, args, kwargs or {}, in_function=False)
+        return self._run_unrecorded(effect, func, args, kwargs or {}, in_function=False)
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def save(self, tensor: Tensor) -> SavedTensor:
         saved = SavedTensor()  # without an `__init__`, which would double the cost of this hook
         saved.region, saved.tensor, saved.version = self._region, tensor, _version(tensor)
@@ -91,7 +91,10 @@ class Recorder(TorchFunctionMode):
         vars(self).clear()
 
     def _record(self, about: KnownCall, func: Any, args: tuple, kwargs: Any) -> Any:
-        """This runs for every call, on cold caches, where each Python call and line shows in the step's time."""
+        """Run a known call, and note its template's operators.
+
+        This runs for every call, on cold caches, where each Python call and line shows in the step's time.
+        """
         signature = [func, self._settings, *map(_call, about.readers)]
         if signature[2]:  # autocast
             signature += map(_call, _AUTOCAST_READERS)
@@ -107,7 +110,7 @@ class Recorder(TorchFunctionMode):
         except (NoSignature, Undescribable, RuntimeError):  # a sparse tensor has no storage
             return self._decompose(about, func, args, kwargs or {}, None)
         if template is None:
-            return self._decompose(about, func, args, kwargs or {}, Sources(key, tensors, slots))
+            return self._decompose(about, func, args, kwargs or {}, CallArguments(key, tensors, slots))
         kept = None
         if template.draws_on and threads.share_generator(template.draws_on):
             selection = template.selection(kept := self._kept(template) | template.drawn)
@@ -122,11 +125,11 @@ class Recorder(TorchFunctionMode):
                 with self:
                     return _compat.step_into(func, args, kwargs or {})
             return self._decompose(
-                about, func, args, kwargs or {}, Sources(key, tensors, slots), kept, selection.hidden
+                about, func, args, kwargs or {}, CallArguments(key, tensors, slots), kept, selection.hidden
             )
         is_recorded = not template.writes or self._before_writes(template, tensors, slots)
         state = template.draws_on and generators.fork(template.draws_on)
-        saves: list[SavedTensor] = []
+        saves: list[SavedTensor] = []  # from here, `_run_collecting_saves` is inlined
         try:
             self._pending = saves
             result = func(*args, **kwargs) if kwargs else func(*args)
@@ -147,7 +150,7 @@ class Recorder(TorchFunctionMode):
 
     _template_for = _templates.get
 
-    def _call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[SavedTensor]]:
+    def _run_collecting_saves(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[SavedTensor]]:
         saves: list[SavedTensor] = []
         try:
             self._pending = saves
@@ -168,7 +171,7 @@ class Recorder(TorchFunctionMode):
         is_recorded = True
         for slot, is_statistic in template.writes:
             if is_statistic or slots[slot] is None or not self.storages.before_write(tensors[slot]):
-                self.storages.release_dense(tensors[slot])
+                self.storages.before_unseen_dense_write(tensors[slot])
                 is_recorded &= is_statistic
         return is_recorded
 
@@ -178,13 +181,13 @@ class Recorder(TorchFunctionMode):
         func: Any,
         args: tuple,
         kwargs: dict[str, Any],
-        sources: Sources | None,
+        sources: CallArguments | None,
         kept: int | None = None,
         retain: Collection[int] = (),
     ) -> Any:
         decomposer = self.decomposer(self.storages, sources, retain)
         with decomposer:
-            result, saves = self._call(func, args, kwargs)
+            result, saves = self._run_collecting_saves(func, args, kwargs)
         with _compat.no_function_modes():
             tensors = decomposer.finish(result, [(saved.tensor, saved.version) for saved in saves])
             template = decomposer.template
@@ -229,7 +232,7 @@ class Recorder(TorchFunctionMode):
         for slot, position, layout in selection.masks:
             storages.held.append(value := values.packed(tensors[position], layout))
             slots[slot] = value
-        for operator, made in selection.steps:
+        for operator, made in selection.recomputed:
             reads = []
             for slot in operator.reads:
                 if (read := slots[slot]) is None:
@@ -280,7 +283,9 @@ class Recorder(TorchFunctionMode):
             for saved in saves:
                 self.storages.bind_unrecorded(saved, by_custom_function=by_custom_function)
 
-    def _pass(self, effect: Effect, func: Any, args: tuple, kwargs: dict[str, Any], *, in_function: bool) -> Any:
+    def _run_unrecorded(
+        self, effect: Effect, func: Any, args: tuple, kwargs: dict[str, Any], *, in_function: bool
+    ) -> Any:
         """Run a call whose results are held if anything comes to need them."""
         storages = self.storages
         if kwargs.get("out") is not None:
@@ -289,18 +294,18 @@ class Recorder(TorchFunctionMode):
             if effect is Effect.UNKNOWN or effect is _OPERATORS:
                 for tensor in _compat.tree_leaves((args, kwargs)):
                     if isinstance(tensor, Tensor):
-                        storages.release(tensor)
+                        storages.before_unseen_write(tensor)
             elif effect is Effect.ADDRESS:  # a Function's kernels have been launched by the time that it returns
-                storages.release(args[0], writes=False, for_good=not in_function)
+                storages.before_unseen_write(args[0], writes=False, for_good=not in_function)
             elif effect is Effect.EXPORTS:
-                storages.release(args[0], for_good=True)
+                storages.before_unseen_write(args[0], for_good=True)
             elif effect is Effect.GETS_DATA:
                 storages.alias(args[0])
             elif effect is Effect.SETS_DATA:
                 if not storages.before_new_data(args[0]):
                     raise messages.data_assigned(self._name)
                 storages.alias(args[1])
-        result, saves = self._call(func, args, kwargs)
+        result, saves = self._run_collecting_saves(func, args, kwargs)
         if saves:
             self._bind_unrecorded(saves, by_custom_function=effect is not Effect.READS)
         if effect is Effect.ALLOCATES:
@@ -315,8 +320,8 @@ class Recorder(TorchFunctionMode):
         if not is_read or about.may_write or kwargs.get("inplace") or kwargs.get("out") is not None:
             with _compat.no_function_modes(), _compat.no_transforms():
                 for tensor in memory.tensor_arguments(args, kwargs):
-                    self.storages.release(_compat.below_transforms(tensor), for_good=not is_read)
-        result, saves = self._call(func, args, kwargs)
+                    self.storages.before_unseen_write(_compat.below_transforms(tensor), for_good=not is_read)
+        result, saves = self._run_collecting_saves(func, args, kwargs)
         with _compat.no_transforms():
             self._bind_unrecorded(saves, by_custom_function=not is_read)
         return result
@@ -326,7 +331,7 @@ class Recorder(TorchFunctionMode):
         effect = about.effect
         if effect is _OPERATORS and not (about.may_write or kwargs.get("inplace")):
             effect = Effect.READS
-        result = self._pass(effect, func, args, kwargs, in_function=True)
+        result = self._run_unrecorded(effect, func, args, kwargs, in_function=True)
         if effect is _VIEW or effect is Effect.READS:
             with _compat.no_function_modes():
                 for tensor in outputs_of(result):

@@ -27,8 +27,9 @@ from ckptwrap.snapshot import memory, optimizers
 _version, _backward_id = _compat.unchecked_version, _compat.backward_id
 
 
-@_compat.untraced
+@_compat.skipped_by_compiler
 def _open(saved: SavedTensor) -> Tensor:
+    """The unpack hook: the saved tensor, recomputed if it was dropped."""
     region = saved.region
     if region.backward != _backward_id():
         return region.open_first(saved)
@@ -41,12 +42,12 @@ def _open(saved: SavedTensor) -> Tensor:
             raise messages.saved_tensor_changed(region.name)
         return saved.tensor
     if value.tensor is None:
-        region.recomputation.bring_back(value)
+        region.recomputation.materialise(value)
     elif value.version is not None and _version(value.tensor) != value.version:
         raise messages.saved_tensor_changed(region.name)
     if value.layout is saved.layout:
         return value.tensor
-    view = saved.layout.beside(value.tensor)
+    view = saved.layout.on_storage_of(value.tensor)
     if value.version is None:  # the next to ask often wants the same, as attention's three projections do
         value.tensor, value.layout = view, saved.layout
     return view
@@ -70,7 +71,7 @@ class RecordedRegion:
     def __init__(
         self, name: str, strategy: BlockStrategy, options: CallOptions, policy: KeepPolicy, paths: dict[int, str]
     ) -> None:
-        self.name, self._strategy, self._on_release = name, strategy, options.on_release
+        self.name, self._strategy, self._on_done = name, strategy, options.on_done
         self._policy, self._paths = policy, paths
         self.backward: int | None = None  # the one that `recomputation` is for
         self.recomputation: Recomputation
@@ -100,7 +101,7 @@ class RecordedRegion:
                 storages.close()
             recorder.close()
             if not has_saved:
-                self._release()
+                self._notify_done()
 
     def _finish(self, storages: Storages) -> None:
         """Settle how each held value waits for backward."""
@@ -135,7 +136,7 @@ class RecordedRegion:
 
     def open_first(self, saved: SavedTensor) -> Tensor:
         """The first saved tensor that a backward asks for, or one that is asked for outside any."""
-        self._release()
+        self._notify_done()
         if self._weights and not self._interval.updated_since().isdisjoint(self._weights):
             raise messages.changed_before_backward(self.name, "a parameter")
         backward = _backward_id()
@@ -156,7 +157,7 @@ class RecordedRegion:
         for reference in still_read:
             if (value := reference()) is not None and value.readers:
                 if value.tensor is None:
-                    self.recomputation.bring_back(value)
+                    self.recomputation.materialise(value)
                 value.make_private()
         still_read.clear()
 
@@ -171,9 +172,9 @@ class RecordedRegion:
         while self._cached:
             self._cached.pop().tensor = None
 
-    def _release(self) -> None:
-        if self._on_release is not None:
-            callback, self._on_release = self._on_release, None
+    def _notify_done(self) -> None:
+        if self._on_done is not None:
+            callback, self._on_done = self._on_done, None
             callback()
 
 

@@ -1,7 +1,7 @@
 """Which value each storage holds while a forward is recorded, and what becomes of it when something else may write.
 
 The rules look at structure only, on every call. A storage that the recorder has not made is held as it is. One that
-is about to be written unseen is released: earlier readers keep the old contents, by their operator or by a copy, and
+is about to be written unseen is forgotten: earlier readers keep the old contents, by their operator or by a copy, and
 the storage counts as new from then on.
 """
 
@@ -20,7 +20,8 @@ from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import memory
 
 Key = weakref.ref  # to a storage: equal for one storage, and never for a later one at the same address
-Entry = tuple[Value, Callable[[], Any], Layout, int | None]  # and the last tensor seen on it, its layout and version
+# 0: a storage's value. 1: a weak reference to the last tensor seen on it. 2 and 3: that tensor's layout and version.
+Entry = tuple[Value, Callable[[], Any], Layout, int | None]
 
 _ref, _version = weakref.ref, _compat.unchecked_version
 _Parameter = nn.Parameter
@@ -34,7 +35,7 @@ class NoSignature(Exception):
     """Equal signatures might not mean equal operators for this call."""
 
 
-class Sources(NamedTuple):
+class CallArguments(NamedTuple):
     """A call's signature, its tensors, and their values. A parameter gets one only when something reads it."""
 
     signature: tuple
@@ -124,7 +125,10 @@ class Storages:
         return False
 
     def entry_for(self, tensor: Tensor, key: Key) -> Entry:
-        """For a tensor whose contents are about to be relied on."""
+        """The storage's entry, made anew if it is unknown or was written.
+
+        For a tensor whose contents are about to be relied on.
+        """
         version = _compat.version(tensor)
         if (entry := self.entries.get(key)) is not None:
             if entry[3] == version or key in self.aliased:
@@ -168,15 +172,15 @@ class Storages:
         del self.entries[key]
         return True
 
-    def release(self, tensor: Tensor, *, writes: bool = True, for_good: bool = False) -> None:
+    def before_unseen_write(self, tensor: Tensor, *, writes: bool = True, for_good: bool = False) -> None:
         """Before something that the recorder cannot follow may change `tensor`. `for_good`: also at any later time."""
         for part in _compat.inner_tensors(tensor):
             if memory.is_dense(part):
-                key = self.release_dense(part, writes or not memory.is_weight(part))
+                key = self.before_unseen_dense_write(part, writes or not memory.is_weight(part))
                 if for_good:
                     self._exported.add(key)
 
-    def release_dense(self, tensor: Tensor, writes: bool = True) -> Key:
+    def before_unseen_dense_write(self, tensor: Tensor, writes: bool = True) -> Key:
         if (key := _ref(tensor.untyped_storage())) in self.entries:
             value = self._forget(tensor, key, _compat.version(tensor))
             if value is not None and value.readers:
@@ -279,7 +283,7 @@ class Storages:
         self.bind(saved, value, layout_of(tensor))
 
     def watch(self, storage: torch.UntypedStorage) -> None:
-        """Forward has a storage in its hands. Most code only asks for its size, so it is released on any other use."""
+        """Forward has a storage in its hands. Most code only asks for its size, so only another use counts as a write."""
         if type(storage) is torch.UntypedStorage:
             _WatchedStorage.owners[key := _ref(storage)] = self
             self._watched.append(key)
@@ -304,15 +308,15 @@ class _WatchedStorage(torch.UntypedStorage):
     owners: ClassVar[dict[Key, Storages]] = {}
 
 
-def _releasing(name: str) -> Callable[..., Any]:
+def _noticing_use(name: str) -> Callable[..., Any]:
     def method(storage: Any, *args: Any, **kwargs: Any) -> Any:
         storage.__class__ = torch.UntypedStorage
         with _compat.no_function_modes():
-            _WatchedStorage.owners[_ref(storage)].release(memory.bytes_of(storage), for_good=True)
+            _WatchedStorage.owners[_ref(storage)].before_unseen_write(memory.bytes_of(storage), for_good=True)
         return getattr(storage, name)(*args, **kwargs)
 
     return method
 
 
 for _name in ("data_ptr", "copy_", "fill_", "resize_", "byteswap", "share_memory_", "__getitem__", "__setitem__"):
-    setattr(_WatchedStorage, _name, _releasing(_name))
+    setattr(_WatchedStorage, _name, _noticing_use(_name))

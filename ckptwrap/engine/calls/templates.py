@@ -84,10 +84,10 @@ class Selection:
 
     held: list[tuple[int, int, Layout]]  # slot, and its place
     masks: list[tuple[int, int, Layout]]  # the same, for those that are held as bits
-    steps: list[tuple[TemplateOperator, list[int]]]  # with the slots that each is needed for
+    recomputed: list[tuple[TemplateOperator, list[int]]]  # with the slots that each is needed for
     hidden: frozenset[int]  # kept, but only to be had by watching the call's operators
     holds_saved: bool
-    settings: Reading | None  # that the steps were learnt under, if they may differ from call to call
+    settings: Reading | None  # that those were learnt under, if they may differ from call to call
 
 
 class Template:

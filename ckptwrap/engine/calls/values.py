@@ -77,7 +77,7 @@ class Recomputation:
         self._name, self._cached = name, cached
         self._in_force: set[Reading] = set()  # one backward does not change the settings
 
-    def bring_back(self, value: Value) -> None:
+    def materialise(self, value: Value) -> None:
         if value.operator is None:
             self._restore(value)
             return
@@ -107,7 +107,7 @@ class Recomputation:
                 args = operator.args.copy()
                 for position, index, layout in operator.plain_reads:
                     read = reads[index]
-                    args[position] = read.tensor if read.layout is layout else layout.beside(read.tensor)
+                    args[position] = read.tensor if read.layout is layout else layout.on_storage_of(read.tensor)
                 made, written = operator.call(*args, **operator.kwargs), None
             else:
                 made, written = self._run_generally(operator, value)
@@ -174,7 +174,8 @@ class Recomputation:
             self._in_force.add(operator.settings)
         if state is None and operator.settings in self._in_force:
             return operator.call(*args, **kwargs), written
-        return Rewind({}, True).run(functools.partial(_run_as_in_forward, operator, state, args, kwargs)), written
+        run = functools.partial(_run_as_in_forward, operator, state, args, kwargs)
+        return Rewind({}, is_replay=True).run(run), written
 
     def _is_last_use(self, old: Value, reads: list[Value]) -> bool:
         is_own = old.version is None and old.changed is None and not old.is_saved
@@ -198,7 +199,9 @@ def _arguments(items: Any, reads: list[Value], tensors: list[Tensor], made: dict
     for item in items:
         if (cls := type(item)) is Read:
             index, layout = item
-            made[item] = item = tensors[index] if reads[index].layout is layout else layout.beside(tensors[index])
+            made[item] = item = (
+                tensors[index] if reads[index].layout is layout else layout.on_storage_of(tensors[index])
+            )
         elif cls is Blank:
             made[item] = item = item.make()
         elif cls is list:

@@ -46,7 +46,7 @@ class _Output(NamedTuple):
 _registered = WeakIdKeyDictionary()
 
 
-def _outputs(result: Any) -> list:
+def chainable_outputs(result: Any) -> list:
     return list(result) if type(result) in (tuple, list) else [result]
 
 
@@ -55,7 +55,7 @@ def register_outputs(region: Replayable, result: Any, snapshot: Snapshot) -> Non
     if snapshot.is_sharded:
         return
     weights = [weakref.ref(t.untyped_storage()) for t in snapshot.shared if memory.is_dense(t) and t.numel()]
-    for position, output in enumerate(_outputs(result)):
+    for position, output in enumerate(chainable_outputs(result)):
         # A leaf outlives the step, and its entry would keep the region alive.
         if type(output) is Tensor and output.grad_fn is not None:
             _registered[output] = _Output(region, position, _compat.version(output), weights)
@@ -88,5 +88,5 @@ def replay(region: Replayable) -> None:
         link = link.previous.link
     linked = None
     for link in reversed(links):
-        linked = _outputs(link.previous.replay(linked, to_the_end=True))[link.position]
+        linked = chainable_outputs(link.previous.replay(linked, to_the_end=True))[link.position]
     region.replay(linked, to_the_end=False)

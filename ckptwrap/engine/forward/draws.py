@@ -17,7 +17,10 @@ _CPU = torch.device("cpu")
 
 
 def precautions(name: str, snapshot: Snapshot) -> tuple["Draws | None", "GeneratorCheck | None"]:
-    """Neither, nearly always. A thread that runs no checkpointed call, such as a loader's, draws on the CPU only."""
+    """The guards against other threads' draws that this call needs.
+
+    Neither, nearly always. A thread that runs no checkpointed call, such as a loader's, draws on the CPU only.
+    """
     history, device = snapshot.history, next(iter(snapshot.devices), _CPU)
     if threads.share_generator(device):
         return Draws(name, history, device), None
@@ -80,7 +83,7 @@ class Draws(_compat.DispatchMode):
     def _note_other_draws(self) -> None:
         self._history.shares_generator |= self._read() != self._state
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         facts = operators.facts_of(func)

@@ -50,8 +50,9 @@ class Handle:
     version: int
 
 
-@_compat.untraced
+@_compat.skipped_by_compiler
 def open_handle(handle: Handle) -> Tensor:
+    """The unpack hook: the saved tensor, after a replay if it was dropped."""
     if handle.tensor is None:
         handle.region.opened_in.pop(id(handle), None)
         chain.replay(handle.region)
@@ -63,8 +64,8 @@ def open_handle(handle: Handle) -> Tensor:
     return tensor
 
 
-def _signatures(tensors: list) -> list:
-    """In bulk, unless one is None or nested. A jagged tensor's shape differs from one run to the next."""
+def _metadata_of(tensors: list) -> list:
+    """Each tensor's dtype, shape and device. A jagged tensor's shape differs from one run to the next."""
     if _DENSE.issuperset(map(type, tensors)):
         try:
             return [*map(_describe, tensors)]
@@ -89,11 +90,11 @@ class ReplayedRegion:
         kwargs: dict,
         module: nn.Module | None,
     ) -> None:
-        self.name, self._strategy, self._options, self._on_release = name, strategy, options, options.on_release
+        self.name, self._strategy, self._options, self._on_done = name, strategy, options, options.on_done
         self._is_resident = strategy.offload is None and not strategy.chain and not _compat.saved_tensor_hooks_active()
         self.snapshot = Snapshot(function, args, kwargs, module, strategy.copy_inputs, self._is_resident)
         self._handles: list[weakref.ref[Handle]] = []
-        self._signatures: list[tuple | None] = []  # None where the handle died during forward
+        self._saved_metadata: list[tuple | None] = []  # None where the handle died during forward
         self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
         self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken its tensor
         self._inputs: list[CallInput] = []
@@ -106,7 +107,7 @@ class ReplayedRegion:
         self.link: chain.Link | None = None
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """`function` is the one that the snapshot has, or calls it."""
+        """Run forward, and drop what it saved. `function` is the one that the snapshot has, or calls it."""
         try:
             result = self._forward(function, args, kwargs)
             self.is_dropped = self._finish(result)
@@ -115,7 +116,7 @@ class ReplayedRegion:
             if not self.is_dropped:
                 self._keep_activations()
             if not (self.is_dropped and self._handles):
-                self._release()
+                self._notify_done()
 
     def _forward(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         strategy, snapshot, state = self._strategy, self.snapshot, contexts.state
@@ -131,7 +132,7 @@ class ReplayedRegion:
             self._draws, self._generator = draws.precautions(self.name, snapshot)
         if snapshot.is_first_call:
             self._audit = SaveAudit(self.name, snapshot)
-        snapshot.note_surroundings(torch_generators=self._draws is None)
+        snapshot.read_generators_and_settings(torch_generators=self._draws is None)
         try:
             state.checkpointing = True
             around = self._draws and self._draws.recording(), self._options.around_forward
@@ -139,7 +140,7 @@ class ReplayedRegion:
         finally:
             state.checkpointing = nested
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def save(self, tensor: Tensor) -> Any:
         handle = Handle()
         handle.region, handle.tensor, handle.version = self, tensor, _version(tensor)
@@ -159,7 +160,7 @@ class ReplayedRegion:
             audit.finish()
         if self._generator is not None:
             self._generator.after_forward()
-        if not snapshot.settle():
+        if not snapshot.check_after_forward():
             return False
         if snapshot.history.writes_after_saving or self._may_end_in_rrelu():
             self.may_stop_early = False
@@ -181,12 +182,12 @@ class ReplayedRegion:
         noise, values = (getattr(reference(), "tensor", None) for reference in self._handles[-2:])
         if noise is None or values is None or noise.requires_grad:
             return False
-        return len(set(_signatures([noise, values]))) == 1
+        return len(set(_metadata_of([noise, values]))) == 1
 
     def _drop(self) -> None:
         handles: list[Any] = [*map(call, self._handles)]
         tensors = [handle and handle.tensor for handle in handles]
-        self._signatures = _signatures(tensors)
+        self._saved_metadata = _metadata_of(tensors)
         for index, (handle, tensor) in enumerate(zip(handles, tensors)):
             if handle is not None:
                 handle.tensor = None
@@ -196,7 +197,10 @@ class ReplayedRegion:
                     self._jagged[index] = _compat.with_offsets_of(tensor)
 
     def _keep_activations(self) -> None:
-        """Detached: an output held by its own node is a cycle that the collector cannot see."""
+        """Give up checkpointing this call.
+
+        Detached: an output held by its own node is a cycle that the collector cannot see.
+        """
         for handle in self._alive():
             if handle.tensor is not None and not memory.is_weight(handle.tensor):
                 handle.tensor = handle.tensor.detach()
@@ -208,8 +212,8 @@ class ReplayedRegion:
         storages = {storage: storage().nbytes() for tensor in tensors for storage in memory.storages_of(tensor)}  # type: ignore[union-attr]
         return list(storages.items())
 
-    def _release(self) -> None:
-        callback, self._on_release = self._on_release, None
+    def _notify_done(self) -> None:
+        callback, self._on_done = self._on_done, None
         if callback is not None:
             callback()
 
@@ -232,7 +236,7 @@ class ReplayedRegion:
         run = functools.partial(self._run_again, self.may_stop_early and not to_the_end)
         try:
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-                result = Rewind(inputs, True, snapshot.thread).run(run)
+                result = Rewind(inputs, is_replay=True, forward_thread=snapshot.thread).run(run)
         except BaseException:
             self._forget()
             raise
@@ -241,15 +245,20 @@ class ReplayedRegion:
             _compat.after_backward(functools.partial(_forget, weakref.ref(self)))
         on_cpu = all(device.type == "cpu" for device in snapshot.devices)
         self.frees_on_opening = not (on_cpu and is_in_backward) or _compat.backward_retains_graph()
-        self._release()
+        self._notify_done()
         return result
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
-        """The replay's own graph will hold the hooks, so in the end they must not lead to a tensor of that graph."""
-        expected, has_stopped = len(self._signatures), False
+        """Run forward again, and fill the handles with what it saves.
+
+        The replay's own graph will hold the hooks, so in the end they must not lead to a tensor of that graph.
+        """
+        expected, has_stopped = len(self._saved_metadata), False
         unwanted = (
-            {index for index, known in enumerate(self._signatures) if known is None} if None in self._signatures else ()
+            {index for index, known in enumerate(self._saved_metadata) if known is None}
+            if None in self._saved_metadata
+            else ()
         )
         filled: list[Any] = []
 
@@ -287,10 +296,12 @@ class ReplayedRegion:
         return result
 
     def _compare(self, filled: list, *, is_complete: bool) -> None:
-        if (found := _signatures(filled)) != self._signatures:
-            pairs = itertools.zip_longest(self._signatures, found) if is_complete else zip(self._signatures, found)
+        if (found := _metadata_of(filled)) != self._saved_metadata:
+            pairs = (
+                itertools.zip_longest(self._saved_metadata, found) if is_complete else zip(self._saved_metadata, found)
+            )
             for index, (then, now) in enumerate(pairs):
-                is_missing = index >= min(len(found), len(self._signatures))
+                is_missing = index >= min(len(found), len(self._saved_metadata))
                 if is_missing or (then != now and not _compat.is_moved_by_fsdp(filled[index])):
                     raise messages.replay_differs(self.name, index, then, now)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.engine import operators
-from ckptwrap.engine.calls import templates
+from ckptwrap.engine.calls import keep, templates
 from ckptwrap.engine.calls.decomposition import outputs_of
 from ckptwrap.engine.calls.storages import Key
 from ckptwrap.measure.trace import NEVER, Call, Operator, Result, Save
@@ -50,7 +50,7 @@ class CallLog:
 
     def _name(self, path: str, operator: str) -> str:
         count = self._counts[path, operator] = self._counts.get((path, operator), -1) + 1
-        return f"{path}:{operator}#{count}"
+        return keep.name_of((path, operator, count))
 
     def _path(self) -> str:
         return self._paths.get(id(_compat.calling_module(self.frame)), "")
@@ -106,7 +106,9 @@ class CallLog:
                 record.operators_before = first + count
                 self._attach(key, record)
 
-    def _repeat_results(self, operator: Operator, own: templates.Operator, indices: dict[int, int | None]) -> None:
+    def _repeat_results(
+        self, operator: Operator, own: templates.TemplateOperator, indices: dict[int, int | None]
+    ) -> None:
         assert operator.like is not None
         if own.is_repeatable:
             operator.repeatable = True

@@ -38,7 +38,7 @@ class _TracedSave:
             record.released = now
 
 
-@_compat.untraced
+@_compat.skipped_by_compiler
 def _open(saved: _TracedSave) -> Tensor:
     step, held = saved.step, saved.held
     is_replay = type(held) is not tuple and held.tensor is None
@@ -111,7 +111,7 @@ class CallTracer:
         self.log.note_what_only_we_hold()
         self._step.mark()
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def _save(self, hold: Callable[[Tensor], Any], tensor: Tensor) -> _TracedSave:
         if self._recorder is not None:
             self._recorder.save(tensor)

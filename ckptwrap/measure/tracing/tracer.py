@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ckptwrap import _compat, contexts
 from ckptwrap.engine import operators
 from ckptwrap.engine.calls.submodules import takes_fast_path
+from ckptwrap.engine.forward.chain import chainable_outputs
 from ckptwrap.measure import host
 from ckptwrap.measure.meter import Meter
 from ckptwrap.measure.trace import NEVER, Call, Operator, Outside, Result, Trace
@@ -49,7 +50,7 @@ class Tracer:
         self._last_event: str | None = None
         self._inputs: list[_TracedInput] = []
         self._outputs: list[weakref.ref] = []  # storages, of the latest call
-        self._outside_flops = self._backward_start = 0
+        self._backward_start = 0
 
     def mark(self, operators: int = 0, *, is_empty: bool = False) -> int:
         """Begin an interval. In a call of that many operators each is a small part, and the meter skips some marks."""
@@ -110,7 +111,7 @@ class Tracer:
         result = block.run(wrapper, forward, args, kwargs)
         for key in block.log.saved_inputs:
             inputs[key].is_saved = True
-        outputs = result if type(result) in (tuple, list) else [result]
+        outputs = chainable_outputs(result)
         self._outputs = [
             weakref.ref(t.untyped_storage()) for t in outputs if type(t) is Tensor and memory.is_dense(t) and t.grad_fn
         ]
@@ -138,8 +139,7 @@ class Tracer:
 
     def run_outside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         born = self.mark()
-        result, flops = self.execute(func, args, kwargs, None)
-        self._outside_flops += flops
+        result, _ = self.execute(func, args, kwargs, None)
         inputs = {weakref.ref(tensor.untyped_storage()): tensor for tensor in memory.dense_tensors((args, kwargs))}
         path = self._paths.get(id(_compat.calling_module(None)))
         for tensor in memory.dense_tensors(result):
@@ -190,8 +190,7 @@ class Tracer:
                 call.replay_bytes = peaks[call.replayed_at] - levels[call.replayed_at - 1]
         for item in self._inputs:
             item.credit()
-        flops = self._outside_flops + sum(operator.flops for call in self.calls for operator in call.operators)
-        return Trace(self.calls, self._outside, peaks, levels, self._backward_start, seconds, flops, self._host)
+        return Trace(self.calls, self._outside, peaks, levels, self._backward_start, seconds, self._host)
 
 
 @dataclass
@@ -237,7 +236,7 @@ class _Operators(_compat.DispatchMode):
         super().__init__()
         self._tracer = tracer
 
-    @_compat.untraced
+    @_compat.skipped_by_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (log := self._tracer.current) is not None and log.is_repeating:
             return func(*args, **(kwargs or {}))

@@ -63,15 +63,18 @@ def _kind(call: Call) -> tuple:
 
 
 def _can_keep(call: Call, index: int) -> bool:
-    """One that cannot be repeated is held anyway. One that is overwritten later would have to be copied, and the
-    result of that write does as well."""
+    """Whether keeping this result is a choice.
+
+    One that cannot be repeated is held anyway. One that is overwritten later would have to be copied, and the
+    result of that write does as well.
+    """
     result = call.results[index]
     is_a_choice = result.is_keepable and call.operators[result.operator].repeatable
     return is_a_choice and (not result.overwritten or bool(result.packed_bytes))
 
 
 def _price(call: Call, index: int) -> int:
-    """The next block holds an output anyway."""
+    """The bytes that keeping this result counts for. The next block holds an output anyway."""
     result = call.results[index]
     return result.kept_bytes // 64 if result.is_output else result.kept_bytes
 
@@ -121,7 +124,10 @@ def _between(call: Call, low: _Point, high: _Point, scale: int, cost: Callable[[
 
 
 def _cheapest(call: Call, cost: Callable[[Operator], float], price: float) -> frozenset[int]:
-    """The source's side holds the results that are needed and the operators that run. No capacity means infinite."""
+    """The best set to keep at this price per byte, by a minimum cut.
+
+    The source's side holds the results that are needed and the operators that run. No capacity means infinite.
+    """
     import networkx  # slow to import, and only planning needs it
 
     needed, running = footprint.needs(call, frozenset())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptwrap.measure.trace import Call, HostCosts, Operator, Trace
 
 _MASK_BYTES_PER_SECOND = 4e9
-_TIE = 0.05  # the weight of the side that is not the slower
+_FASTER_SIDE_WEIGHT = 0.05  # of device or host, whichever does not set the time
 _BACKWARD_PER_FORWARD = 2  # two products for each of forward's
 
 # Counting FLOPs alone would make every other operator free. This settles ties, the same way on every run.
@@ -57,9 +57,12 @@ class UnwrappedTimes(NamedTuple):
 
     def weights(self) -> list[Cost]:
         """`step_seconds` is the largest of several sums, and the solver takes one at a time."""
-        if not self.is_queued:
-            return [Cost(1, 0, 0, 1, 1)]
-        return [Cost(1, 0, 0, _TIE, _TIE), Cost(1, 0, 0, 1, _TIE), Cost(_TIE, 0, 0, 1, 1)]
+        little = _FASTER_SIDE_WEIGHT
+        each = [(1, little, little), (1, 1, little), (little, 1, 1)] if self.is_queued else [(1, 1, 1)]
+        return [
+            Cost(seconds=device, host_forward_seconds=forward, host_backward_seconds=backward)
+            for device, forward, backward in each
+        ]
 
 
 class Objective(NamedTuple):
@@ -70,7 +73,7 @@ class Objective(NamedTuple):
     of_step: Callable[[UnwrappedTimes, Cost], float]  # and this judges its answers
 
 
-_FLOP_WEIGHTS = Cost(0, 1, _FLOPS_PER_BYTE)
+_FLOP_WEIGHTS = Cost(flops=1, moved_bytes=_FLOPS_PER_BYTE)
 
 TIME = Objective(
     lambda host, operator: operator.seconds + host.recomputing_per_operator,
@@ -103,19 +106,21 @@ def _of_operators(operators: list[Operator]) -> Cost:
     )
 
 
-def of_whole(host: HostCosts, call: Call, replayed: list[Operator]) -> Cost:
+def of_replayed(host: HostCosts, call: Call, replayed: list[Operator]) -> Cost:
     forward = host.snapshot + host.hooks_per_operator * len(call.operators)
-    return _of_operators(replayed).plus(Cost(0, 0, 0, forward, host.rewind + host.replay_per_operator * len(replayed)))
+    backward = host.rewind + host.replay_per_operator * len(replayed)
+    return _of_operators(replayed).plus(Cost(host_forward_seconds=forward, host_backward_seconds=backward))
 
 
-def of_selective(host: HostCosts, call: Call, replayed: list[Operator], kept: list[int]) -> Cost:
+def of_recorded(host: HostCosts, call: Call, replayed: list[Operator], kept: list[int]) -> Cost:
     mask_bytes = sum(call.results[index].nbytes for index in kept if call.results[index].packed_bytes)
     forward = host.recording + host.recording_per_operator * len(call.operators)
     backward = host.opening + host.recomputing_per_operator * len(replayed)
-    return _of_operators(replayed).plus(Cost(mask_bytes / _MASK_BYTES_PER_SECOND, 0, 1, forward, backward))
+    packing = Cost(seconds=mask_bytes / _MASK_BYTES_PER_SECOND, moved_bytes=1)
+    return _of_operators(replayed).plus(packing._replace(host_forward_seconds=forward, host_backward_seconds=backward))
 
 
 def of_transfer(nbytes: int, bytes_per_second: float, hidden_seconds: float) -> Cost:
     """Out and back. Copies hide behind `hidden_seconds` of compute, but are never quite free."""
     seconds = nbytes / bytes_per_second
-    return Cost(2 * max(seconds - hidden_seconds, 0.05 * seconds), 0, nbytes)
+    return Cost(seconds=2 * max(seconds - hidden_seconds, 0.05 * seconds), moved_bytes=nbytes)

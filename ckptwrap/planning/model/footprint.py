@@ -52,7 +52,7 @@ def unwrapped(call: Call) -> Footprint:
     return Footprint(spans, kept=list(saved))
 
 
-def whole(call: Call) -> Footprint:
+def replayed(call: Call) -> Footprint:
     """The Python forward runs again, up to its last save."""
     saved, opened = releases(call), first_opened(call)
     footprint = Footprint([(call.results[index].died, call.end, call.results[index].nbytes) for index in saved])
@@ -89,7 +89,7 @@ def needs(call: Call, kept: frozenset[int]) -> tuple[set[int], set[int]]:
     return needed, running
 
 
-def selective(call: Call, kept: frozenset[int]) -> Footprint:
+def recorded(call: Call, kept: frozenset[int]) -> Footprint:
     """These results are kept, and each saved tensor is computed from them when backward first opens it."""
     return _Backward(call, kept).footprint
 
@@ -200,5 +200,5 @@ def baseline(trace: Trace) -> np.ndarray:
     for call in trace.calls:
         if call.replayed_at < len(peaks):
             peaks[call.replayed_at] = trace.levels[call.replayed_at - 1]
-    held = [whole(call) if call.is_dropped else unwrapped(call) for call in trace.calls]
+    held = [replayed(call) if call.is_dropped else unwrapped(call) for call in trace.calls]
     return peaks - total(held, len(peaks), spikes=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_CANDIDATES = 1_500_000  # in all; with more, partial plans that hold nearly the same are merged
+_MOST_PARTIAL_PLANS = 1_500_000  # in all; with more, partial plans that hold nearly the same are merged
 
 
 class Option(NamedTuple):
@@ -46,7 +46,7 @@ def solve(stages: Stages, budget_bytes: int, *, rough: bool = False) -> list[tup
     needs = _least_needs(stages)
     if needs[0] > budget_bytes:
         return None
-    limit = 64 if rough else min(max(64, _CANDIDATES // max(1, sum(map(len, stages)))), 4096)
+    limit = 64 if rough else min(max(64, _MOST_PARTIAL_PLANS // max(1, sum(map(len, stages)))), 4096)
     # Per stage, the partial plans that reach it: bytes held, cost, and the stage, plan and option they came from.
     arriving: list[list[np.ndarray]] = [[] for _ in range(len(stages) + 1)]
     arriving[0].append(np.zeros((5, 1)))

@@ -17,7 +17,7 @@ SOME_TIER = "some tier"
 
 
 class Row(NamedTuple):
-    """What one strategy holds and costs for one block. The fields are those of `solver.Option`."""
+    """What one strategy holds and costs for one block. The first two fields are as in `solver.Option`."""
 
     held_bytes: int
     peak_bytes: int
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     offloaded_bytes: int = 0
 
 
-class Tier(NamedTuple):
+class TierModel(NamedTuple):
     """What the planner knows of an offload tier."""
 
     bytes_per_second: float
@@ -53,6 +53,14 @@ class Solution(NamedTuple):
         return chosen._replace(offload=tier if chosen.offload else None, copy_inputs=copy_inputs)
 
 
+class _SolverInput(NamedTuple):
+    """The table as the solver takes it, for one weighting of costs and one amount of room for offloading."""
+
+    reserve_bytes: int
+    rows: list[list[tuple[BlockStrategy, Row]]]
+    stages: solver.Stages
+
+
 def _wrapped(strategies: dict[BlockStrategy, Row]) -> Iterator[tuple[BlockStrategy, Row]]:
     return (item for item in strategies.items() if item[0].wrapped)
 
@@ -61,7 +69,8 @@ def _wrapped(strategies: dict[BlockStrategy, Row]) -> Iterator[tuple[BlockStrate
 class Table:
     """What each strategy would hold and cost for each block, as `rows[block][strategy]`.
 
-    Blocks are in the order of their last call. A strategy with `chain=k` stands for a run of k blocks.
+    Blocks are in the order of their last call. A strategy with `chain=k` stands for a run of k blocks, which get
+    `chain=1` to `chain=k` in a `Solution`.
     """
 
     rows: dict[str, dict[BlockStrategy, Row]]
@@ -73,12 +82,12 @@ class Table:
     def __getstate__(self) -> dict:
         return {**vars(self), "_known_variants": {}}
 
-    def _variants(self, objective: Objective) -> list[tuple[int, list[list[tuple[BlockStrategy, Row]]], solver.Stages]]:
+    def _variants(self, objective: Objective) -> list[_SolverInput]:
         if objective not in self._known_variants:
             self._known_variants[objective] = self._list_variants(objective)
         return self._known_variants[objective]
 
-    def _list_variants(self, objective: Objective) -> list:
+    def _list_variants(self, objective: Objective) -> list[_SolverInput]:
         """One call's offloaded bytes are always on the move, so room is set aside for the largest allowed."""
         sizes = sorted({row.offloaded_bytes for strategies in self.rows.values() for row in strategies.values()} - {0})
         variants = []
@@ -89,14 +98,17 @@ class Table:
             ]
             for weights in objective.weights(self.times):
                 stages = [
-                    [solver.Option(r.held_bytes, r.peak_bytes, r.cost.weighted(weights), w.chain or 1) for w, r in own]
+                    [solver.Option(r.held_bytes, r.peak_bytes, r.cost.weighted(weights), s.chain or 1) for s, r in own]
                     for own in listed
                 ]
-                variants.append((reserve, listed, stages))
+                variants.append(_SolverInput(reserve, listed, stages))
         return variants
 
     def only(self, allowed: Callable[[str, BlockStrategy], bool]) -> "Table":
-        """A block with no such strategy is replayed whole, or if it cannot be, keeps as little as it can."""
+        """A table of the allowed strategies.
+
+        A block with no such strategy is replayed whole, or if it cannot be, keeps as little as it can.
+        """
         rows = {
             block: {strategy: row for strategy, row in strategies.items() if allowed(block, strategy)}
             or dict([next(_wrapped(strategies))])
@@ -109,7 +121,10 @@ class Table:
         return max(lowest, self.outside_peak_bytes)
 
     def solve(self, budget_bytes: int, objective: Objective, *, rough: bool = False) -> Solution | None:
-        """Leaves room for the allocator's slack, as far as the floor allows."""
+        """The cheapest solution within the budget, or None.
+
+        Leaves room for the allocator's slack, as far as the floor allows.
+        """
         if self.typical_large_bytes and (sketch := self._solve(budget_bytes, costs.FLOPS, True)) is not None:
             room = max(budget_bytes - sketch.slack_bytes, self.floor_bytes())
             return (self._solve(room, objective, rough) or sketch)._replace(slack_bytes=sketch.slack_bytes)
@@ -139,7 +154,7 @@ class Table:
     def trade_off(self, objective: Objective, points: int) -> list[Solution]:
         """Rough solutions from the floor up to the unwrapped peak. Fewer for a deep model, as each takes longer."""
         unwrapped = [
-            solver.Option(row.held_bytes, row.peak_bytes, 0) for row in (w[UNWRAPPED] for w in self.rows.values())
+            solver.Option(row.held_bytes, row.peak_bytes, 0) for row in (own[UNWRAPPED] for own in self.rows.values())
         ]
         floor, options = self.floor_bytes(), sum(map(len, self.rows.values())) * len(objective.weights(self.times))
         count = min(points, max(1, _OPTIONS_IN_TRADE_OFF // max(options, 1)))

@@ -12,11 +12,11 @@ from ckptwrap.measure.trace import NEVER, Call, HostCosts, Trace
 from ckptwrap.planning.model import costs, footprint, slack
 from ckptwrap.planning.model.candidates import Candidates
 from ckptwrap.planning.model.costs import Cost
-from ckptwrap.planning.model.table import SOME_TIER, Row, Table, Tier
+from ckptwrap.planning.model.table import SOME_TIER, Row, Table, TierModel
 
 
 def _as_it_runs(call: Call, strategy: BlockStrategy) -> BlockStrategy:
-    """The engine takes the other means where one cannot be exact."""
+    """The strategy that the engine really uses, after the fallbacks of `regions.run`."""
     if not (strategy.wrapped and (call.is_recordable or call.is_replayable)):
         return UNWRAPPED
     if not call.is_recordable:
@@ -28,8 +28,8 @@ def footprint_of(call: Call, strategy: BlockStrategy) -> footprint.Footprint:
     if (strategy := _as_it_runs(call, strategy)) == UNWRAPPED:
         return footprint.unwrapped(call)
     if strategy.keep is None:
-        return footprint.whole(call)
-    return footprint.selective(call, frozenset(i for i, result in call.results.items() if result.name in strategy.keep))
+        return footprint.replayed(call)
+    return footprint.recorded(call, frozenset(i for i, result in call.results.items() if result.name in strategy.keep))
 
 
 class _Simulated(NamedTuple):
@@ -39,6 +39,17 @@ class _Simulated(NamedTuple):
     early_peak_bytes: int  # up to its replay
     late_peak_bytes: int
     movable: list[int]  # sizes of what it holds
+
+
+class _RelativeFigures(NamedTuple):
+    """One call's figures, with peaks above the baseline at the start of its forward or backward."""
+
+    held_bytes: int
+    forward_peak_bytes: int
+    before_replay_peak_bytes: int
+    after_replay_peak_bytes: int
+    cost: Cost
+    movable: list[int]
 
 
 class _CallIntervals:
@@ -60,7 +71,7 @@ class _CallIntervals:
         self._levels = [int(part[0]) if len(part) else 0 for part in parts]
         self._shapes = [part - level for part, level in zip(parts, self._levels)]
         # Most calls repeat an earlier one exactly, only later and on top of more memory.
-        self._known: dict[BlockStrategy, tuple] = known.setdefault(self._signature(), {})
+        self._known: dict[BlockStrategy, _RelativeFigures] = known.setdefault(self._signature(), {})
 
     def _place(self, time: int) -> Hashable:
         if time in self._forward:
@@ -89,7 +100,7 @@ class _CallIntervals:
         late = max(after + self._levels[1], 0)
         return _Simulated(Row(held, max(early, late), cost), early, late, [*movable, self.call.input_bytes])
 
-    def _simulate(self, strategy: BlockStrategy) -> tuple:
+    def _simulate(self, strategy: BlockStrategy) -> _RelativeFigures:
         call, own = self.call, footprint_of(self.call, strategy)
         spans = self._forward, self._backward
         forward, backward = (shape + own.over(span.start, span.stop) for shape, span in zip(self._shapes, spans))
@@ -98,14 +109,14 @@ class _CallIntervals:
         if (strategy := _as_it_runs(call, strategy)) == UNWRAPPED:
             cost = Cost()
         elif strategy.keep is None:
-            cost = costs.of_whole(self.host, call, own.replayed)
+            cost = costs.of_replayed(self.host, call, own.replayed)
         else:
-            cost = costs.of_selective(self.host, call, own.replayed, own.kept)
+            cost = costs.of_recorded(self.host, call, own.replayed, own.kept)
         movable = [call.results[index].kept_bytes for index in own.kept if call.results[index].died <= call.end]
-        return max(own.at(self._forward.stop), own.at(self._waiting)), *peaks, cost, movable
+        return _RelativeFigures._make([max(own.at(self._forward.stop), own.at(self._waiting)), *peaks, cost, movable])
 
 
-def table_for(trace: Trace, candidates: Candidates, baseline: np.ndarray, tier: Tier | None = None) -> Table:
+def table_for(trace: Trace, candidates: Candidates, baseline: np.ndarray, tier: TierModel | None = None) -> Table:
     calls = trace.calls
     starts = [*(call.start for call in calls), trace.backward_start]
     ends = [trace.backward_start] * (len(calls) + 2)  # of each call's backward
@@ -142,7 +153,7 @@ def _stores_results(call: Call) -> bool:
     )
 
 
-def _rows(per_call: list[_CallIntervals], candidates: Candidates, tier: Tier | None) -> dict[BlockStrategy, Row]:
+def _rows(per_call: list[_CallIntervals], candidates: Candidates, tier: TierModel | None) -> dict[BlockStrategy, Row]:
     rows = {}
     strategies = [BlockStrategy(keep=keep) for keep in candidates.get(per_call[0].call.block, ())]
     if not (strategies and per_call[0].call.has_counters):
@@ -172,7 +183,7 @@ def _in_sequence(rows: list[Row]) -> Row:
     return total
 
 
-def _offloaded(call: Call, simulated: _Simulated, tier: Tier) -> Row:
+def _offloaded(call: Call, simulated: _Simulated, tier: TierModel) -> Row:
     nbytes, row = sum(size for size in simulated.movable if size >= tier.smallest_bytes), simulated.row
     hidden = sum(operator.seconds for operator in call.operators) if tier.overlaps else 0.0
     cost = row.cost.plus(costs.of_transfer(nbytes, tier.bytes_per_second, hidden))
@@ -182,7 +193,7 @@ def _offloaded(call: Call, simulated: _Simulated, tier: Tier) -> Row:
 class _ChainPart(NamedTuple):
     """What one call contributes to a run of chained calls."""
 
-    whole: _Simulated
+    replayed: _Simulated
     droppable_bytes: int
     filled_bytes: int  # what its replay leaves behind while the later calls of the run do their backward
     full_cost: Cost  # all but the last call of a run are replayed to their end
@@ -193,21 +204,24 @@ class _ChainPart(NamedTuple):
         saved = (call.results[index] for index in footprint.releases(call))
         filled = sum(result.nbytes for result in saved if not result.is_output)
         return cls(
-            intervals.measure(REPLAYED), call.linked_bytes, filled, costs.of_whole(intervals.host, call, call.operators)
+            intervals.measure(REPLAYED),
+            call.linked_bytes,
+            filled,
+            costs.of_replayed(intervals.host, call, call.operators),
         )
 
 
 def _chains(parts: dict[int, _ChainPart], first: int, longest: int) -> dict[BlockStrategy, Row]:
     """The runs that start at `first`."""
     rows = {}
-    peak, cost, dropped, filled = parts[first].whole.row.peak_bytes, Cost(), 0, 0
+    peak, cost, dropped, filled = parts[first].replayed.row.peak_bytes, Cost(), 0, 0
     for length, index in enumerate(range(first + 1, first + longest), 2):
         if index not in parts or not parts[index].droppable_bytes:
             break
-        previous, whole = parts[index - 1], parts[index].whole
+        previous, replayed = parts[index - 1], parts[index].replayed
         cost, filled = cost.plus(previous.full_cost), filled + previous.filled_bytes
-        peak = max(peak, whole.early_peak_bytes - dropped, whole.late_peak_bytes + filled)
+        peak = max(peak, replayed.early_peak_bytes - dropped, replayed.late_peak_bytes + filled)
         dropped += parts[index].droppable_bytes
         if length <= 4 or length % (1 << (length.bit_length() - 2)) == 0:  # 2, 3, 4, 6, 8, 12, 16, ...
-            rows[BlockStrategy(chain=length)] = Row(-dropped, peak, cost.plus(whole.row.cost))
+            rows[BlockStrategy(chain=length)] = Row(-dropped, peak, cost.plus(replayed.row.cost))
     return rows
