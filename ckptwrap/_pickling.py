@@ -1,6 +1,6 @@
-"""How this package's objects go into a pickle: as a call of `restore` with a tag, followed by their fields.
+"""How what a model holds of this package goes into a pickle: a call of `restore` with a tag, and then its fields.
 
-No pickle names one of our classes, so classes can move and be renamed. What must stay is the name of `restore`, the
+Such a pickle names none of our classes, so they can move and be renamed. What must stay is the name of `restore`, the
 tags, and the fields. A new field needs a default.
 """
 

@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.measure.verification import Verification, verify
@@ -95,3 +97,12 @@ def install() -> None:
     for path, names in NAMES.items():
         module = f"ckptwrap.{path}"
         vars(sys.modules.setdefault(module, types.ModuleType(module))).update(names)
+    # `torch.load` knows an allowed class by its present path only. These hold plain settings, and run no code.
+    torch.serialization.add_safe_globals(
+        [
+            (target, f"ckptwrap.{path}.{name}")
+            for path in ("strategies.layers", "strategies.pipeline")
+            for name, target in NAMES[path].items()
+            if isinstance(target, type)
+        ]
+    )

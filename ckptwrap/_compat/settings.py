@@ -1,6 +1,7 @@
-"""Readers and writers of torch's switches. A private one that this torch does not have is left out of the lists."""
+"""Readers and writers of torch's switches. A private one that this torch lacks is left out, with a warning."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,22 @@ Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 def _private(getter: str, setter: str) -> list[Setting]:
     names = f"torch._C:{getter}", f"torch._C:{setter}"
-    return [(private(names[0]), private(names[1]))] if exists(*names) else []
+    if exists(*names):
+        return [(private(names[0]), private(names[1]))]
+    warnings.warn(
+        f"torch {torch.__version__} has no {getter}, so a replay does not restore that setting. "
+        "Do not change it between forward and backward, or upgrade ckptwrap.",
+        stacklevel=2,
+    )
+    return []
 
 
 def _attribute(owner: object, attribute: str, name: str) -> Setting:
     """A public attribute. Its private functions go first, since `disable_global_flags` forbids assigning to it."""
-    public = functools.partial(getattr, owner, attribute), functools.partial(setattr, owner, attribute)
-    return [*_private(f"_get_{name}", f"_set_{name}"), public][0]
+    return (
+        private(f"torch._C:_get_{name}", functools.partial(getattr, owner, attribute)),
+        private(f"torch._C:_set_{name}", functools.partial(setattr, owner, attribute)),
+    )
 
 
 def _cublas_reduction(kind: str) -> Setting:

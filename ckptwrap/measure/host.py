@@ -1,4 +1,4 @@
-"""Measures what each way of running a block costs the host, on this machine and for this device."""
+"""Measures what each kind of region costs the host, on this machine and for this device."""
 
 import functools
 import time
@@ -40,19 +40,19 @@ def _seconds(block: nn.Module, x: Tensor) -> tuple[float, float]:
 
 
 def _measure(device: torch.device) -> HostCosts:
-    ways: list[Callable[[nn.Module], nn.Module]] = [
+    wraps: list[Callable[[nn.Module], nn.Module]] = [
         lambda block: block,
         checkpoint_wrapper,
         functools.partial(checkpoint_wrapper, keep="0:mm#0"),  # by name, as in a plan
     ]
-    blocks = [way(nn.Sequential(*(_Layer(device) for _ in range(count)))) for way in ways for count in (_FEW, _MANY)]
+    blocks = [wrap(nn.Sequential(*(_Layer(device) for _ in range(count)))) for wrap in wraps for count in (_FEW, _MANY)]
     x = torch.zeros(1, _WIDTH, _WIDTH, device=device, dtype=torch.float32, requires_grad=True)
     rounds = [[_seconds(block, x) for block in blocks] for _ in range(_ROUNDS)]
     best = [[min(times) for times in zip(*own)] for own in zip(*rounds)]  # per block: forward, backward
 
-    def line(way: int, direction: int, above: tuple[float, float] = (0.0, 0.0)) -> tuple[float, float]:
+    def line(kind: int, direction: int, above: tuple[float, float] = (0.0, 0.0)) -> tuple[float, float]:
         """Seconds per call and per operator."""
-        few, many = best[2 * way][direction], best[2 * way + 1][direction]
+        few, many = best[2 * kind][direction], best[2 * kind + 1][direction]
         slope = (many - few) / ((_MANY - _FEW) * _OPERATORS_PER_LAYER)
         fixed = few - slope * _FEW * _OPERATORS_PER_LAYER
         return max(fixed - above[0], _LEAST_SECONDS), max(slope - above[1], _LEAST_SECONDS)

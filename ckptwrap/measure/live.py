@@ -31,12 +31,13 @@ class LiveStep:
         self.ran_backward = False
         self._on_end = on_end
         self._watched: set[int] = set()
+        self._waiting: list[Tensor] = []
         self._cleanup, self._in_node = ExitStack(), ExitStack()
         if on_end is None:
             self._cleanup.enter_context(self.meter.running())
 
-    def watch_gradients(self, module: nn.Module) -> None:
-        for weight in module.parameters():
+    def watch_gradients(self, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
             if weight.requires_grad and weight.is_leaf and id(weight) not in self._watched:
                 self._watched.add(id(weight))
                 parts = _compat.inner_tensors(weight) if weight.grad is None else ()
@@ -44,8 +45,9 @@ class LiveStep:
                 hook = functools.partial(self._on_gradient, pending)
                 self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(hook))
 
-    def watch_backward(self, outputs: list[Tensor]) -> None:
-        """`outputs` are those of a forward, and have a `grad_fn`."""
+    def watch_backward(self, outputs: list[Tensor], weights: Iterable[Tensor] = ()) -> None:
+        """Follow the backward of these outputs of a forward. `weights` are watched once that begins, if it does."""
+        self._waiting += weights
         if self._on_end is None:
             for output in outputs:
                 self._cleanup.enter_context(output.register_hook(self._note_backward))
@@ -62,6 +64,8 @@ class LiveStep:
         if self._on_end is not None and not self.ran_backward:
             _compat.after_backward(self._on_end)
         self.ran_backward = True
+        self.watch_gradients(self._waiting)
+        self._waiting.clear()
 
     def _before_node(self, gradients: tuple) -> None:
         self._note_backward()

@@ -132,7 +132,8 @@ class Sandbox:
                 continue
             if self._gradients is Gradients.ADDED_TO_ZEROS:
                 weight.grad = torch.zeros_like(weight)
-            elif self._gradients is Gradients.DISCARDED:  # here too, for a step that calls backward itself
+            elif self._gradients is Gradients.DISCARDED and not is_distributed():
+                # Here too, for a step that calls backward itself. FSDP needs that node to be made in its forward.
                 with torch.enable_grad():
                     stack.enter_context(_gradients_discarded([get_gradient_edge(weight).node]))
 

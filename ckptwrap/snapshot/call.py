@@ -217,7 +217,7 @@ class Snapshot:
         return functools.partial(context.run, function, *args, **kwargs)
 
     def may_stop(self) -> bool:
-        """In a replay: False while an object that was not swapped is changed, since the rest of forward may undo that."""
+        """Whether a replay may end early. Not while an unswapped object is changed: forward may yet undo that."""
         if not self._is_checked and self._structure is not None and (structure := self._structure()) is not None:
             self._is_checked = structure.is_current()
         return self._is_checked

@@ -123,12 +123,12 @@ class Comparison:
         # Equal dicts may differ in order.
         ordered = [pair for pair in zip(self._filled, self._copies) if type(pair[0]) is dict and len(pair[1]) > 1]
         self._ordered, self._keys = [live for live, _ in ordered], [key for _, known in ordered for key in known]
-        self._was_lent = swaps.any_in_force()
+        self._was_swapped = swaps.any_in_force()
         self._hooks_registered: int | None = None
 
     def is_current(self, root: nn.Module) -> bool:
         dicts: list[Any] = self._dicts if self._root_dict_id is None else [*self._dicts, vars(root)]
-        if self._was_lent or swaps.any_in_force():
+        if self._was_swapped or swaps.any_in_force():
             is_own = all(map(operator.is_, map(vars, self._instances), dicts))
             if not is_own or self._root_dict_id not in (None, id(vars(root))):
                 return False

@@ -216,9 +216,8 @@ class TensorState:
         self._addresses = [*map(Tensor.data_ptr, self._dense_weights)]
         self._copies = [(found.bytes, found.bytes.read())] if found.copied else []
         self._checksums: dict[int, int | None] = {}
-        self._backups: dict[
-            int, tuple[StorageBytes, Any]
-        ] = {}  # large buffers, copied in case a first call writes them
+        # Large buffers, copied in case a first call writes them.
+        self._backups: dict[int, tuple[StorageBytes, Any]] = {}
         if is_first_call:
             weights = set(map(id, self._weights))
             audited = [*found.large, *(index for index, tensor in enumerate(self.shared) if id(tensor) in weights)]

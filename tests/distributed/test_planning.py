@@ -116,3 +116,16 @@ def step_fails_on_one():
 
 def test_a_step_that_fails_on_one_rank_raises_on_both(pair):
     pair.run(step_fails_on_one)
+
+
+def front_end_trials(kind):
+    model, plain = parallel(kind), parallel(kind)
+    step = step_for(model, 64)
+    ckptwrap.PipelineGradientCheckpointConfig.from_budget([model], [step], "64 MiB", num_microbatches=1)
+    ckptwrap.GradientCheckpointer("memory").apply_checkpointing(model, step=step)
+    assert_close(trained(model, [64] * 2), trained(plain, [64] * 2), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_the_front_ends_trials_leave_a_sharded_model_as_it_was(ranks, kind):
+    ranks.run(front_end_trials, kind)

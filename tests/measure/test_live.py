@@ -9,7 +9,7 @@ from ckptwrap.measure.live import LiveStep
 def test_new_gradients_come_off_the_meter(is_surrounded):
     model, ends = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8))), []
     step = LiveStep(torch.device("cpu"), on_end=None if is_surrounded else lambda: ends.append(1))
-    step.watch_gradients(model)
+    step.watch_gradients(model.parameters())
     loss = model(torch.ones(1, 128)).sum()
     step.watch_backward([loss])
     loss.backward()

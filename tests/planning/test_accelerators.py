@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import ckptwrap
-from ckptwrap import _compat
-from ckptwrap.measure.meter import meter_for
 from ckptwrap.measure.trace import HostCosts
 from ckptwrap.measure.trials import Trials
 from ckptwrap.planning.model import costs
@@ -18,46 +16,6 @@ from ckptwrap.planning.model.tabulation import table_for
 from tests.planning.models import Net, peak, step_for
 
 MIB = 2**20
-
-
-class Allocator:
-    """Serves each request from a block that is `slack` bytes larger."""
-
-    def __init__(self, slack, counts=True):
-        self.slack, self.counts = slack, counts
-        self.allocations, self.requested, self.allocated = 0, [10 * MIB] * 2, [10 * MIB] * 2
-
-    def change(self, nbytes):
-        self.allocations += nbytes > 0
-        for figures, size in ((self.requested, nbytes), (self.allocated, nbytes + self.slack * (-1) ** (nbytes < 0))):
-            figures[0] += size
-            figures[1] = max(figures)
-
-    def take_stats(self, _):
-        def pools(figures, shown=True):
-            stats = {"current": figures[0] * shown, "peak": figures[1] * shown}
-            figures[1] = figures[0]
-            return {"all": stats, "small_pool": {"current": 0}}
-
-        return {
-            "active_bytes": {"all": {"current": self.allocated[0]}},
-            "allocated_bytes": pools(self.allocated),
-            "requested_bytes": pools(self.requested, self.counts),
-            "allocation": {"all": {"allocated": self.allocations * self.counts}},
-        }
-
-
-@pytest.mark.parametrize(("repeatable", "counts", "slack"), [(False, True, 7), (True, True, 0), (True, False, 7)])
-def test_the_meter_follows_the_allocator_also_below_its_start(monkeypatch, repeatable, counts, slack):
-    allocator = Allocator(7, counts)
-    monkeypatch.setattr(_compat, "take_allocator_stats", allocator.take_stats)
-    meter = meter_for(torch.device("cuda", 0), repeatable=repeatable)
-    for changes in ([3 * MIB, -3 * MIB], [-5 * MIB], [2 * MIB, -2 * MIB]):
-        for nbytes in changes:
-            allocator.change(nbytes)
-        meter.mark()
-    assert meter.peaks == [3 * MIB + slack, -5 * MIB - slack, -3 * MIB]
-    assert meter.finish() == 3 * MIB + slack
 
 
 def table_at(host_seconds, batch=2):

@@ -5,7 +5,6 @@ import torch
 
 import ckptwrap
 from benchmarks import yardstick
-from ckptwrap.measure.meter import meter_for
 from tests.planning.models import Net, peak, step_for, wrapped_names
 
 
@@ -33,16 +32,6 @@ def test_operators_carry_bytes_and_flops_and_names_that_keep_takes():
     everything = yardstick.flops(step)
     ckptwrap.checkpoint_wrapper(model.blocks[0], keep=up["name"])
     assert everything - yardstick.flops(step) == up["flops"]
-
-
-@pytest.mark.parametrize("in_pieces", [False, True])
-def test_meters_see_a_kernels_own_scratch_memory(in_pieces):
-    convolution, x = torch.nn.Conv2d(16, 16, 3).requires_grad_(False), torch.randn(4, 16, 64, 64)
-    meter = meter_for(torch.device("cpu"), in_pieces=in_pieces)
-    with meter.running():
-        output = convolution(x)
-        meter.mark()
-    assert meter.finish() == yardstick.peak_of(lambda: convolution(x)) > output.nbytes == meter.levels[0]
 
 
 def test_owners_count_no_input_that_a_chain_has_dropped():

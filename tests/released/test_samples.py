@@ -111,3 +111,9 @@ def test_pickled_public_names_and_their_results():
 def test_an_old_pickle_imports_the_package_itself():
     code = f"import pickle; pickle.load(open({str(SAMPLES / 'autofit_small.pkl')!r}, 'rb'))"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_settings_in_a_checkpoint_load_without_running_code():
+    with torch.serialization.safe_globals([ckptwrap.CheckpointStrategy, ckptwrap.PipelineGradientCheckpointConfig]):
+        stored = torch.load(SAMPLES / "settings.pt")
+    assert stored == [ckptwrap.CheckpointStrategy.UNIFORM, ckptwrap.PipelineGradientCheckpointConfig(0.5)]

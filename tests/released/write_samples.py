@@ -103,5 +103,7 @@ if __name__ == "__main__":
         model.zero_grad()
         (SAMPLES / f"{name}.pickle").write_bytes(pickle.dumps(model))
     (SAMPLES / "public.pkl").write_bytes(pickle.dumps(public_objects()))
+    settings = [ckptwrap.CheckpointStrategy.UNIFORM, ckptwrap.PipelineGradientCheckpointConfig(0.5)]
+    torch.save(settings, SAMPLES / "settings.pt")
     lines = ",\n".join(map(json.dumps, write_plans() + measure_keeps()))
     (SAMPLES / "figures.json").write_text(f"[\n{lines}\n]\n")

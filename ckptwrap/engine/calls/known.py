@@ -1,6 +1,6 @@
 """Which torch calls the recorder knows, and what each can do to its arguments.
 
-A call is known if it is listed or pointwise. Any other call is taken to write all of its tensors, and is never run again.
+A call is known if it is listed or pointwise. Any other is taken to write all its tensors, and never runs again.
 """
 
 import enum

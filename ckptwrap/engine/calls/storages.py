@@ -283,7 +283,7 @@ class Storages:
         self.bind(saved, value, layout_of(tensor))
 
     def watch(self, storage: torch.UntypedStorage) -> None:
-        """Forward has a storage in its hands. Most code only asks for its size, so only another use counts as a write."""
+        """Note a storage that forward has asked for. Most code reads its size, and any other use counts as a write."""
         if type(storage) is torch.UntypedStorage:
             _WatchedStorage.owners[key := _ref(storage)] = self
             self._watched.append(key)

@@ -24,8 +24,8 @@ class LiveTrace:
         self.tracer = Tracer(model, self._step.meter, device)
         self._done, self._loss_bytes = done, 0
         # Under FSDP, what backward accumulates into is a temporary.
-        if not any(_compat.is_sharding(type(module)) for module in model.modules()):
-            self._step.watch_gradients(model)
+        is_sharded = any(_compat.is_sharding(type(module)) for module in model.modules())
+        self._weights = [] if is_sharded else list(model.parameters())
 
     def forward(self, call: Callable[[], Any]) -> Any:
         try:
@@ -40,7 +40,7 @@ class LiveTrace:
         # An auxiliary loss beside the logits does not mean that the main one is inside the model.
         if largest is not None and largest.grad_fn not in in_losses:
             self._loss_bytes = _LOSS_COPIES * 4 * largest.numel()
-        self._step.watch_backward(outputs)
+        self._step.watch_backward(outputs, self._weights)
         return result
 
     def _finish(self) -> None:

@@ -36,6 +36,8 @@ def bounds(known: Sequence[Shapes], wanted: Shapes) -> Bounds:
     edges = itertools.accumulate(map(len, wanted), initial=0)
     growth = np.max([ratios[:, start:stop].prod(1) for start, stop in itertools.pairwise(edges)], axis=0)
     below, above = np.flatnonzero((sizes <= size).all(1)), np.flatnonzero((sizes >= size).all(1))
+    if len(equal := np.intersect1d(below, above)):  # one line will do for these, which rule 1 covers
+        below, above = (np.r_[equal[0], np.setdiff1d(side, equal)] for side in (below, above))
     low, high = np.repeat(below, len(above)), np.tile(above, len(below))
     spans = sizes[high] - sizes[low]
     along = ((size - sizes[low]) / np.where(spans > 0, spans, 1)).max(1, initial=0)

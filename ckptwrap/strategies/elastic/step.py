@@ -97,7 +97,7 @@ class RecordedStep:
         """Around one forward of an elastic module, whose blocks are already set up."""
         if not self.live.meter.now:
             self.live.meter.mark()
-        self.live.watch_gradients(module)
+        self.live.watch_gradients(module.parameters())
         reported: collections.Counter[int] = collections.Counter()
 
         def report(index: int, nbytes: int) -> None:

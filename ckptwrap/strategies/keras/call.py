@@ -75,7 +75,7 @@ class KerasCall:
         return [*outputs, *scope.losses]
 
     def stored_values(self) -> list:
-        """What the variables in `read` hold. KerasCall between `forward` and `finish`."""
+        """What the variables in `read` hold. Call it between `forward` and `finish`."""
         private.initialize_all_variables()  # Keras makes its global generator on first use
         return [private.stored_value(variable) for variable in self.read]
 

@@ -152,13 +152,13 @@ def _within(operations: list) -> list:
 
 def _require_built(model: Any) -> None:
     if not model.built:
-        raise ValueError(f"'{model.name}' ({type(model).__name__}) is not built. KerasCall it once on a sample first.")
+        raise ValueError(f"'{model.name}' ({type(model).__name__}) is not built. Call it once on a sample first.")
 
 
 def _require_replayable(layer: Any) -> None:
     name = f"'{layer.name}' ({type(layer).__name__})"
     if private.is_unbuilt(layer):
-        raise ValueError(f"{name} is not built. KerasCall the model once on a sample first.")
+        raise ValueError(f"{name} is not built. Call the model once on a sample first.")
     if private.uses_remat(layer):
         raise ValueError(f"{name} was made in a keras.RematScope, whose replay is not exact. Build it outside one.")
     if isinstance(layer, keras.layers.SpectralNormalization):
