@@ -127,5 +127,5 @@ def front_end_trials(kind):
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
-def test_the_front_ends_trials_leave_a_sharded_model_as_it_was(ranks, kind):
-    ranks.run(front_end_trials, kind)
+def test_the_front_ends_trials_leave_a_sharded_model_as_it_was(pair, kind):
+    pair.run(front_end_trials, kind)
