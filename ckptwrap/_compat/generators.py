@@ -67,7 +67,7 @@ def _sees_every_change() -> bool:
 def _global_memory() -> _StateMemory | None:
     try:
         if platform.python_implementation() == "CPython" and _sees_every_change():  # elsewhere `id` is no address
-            return _StateMemory(random._inst, np.random.mtrand._rand)  # type: ignore[attr-defined]
+            return _StateMemory(random._inst, np.random.mtrand._rand)
     except (AttributeError, TypeError):
         pass
     return None

@@ -38,7 +38,7 @@ def _attribute(owner: object, attribute: str, name: str) -> Setting:
 def _cublas_reduction(kind: str) -> Setting:
     name = f"allow_{kind}_reduced_precision_reduction"
     read, write = _attribute(cuda.matmul, name, f"cublas_{name}")
-    return read, lambda value: write(*value) if isinstance(value, tuple) else write(value)  # type: ignore[call-arg]
+    return read, lambda value: write(*value) if isinstance(value, tuple) else write(value)
 
 
 def _precisions(backend: str, *operations: str) -> list[Setting]:
@@ -135,5 +135,5 @@ def attention_settings() -> list[Setting]:
         (cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
         (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
         *_private("_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
-        *((lambda read=read: tuple(read()), write) for read, write in order),  # type: ignore[misc]
+        *((lambda read=read: tuple(read()), write) for read, write in order),
     ]

@@ -23,7 +23,7 @@ _WATCHED_PER_SIGNATURE = 6
 class WatchedCall(NamedTuple):
     """The last watched call of one signature."""
 
-    count: int
+    times_watched: int
     template: templates.Template
     operators: list[Operator]
     saves_after: list[int]  # how many of those ran before each save
@@ -100,7 +100,7 @@ class ObservingRecorder(Recorder):
 
     def _template_for(self, signature: tuple) -> templates.Template | None:  # type: ignore[override]
         self._signature, watched = signature, self._by_signature.get(signature)
-        if watched is None or watched.count < _WATCHED_PER_SIGNATURE:
+        if watched is None or watched.times_watched < _WATCHED_PER_SIGNATURE:
             return None
         self._repeated = watched
         self._log.begin_repeat()
@@ -139,6 +139,6 @@ class ObservingRecorder(Recorder):
         if template.is_reusable and is_paired and self._signature is not None:
             earlier = self._by_signature.get(self._signature)
             saves_after = [count - decomposer.first_operator for count in log.hook_positions[decomposer.first_save :]]
-            count = 1 if earlier is None else earlier.count + 1
+            count = 1 if earlier is None else earlier.times_watched + 1
             self._by_signature[self._signature] = WatchedCall(count, template, operators, saves_after)
             log.results_of.update({id(own): [log.call.results[index] for index in own.results] for own in operators})
