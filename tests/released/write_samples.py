@@ -68,7 +68,8 @@ def pickled_models():
     model = small()
     for block in model.blocks:
         block.gradient_checkpointing = True  # as on transformers' layers, which need a wrapper even when unwrapped
-    ckptwrap.fit(model, lambda: model(batch()), 0.8, minimize="flops", progress=False)
+    ckptwrap.fit(model, lambda: model(batch()), 1.0, progress=False)
+    ckptwrap.checkpoint_wrapper(model.blocks[0])
     yield "partly_unwrapped", model
     yield "autofit", ckptwrap.autofit(Stack(Dense, classes=64), "1 MiB", exact=False)
     for strategy in ckptwrap.CheckpointStrategy:
