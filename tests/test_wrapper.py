@@ -20,7 +20,7 @@ def test_only_a_callable_module_can_be_wrapped(value):
 
 @pytest.mark.parametrize(("given", "tier"), [({}, None), ({"any": 1}, "cpu"), (True, "cpu")])
 def test_the_second_argument_is_read_for_its_truth(given, tier):
-    assert behaviour_of(checkpoint_wrapper(block(), given)).tier == tier
+    assert behaviour_of(checkpoint_wrapper(block(), given)).strategy.offload == tier
 
 
 @every_keep

@@ -21,7 +21,7 @@ class Size(NamedTuple):
     vocabulary: int = 1
 
 
-FULL, CUT = Size(), Size(depth=8, width=16, batch=64, vocabulary=256)
+FULL, CUT = Size(), Size(depth=8, width=32, batch=64, vocabulary=256)
 
 
 class Original(NamedTuple):

@@ -31,7 +31,7 @@ _NEVER = 2**31 - 1
 class Gradients(enum.Enum):
     """Where a trial's gradients go. The model's own are set aside meanwhile."""
 
-    DISCARDED = enum.auto()  # as they arrive, which needs no memory for a second set
+    DISCARDED = enum.auto()  # as they arrive, which needs no memory for a second set. FSDP does not allow it
     FRESH = enum.auto()  # to `.grad`, which starts as None, for the caller to read
     ADDED_TO_ZEROS = enum.auto()  # since the reducer of DDP or FSDP needs real ones
 
@@ -43,6 +43,7 @@ class Sandbox:
         if not callable(step):
             raise TypeError(f"step must be a function that runs forward and returns the loss, not {step!r}.")
         self._model, self._step = model, step
+        self.is_sharded = any(_compat.is_sharding(type(module)) for module in model.modules())
         self._backups: Backups | None = None
         self._gradients = Gradients.DISCARDED
         self.has_run = False
@@ -58,7 +59,9 @@ class Sandbox:
         meter: Meter | None = None,
     ) -> Iterator[None]:
         """Around one `forward` and its `backward`, with `behaviours` in force. What happens to the model is undone."""
-        self._gradients = gradients
+        self._gradients = (
+            Gradients.ADDED_TO_ZEROS if gradients is Gradients.DISCARDED and self.is_sharded else gradients
+        )
         with ExitStack() as stack:
             stack.enter_context(routing.attached(behaviours))
             stack.enter_context(contexts.enable_checkpointing() if checkpointing else contexts.disable_checkpointing())
@@ -132,8 +135,7 @@ class Sandbox:
                 continue
             if self._gradients is Gradients.ADDED_TO_ZEROS:
                 weight.grad = torch.zeros_like(weight)
-            elif self._gradients is Gradients.DISCARDED and not is_distributed():
-                # Here too, for a step that calls backward itself. FSDP needs that node to be made in its forward.
+            elif self._gradients is Gradients.DISCARDED and not is_distributed():  # if the step calls backward itself
                 with torch.enable_grad():
                     stack.enter_context(_gradients_discarded([get_gradient_edge(weight).node]))
 

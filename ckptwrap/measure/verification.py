@@ -112,7 +112,7 @@ def _observe(
         del result
         seen["output (the loss)"] = _copy(loss)
         others = [node.variable for node in leaves_of([loss]) if id(node.variable) not in own]
-        others = [leaf for leaf in others if not (isinstance(leaf, nn.Parameter) and _is_sharded(model))]
+        others = [leaf for leaf in others if not (isinstance(leaf, nn.Parameter) and sandbox.is_sharded)]
         for leaf in others:
             stack.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
@@ -141,10 +141,6 @@ def _outputs(value: Any, path: str) -> dict[str, Tensor | None]:
     elif is_dataclass(value):
         parts = [(f".{field.name}", getattr(value, field.name, None)) for field in fields(value)]
     return {where: tensor for step, part in parts for where, tensor in _outputs(part, path + step).items()}
-
-
-def _is_sharded(model: nn.Module) -> bool:
-    return any(_compat.is_sharding(type(module)) for module in model.modules())
 
 
 def _copy(tensor: Any) -> Tensor | None:

@@ -32,7 +32,7 @@ class DeviceInterface:
     def host_wait(self, event: Any) -> None:
         """Block this thread until `event`."""
 
-    def lend(self, tensor: Tensor, stream: Any) -> None:
+    def record_stream(self, tensor: Tensor, stream: Any) -> None:
         """Keep the memory of `tensor` from being reissued while `stream`, which does not own it, uses it."""
 
     def is_capturing(self) -> bool:
@@ -73,7 +73,7 @@ class CudaInterface(DeviceInterface):
     def host_wait(self, event: Any) -> None:
         event.synchronize()
 
-    def lend(self, tensor: Tensor, stream: Any) -> None:
+    def record_stream(self, tensor: Tensor, stream: Any) -> None:
         tensor.record_stream(stream)
 
     def is_capturing(self) -> bool:

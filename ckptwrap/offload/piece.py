@@ -76,7 +76,7 @@ class Piece:
         tensor, stream = view.on(buffer, self._shift_bytes), interface.current()
         if stream != self._reload_stream:
             interface.wait(stream, interface.record(self._reload_stream))
-            interface.lend(tensor, stream)
+            interface.record_stream(tensor, stream)
         return tensor
 
     def _live_source(self) -> UntypedStorage | None:

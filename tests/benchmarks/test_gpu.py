@@ -22,7 +22,8 @@ def make_gpu(output, flags):
 
 
 def test_every_workload_races_every_peer(tmp_path):
-    run = make_gpu(tmp_path, "--device cpu --cut --rounds 1 --parts races tests --tests tests/engine/test_keep.py")
+    flags = "--device cpu --cut --rounds 1 --minutes 120"  # so that a busy machine skips no race
+    run = make_gpu(tmp_path, f"{flags} --parts races tests --tests tests/engine/test_keep.py")
     assert run.returncode == 0, run.stdout + run.stderr
     rows = json.loads((tmp_path / "races.json").read_text())["rows"]
     assert all(row["peak_bytes"] > 0 and row["seconds"] > 0 for row in rows)

@@ -77,7 +77,7 @@ class Simulator(DeviceInterface):
                 self._host().clock |= event.clock
                 self._run(event.stream, event.position)
 
-    def lend(self, tensor, stream):
+    def record_stream(self, tensor, stream):
         if not self._is_skipped():
             self._block_of(tensor).borrowers.append(stream)
 

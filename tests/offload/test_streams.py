@@ -17,9 +17,9 @@ pytestmark = pytest.mark.usefixtures("no_gc")
 WAITS = [
     (path.name, node.lineno)
     for path in sorted(Path(offload.__file__).parent.glob("*.py"))
-    if path.name != "measure.py"  # Its wait is for the clock, and has a test of its own.
+    if path.name != "speed.py"  # Its wait is for the clock, and has a test of its own.
     for node in ast.walk(ast.parse(path.read_text()))
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("wait", "host_wait", "lend")
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("wait", "host_wait", "record_stream")
 ]
 
 
@@ -162,7 +162,7 @@ def test_nothing_moves_during_graph_capture(simulate):
 
 def test_bandwidth_waits_for_the_copies_that_it_times(simulate):
     sim = simulate()
-    offload.measure._seconds_per_byte.cache_clear()
+    offload.speed._seconds_per_byte.cache_clear()
     bandwidth("cpu", "cpu")
-    offload.measure._seconds_per_byte.cache_clear()
+    offload.speed._seconds_per_byte.cache_clear()
     assert sim.inbound.done == len(sim.inbound.queue) > 0

@@ -13,6 +13,7 @@ from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.measure.sandbox import Sandbox, Step
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import is_callable, suggest
+from ckptwrap.snapshot import memory
 from ckptwrap.strategies.arguments import check_count
 from ckptwrap.strategies.cuts import split_evenly
 from ckptwrap.strategies.layers import groups
@@ -115,7 +116,9 @@ class GradientCheckpointer:
         sandbox = Sandbox(model, step)
         with sandbox.trial(measuring(found, sizes).items()):
             model.train()
-            sandbox.forward()
+            outputs = [tensor for tensor in memory.dense_tensors([sandbox.forward()]) if tensor.grad_fn is not None]
+            if sandbox.is_sharded and outputs:  # FSDP ends its step only in backward
+                sandbox.backward(outputs)
         if not any(sizes.held_bytes):
             raise ValueError("step held nothing for backward in any layer. It must run the model, with grad enabled.")
         return _merged(found[index] for index in sorted(sizes.close()))
