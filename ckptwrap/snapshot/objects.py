@@ -121,16 +121,16 @@ def _hand_over_weights(swapped: dict, own: dict) -> None:
 
 
 class ForeignState:
-    """A module whose attributes are not ours to exchange: a parallel wrapper, or one that lives in TorchScript."""
+    """A parallel wrapper or a TorchScript module. Its `__dict__` cannot be swapped, so a few attributes are set."""
 
-    __slots__ = ("buffers", "module")
+    __slots__ = ("attributes", "module")
 
-    def __init__(self, module: nn.Module, buffers: dict[str, Any]) -> None:
-        self.module, self.buffers = module, buffers
+    def __init__(self, module: nn.Module, attributes: dict[str, Any]) -> None:
+        self.module, self.attributes = module, attributes
 
     def swap_in(self, rewind: Rewind) -> None:
         module = self.module
-        for name, value in self.buffers.items():
+        for name, value in self.attributes.items():
             rewind.on_close(setattr, module, name, getattr(module, name))
             setattr(module, name, rewind(value))
         if rewind.is_replay and _compat.is_fairscale_fsdp(type(module)):

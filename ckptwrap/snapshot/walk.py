@@ -268,6 +268,8 @@ class Walk:
     def _foreign_state(self, module: nn.Module, place: WalkPosition, _: Reference) -> ForeignState:
         self._owner.is_comparable = False
         self._items(module.named_children(), place)
+        if isinstance(module, nn.parallel.DistributedDataParallel):  # this says whether forward broadcasts the buffers
+            return ForeignState(module, {"require_forward_param_sync": module.require_forward_param_sync})
         if not isinstance(module, torch.jit.ScriptModule):
             return ForeignState(module, {})
         for key, weight in module.named_parameters(recurse=False):

@@ -61,6 +61,25 @@ def test_ddp_itself_is_wrapped(pair):
     pair.run(around_ddp)
 
 
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(jobs.WIDTH, jobs.WIDTH)
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        self.scale.add_(x.detach().mean())
+        return (super().forward(x) * self.scale.clone()).sin()
+
+
+def around_ddp_with_buffers_that_differ():
+    compare(lambda wrap: wrap(DistributedDataParallel(new(Scaled))), checkpoint_wrapper)
+
+
+def test_a_replay_broadcasts_buffers_only_if_its_forward_did(pair):
+    """The forward after an evaluation does not."""
+    pair.run(around_ddp_with_buffers_that_differ)
+
+
 class Calling(nn.Module):
     def __init__(self, inner, checkpoints):
         super().__init__()

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_gc")
 WAITS = [
     (path.name, node.lineno)
     for path in sorted(Path(offload.__file__).parent.glob("*.py"))
-    if path.name != "speed.py"  # Its wait is for the clock, and has a test of its own.
+    if path.name not in ("devices.py", "speed.py")  # One defines the waits. The other's has a test of its own.
     for node in ast.walk(ast.parse(path.read_text()))
     if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("wait", "host_wait", "record_stream")
 ]
