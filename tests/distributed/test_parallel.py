@@ -68,11 +68,11 @@ class Scaled(nn.Linear):
 
     def forward(self, x):
         self.scale.add_(x.detach().mean())
-        return (super().forward(x) * self.scale.clone()).sin()
+        return nn.functional.gelu(super().forward(x) * self.scale.clone()).sin()
 
 
 def around_ddp_with_buffers_that_differ():
-    compare(lambda wrap: wrap(DistributedDataParallel(new(Scaled))), checkpoint_wrapper)
+    compare(lambda wrap: wrap(DistributedDataParallel(new(Scaled))), checkpoint_wrapper, replays=1)
 
 
 def test_a_replay_broadcasts_buffers_only_if_its_forward_did(pair):
