@@ -12,7 +12,10 @@ def nodes_behind(tensors: list[Tensor]) -> dict[Any, None]:
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen[node] = None
-            pending += [following for following, _ in node.next_functions]
+            # torch 2.13 frees nodes that Python has seen by recursion, which overflows the stack in a deep graph.
+            # With the last reference in a list, they are freed by Python, which limits the depth.
+            following = node.metadata["ckptwrap"] = [each for each, _ in node.next_functions]
+            pending += following
     return seen
 
 
