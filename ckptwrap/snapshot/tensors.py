@@ -24,6 +24,7 @@ from ckptwrap.snapshot.nodes import Node, Rewind
 
 _WEIGHTS_PER_LAYER = 2  # a walk finds them just before that layer's other tensors
 _requires_grad = operator.attrgetter("requires_grad")
+_MOST_WEIGHTS_CHECKED = 512  # at every save of a first call, which takes time in the square of a block's size
 
 
 class StandIn(Node):
@@ -246,6 +247,8 @@ class TensorState:
 
     def has_displaced_weights(self, saved: Tensor) -> bool:
         """In a first call: whether forward has, for now, put other values in a weight through `.data`."""
+        if len(self._weights) > _MOST_WEIGHTS_CHECKED:  # then it may have, which only costs a replay its early stop
+            return True
         if not memory.is_weight(base := _compat.base(saved)):
             return bool(self._moved())
         own = (index for index in self._checksums if self.shared[index] is base)
