@@ -1,6 +1,6 @@
 """The autograd engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,15 +33,16 @@ def saved_tensor_hooks_active() -> bool:
 
 
 @contextmanager
-def without_post_accumulate_hooks(leaf: Tensor) -> Iterator[None]:
+def without_post_accumulate_hooks(leaves: Iterable[Tensor]) -> Iterator[None]:
     """An optimizer that runs in backward lives in these hooks."""
-    hooks = leaf._post_accumulate_grad_hooks or {}
-    earlier = dict(hooks)
-    hooks.clear()
+    tables = [(hooks, dict(hooks)) for leaf in leaves if (hooks := leaf._post_accumulate_grad_hooks)]
     try:
+        for hooks, _ in tables:
+            hooks.clear()
         yield
     finally:
-        hooks.update(earlier)
+        for hooks, earlier in tables:
+            hooks.update(earlier)
 
 
 transforms_are_active = private("torch._C:_are_functorch_transforms_active")

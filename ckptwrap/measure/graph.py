@@ -8,7 +8,7 @@ from torch import Tensor
 def nodes_behind(tensors: list[Tensor]) -> dict[Any, None]:
     """Every autograd node that these tensors depend on, in an order that is the same on every run."""
     seen: dict[Any, None] = {}
-    pending = [tensor.grad_fn for tensor in tensors]
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen[node] = None

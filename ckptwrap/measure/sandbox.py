@@ -128,26 +128,33 @@ class Sandbox:
         for grad in _compat.bucket_views(self._model):
             stack.callback(grad.copy_, grad.clone())
         stack.enter_context(_compat.fsdp_gradients_set_aside(self._model))
-        for weight in self._model.parameters():
+        weights = list(self._model.parameters())
+        stack.enter_context(_compat.without_post_accumulate_hooks(weights))
+        for weight in weights:
             _compat.set_gradient_aside(weight, stack)
-            stack.enter_context(_compat.without_post_accumulate_hooks(weight))
-            if not weight.requires_grad or nn.parameter.is_lazy(weight):
-                continue
-            if self._gradients is Gradients.ADDED_TO_ZEROS:
+        trained = [weight for weight in weights if weight.requires_grad and not nn.parameter.is_lazy(weight)]
+        if self._gradients is Gradients.ADDED_TO_ZEROS:
+            for weight in trained:
                 weight.grad = torch.zeros_like(weight)
-            elif self._gradients is Gradients.DISCARDED and not is_distributed():  # if the step calls backward itself
-                with torch.enable_grad():
-                    stack.enter_context(_gradients_discarded([get_gradient_edge(weight).node]))
+        elif self._gradients is Gradients.DISCARDED and not is_distributed():  # if the step calls backward itself
+            with torch.enable_grad():
+                stack.enter_context(_gradients_discarded([get_gradient_edge(weight).node for weight in trained]))
 
 
 @contextmanager
 def _gradients_discarded(leaves: list[Any]) -> Iterator[None]:
     """Backward computes these leaves' gradients and drops them."""
-    with ExitStack() as stack:
-        for node in leaves:
-            stack.callback(node.register_prehook(lambda _: (None,)).remove)
-            stack.enter_context(_compat.without_post_accumulate_hooks(node.variable))
-        yield
+    handles = [node.register_prehook(_no_gradient) for node in leaves]
+    try:
+        with _compat.without_post_accumulate_hooks(node.variable for node in leaves):
+            yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _no_gradient(_: tuple) -> tuple:
+    return (None,)
 
 
 @contextmanager
