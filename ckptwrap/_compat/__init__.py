@@ -82,6 +82,7 @@ from ckptwrap._compat.parallel import (
     active_ddp,
     data_parallel_group,
     fairscale_replay_forward,
+    has_sharding,
     inside_fsdp_wrapper,
     inside_wrappers,
     is_fairscale_fsdp,

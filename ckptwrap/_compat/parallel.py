@@ -28,6 +28,10 @@ def is_sharding(cls: type) -> bool:
     return is_fsdp2(cls) or is_fsdp_wrapper(cls)
 
 
+def has_sharding(model: nn.Module) -> bool:
+    return any(is_sharding(type(module)) for module in model.modules())
+
+
 def inside_fsdp_wrapper(module: nn.Module) -> nn.Module:
     """The user's module in an FSDP wrapper, or `module` itself."""
     while is_fsdp_wrapper(type(module)):

@@ -95,7 +95,10 @@ def kernel_settings() -> list[Setting]:
     """Reader and writer of each other switch that decides which bits a product or a convolution returns."""
     settings = _precisions("mkldnn", "matmul", "conv")
     if cuda.is_built():
-        settings += [_attribute(cudnn, name, f"cudnn_{name}") for name in ("enabled", "benchmark", "deterministic")]
+        settings += [
+            CUDNN_ENABLED,
+            *(_attribute(cudnn, name, f"cudnn_{name}") for name in ("benchmark", "deterministic")),
+        ]
         settings.append(_attribute(cuda.matmul, "allow_fp16_accumulation", "cublas_allow_fp16_accumulation"))
         settings += [_cublas_reduction("fp16"), _cublas_reduction("bf16")]
         settings += _precisions("cuda", "matmul", "conv", "rnn")

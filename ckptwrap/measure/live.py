@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap.measure.graph import nodes_behind
 from ckptwrap.measure.meter import meter_for
+from ckptwrap.snapshot.memory import local_bytes
 
 # Under any dispatch mode these take another route, with other rounding.
 _MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
@@ -40,8 +41,7 @@ class LiveStep:
         for weight in weights:
             if weight.requires_grad and weight.is_leaf and id(weight) not in self._watched:
                 self._watched.add(id(weight))
-                parts = _compat.inner_tensors(weight) if weight.grad is None else ()
-                pending = [sum(part.numel() * part.element_size() for part in parts)]
+                pending = [local_bytes(weight) if weight.grad is None else 0]
                 hook = functools.partial(self._on_gradient, pending)
                 self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(hook))
 
@@ -61,11 +61,11 @@ class LiveStep:
         self._cleanup.close()
 
     def _note_backward(self, *_: object) -> None:
-        if self._on_end is not None and not self.ran_backward:
-            _compat.after_backward(self._on_end)
-        self.ran_backward = True
-        self.watch_gradients(self._waiting)
-        self._waiting.clear()
+        if not self.ran_backward:
+            self.ran_backward = True
+            self.watch_gradients(self._waiting)
+            if self._on_end is not None:
+                _compat.after_backward(self._on_end)
 
     def _before_node(self, gradients: tuple) -> None:
         self._note_backward()

@@ -25,7 +25,7 @@ from ckptwrap.snapshot.walk import Walk
 Step = Callable[[], Tensor]
 
 
-_NEVER = 2**31 - 1
+_UNREACHED_THRESHOLD = 2**31 - 1
 
 
 class Gradients(enum.Enum):
@@ -43,7 +43,7 @@ class Sandbox:
         if not callable(step):
             raise TypeError(f"step must be a function that runs forward and returns the loss, not {step!r}.")
         self._model, self._step = model, step
-        self.is_sharded = any(_compat.is_sharding(type(module)) for module in model.modules())
+        self.is_sharded = _compat.has_sharding(model)
         self._backups: Backups | None = None
         self._gradients = Gradients.DISCARDED
         self.has_run = False
@@ -164,7 +164,7 @@ def without_full_collections() -> Iterator[None]:
     Young objects are still collected, as in training: some kernels' launchers leave their tensors in cycles.
     """
     thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], _NEVER)
+    gc.set_threshold(*thresholds[:2], _UNREACHED_THRESHOLD)
     try:
         yield
     finally:

@@ -79,9 +79,8 @@ class StreamTransfer:
         self, interface: DeviceInterface, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]
     ) -> None:
         self._interface, self._owner, self._pid = interface, interface.current(), os.getpid()
-        interface.wait(
-            side, interface.record(self._owner)
-        )  # For the producer of a source, or the last tenant of a buffer.
+        # For the producer of a source, or the last user of a buffer.
+        interface.wait(side, interface.record(self._owner))
         for target, source in copies:
             interface.copy(side, target, source)
         self.done, self._tensor = interface.record(side), tensor

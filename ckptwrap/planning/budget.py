@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as
 from ckptwrap.planning.sizes import format_bytes, parse_bytes
+from ckptwrap.snapshot.memory import local_bytes
 
 Budget = int | float | str
 
@@ -44,7 +45,7 @@ class Limit:
         room = free_bytes(device) - pending_bytes(model, optimizer)
         if self.nbytes is None:
             if assume_adam and optimizer is None:
-                room -= _ADAM_MOMENTS * sum(_local_bytes(p) for p in model.parameters() if p.requires_grad)
+                room -= _ADAM_MOMENTS * sum(local_bytes(p) for p in model.parameters() if p.requires_grad)
             return max(int(room * _USABLE_SHARE), 0)
         if self.nbytes > room:
             warnings.warn(
@@ -98,26 +99,20 @@ def _container_room() -> list[int]:
     return rooms
 
 
-def _local_bytes(tensor: Tensor) -> int:
-    if nn.parameter.is_lazy(tensor):  # the first trial step refuses it by name
-        return 0
-    return sum(part.numel() * part.element_size() for part in _compat.inner_tensors(tensor))
-
-
 def resident_bytes(model: nn.Module) -> int:
     """Parameters, their gradients, and buffers."""
-    weights = sum(_local_bytes(weight) * (1 + weight.requires_grad) for weight in model.parameters())
-    return weights + sum(map(_local_bytes, model.buffers()))
+    weights = sum(local_bytes(weight) * (1 + weight.requires_grad) for weight in model.parameters())
+    return weights + sum(map(local_bytes, model.buffers()))
 
 
 def pending_bytes(model: nn.Module, optimizer: Any) -> int:
     """Gradients and optimizer state that training has yet to allocate."""
-    total = sum(_local_bytes(p) for p in model.parameters() if p.requires_grad and p.grad is None)
+    total = sum(local_bytes(p) for p in model.parameters() if p.requires_grad and p.grad is None)
     optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
     for group in optimizer.param_groups if optimizer is not None else ():
         waiting = [p for p in group["params"] if p.requires_grad and not optimizer.state.get(p)]
         if waiting:
-            total += int(_state_per_byte(optimizer, group, waiting[0]) * sum(map(_local_bytes, waiting)))
+            total += int(_state_per_byte(optimizer, group, waiting[0]) * sum(map(local_bytes, waiting)))
     return total
 
 

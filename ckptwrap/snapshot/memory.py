@@ -64,6 +64,13 @@ def size_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() if is_dense(tensor) else tensor.numel() * tensor.element_size()
 
 
+def local_bytes(tensor: Tensor) -> int:
+    """The bytes of its elements on this rank."""
+    if nn.parameter.is_lazy(tensor):  # the first trial step refuses it by name
+        return 0
+    return sum(part.numel() * part.element_size() for part in _compat.inner_tensors(tensor))
+
+
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 

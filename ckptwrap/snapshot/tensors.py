@@ -267,8 +267,8 @@ class TensorState:
             self._versions = [self._versions[index] for index in unchanged]
         if self._checksums:  # not of weights, whose storage FSDP frees and refills before backward
             self._checksums = {i: known for i, known in self._checksums.items() if self._labels[i].role == "buffer"}
-        on_trial, self._backups = self._backups, {}
-        return changed <= on_trial.keys()
+        backups, self._backups = self._backups, {}
+        return changed <= backups.keys()
 
     def first_change(self, updated: set) -> str | None:
         """Names a tensor whose value on entry is lost. `updated` has the storages that optimizers have written."""

@@ -24,7 +24,7 @@ class StepLog(Protocol):
     def mark(self, operators: int = 0, *, is_empty: bool = False) -> int: ...
     def next_interval(self) -> int: ...
     def note_death(self, storage: torch.UntypedStorage, record: Any) -> None: ...
-    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> tuple[Any, int]: ...
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> Any: ...
 
 
 class CallLog:
@@ -63,7 +63,8 @@ class CallLog:
         name = self._name(self._path(), facts.name if is_counted else f"{facts.name} (held)")
         arguments = [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]
         operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0)
-        result, operator.flops = step.execute(facts.operator, args, kwargs, operator)
+        result = step.execute(facts.operator, args, kwargs, operator)
+        operator.flops = _compat.flops_of(facts.operator, args, kwargs, result)
         step.mark()
         returned = [tensor for tensor in outputs_of(result) if isinstance(tensor, Tensor) and memory.is_dense(tensor)]
         operator.moved_bytes = sum(tensor.nbytes for tensor in (*arguments, *returned[:1]))

@@ -24,8 +24,7 @@ class LiveTrace:
         self.tracer = Tracer(model, self._step.meter, device)
         self._done, self._loss_bytes = done, 0
         # Under FSDP, what backward accumulates into is a temporary.
-        is_sharded = any(_compat.is_sharding(type(module)) for module in model.modules())
-        self._weights = [] if is_sharded else list(model.parameters())
+        self._weights = [] if _compat.has_sharding(model) else list(model.parameters())
 
     def forward(self, call: Callable[[], Any]) -> Any:
         try:

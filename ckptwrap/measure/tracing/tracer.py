@@ -86,21 +86,19 @@ class Tracer:
             if record.died == NEVER and (tracer := reference()) is not None:
                 if tracer.current is not None:  # it was alive at this interval's peak, during the last operator
                     record.died = tracer.next_interval()
-                elif (
-                    tracer.is_replaying or type(record) is _TracedInput
-                ):  # in the interval of the release that frees it
-                    record.died = tracer.meter.now
+                elif tracer.is_replaying or type(record) is _TracedInput:
+                    record.died = tracer.meter.now  # in the interval of the release that frees it
                 else:
                     record.died = tracer.mark()
 
         self._watches.append(weakref.ref(storage, died))
 
-    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> tuple[Any, int]:
-        """An operator's result and FLOPs. Its time is pooled with that of identical ones."""
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> Any:
+        """An operator's result. Its time is pooled with that of identical ones."""
         result, seconds = clock.timed(self.device, func, args, kwargs)
         shapes = tuple((arg.dtype, arg.shape) for arg in args if isinstance(arg, Tensor) and not arg.is_nested)
         self._timings[id(func), shapes].append((operator, seconds))
-        return result, _compat.flops_of(func, args, kwargs, result)
+        return result
 
     def run_block(self, wrapper: Wrapper, module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
         self.ddp = self.ddp or _compat.active_ddp()
@@ -139,7 +137,7 @@ class Tracer:
 
     def run_outside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         born = self.mark()
-        result, _ = self.execute(func, args, kwargs, None)
+        result = self.execute(func, args, kwargs, None)
         inputs = {weakref.ref(tensor.untyped_storage()): tensor for tensor in memory.dense_tensors((args, kwargs))}
         path = self._paths.get(id(_compat.calling_module(None)))
         for tensor in memory.dense_tensors(result):
