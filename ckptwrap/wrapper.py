@@ -2,20 +2,19 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
-from ckptwrap.block_strategy import REPLAYED, BlockStrategy
-from ckptwrap.engine import regions
+from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy
+from ckptwrap.engine import compiled, regions
 from ckptwrap.engine.calls import keep as keeping
 from ckptwrap.engine.options import NO_OPTIONS, CallOptions
 from ckptwrap.modules import routing
@@ -38,12 +37,34 @@ class Wrapper:
     counts_forwards: bool = False  # fairscale's `maintain_forward_counter`
     training_only: bool = False
 
+    @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not (self.strategy.wrapped and torch.is_grad_enabled()) or (self.training_only and not module.training):
-            return forward(module, *args, **kwargs)
+        is_wrapped = self.strategy.wrapped and torch.is_grad_enabled() and (module.training or not self.training_only)
         if torch.compiler.is_compiling():
-            return _hand_to_compiler(lambda *inner: forward(module, *inner, **kwargs), args, self.path)
-        return self.run(module, forward, args, kwargs)
+            if is_wrapped and (self.strategy.offload or self.strategy.chain) and not contexts.state.disabled:
+                if _compat.may_break_graph():
+                    _compat.break_graph()
+                else:
+                    _warn_of_full_graph()
+            return _in_graph(module, forward, args, kwargs, self if is_wrapped else None)
+        if _compat.compiler_callback():
+            return self._between_graphs(module, forward, args, kwargs, is_wrapped)
+        return self.run(module, forward, args, kwargs) if is_wrapped else forward(module, *args, **kwargs)
+
+    @_compat.frame_skipped
+    def _between_graphs(self, module: nn.Module, forward: Callable, args: tuple, kwargs: dict, is_wrapped: bool) -> Any:
+        """The call is about to be compiled on its own, so offload and chains can be put around it."""
+        strategy = self.strategy if is_wrapped and not contexts.state.disabled else UNWRAPPED
+        if not strategy.wrapped or strategy.chain:
+            frame = _compat.own_frame(_in_graph, type(module))
+            if not strategy.wrapped:
+                return frame(module, forward, args, kwargs, None)
+            return self.run(module, _compiled_forward(_compat.compiler_callback(), frame, forward), args, kwargs)
+        frame = _compat.own_frame(_in_graph, (type(module), strategy))
+        if strategy.offload is None:
+            return frame(module, forward, args, kwargs, self)
+        with compiled.OffloadingHooks(module, strategy.offload):
+            return frame(module, forward, args, kwargs, self)
 
     @_compat.never_compiled
     def run(
@@ -52,14 +73,13 @@ class Wrapper:
         forward: Callable[..., Any],
         args: tuple,
         kwargs: dict[str, Any],
-        report_bytes: Callable[[int], None] | None = None,
+        options: CallOptions = NO_OPTIONS,
     ) -> Any:
         """The eager half of `call`, which the compiler never enters."""
         if must_run_unwrapped():
             if self.strategy.keep and contexts.state.recording:
                 regions.warn_of_unused_keep(self.name_for(module), module, "the `keep` of an enclosing module decides")
             return forward(module, *args, **kwargs)
-        options = NO_OPTIONS if report_bytes is None else CallOptions(report_bytes=report_bytes)
         if self.counts_forwards and not contexts.state.recomputing:
             _count_forward(module, +1)
             options = options._replace(on_done=functools.partial(_count_forward, module, -1))
@@ -86,24 +106,35 @@ def _count_forward(module: nn.Module, change: int) -> None:
         vars(part)[FORWARD_COUNTER] = vars(part).get(FORWARD_COUNTER, 0) + change
 
 
-def _hand_to_compiler(function: Callable[..., Any], args: tuple, name: str) -> Any:
-    """The compiler cannot trace saved-tensor hooks, but it knows torch's checkpoint."""
-    if contexts.state.disabled or _compat.is_exporting():
-        return function(*args)
-
-    def body(*inner: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return function(*inner)
-        return _after_graph_break(function, inner, name)
-
-    return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
+@_compat.frame_skipped
+def _in_graph(module: nn.Module, forward: Callable, args: tuple, kwargs: dict, wrapper: Wrapper | None) -> Any:
+    """A module's call as the compiler traces it."""
+    if wrapper is None:
+        return forward(module, *args, **kwargs)
+    return compiled.checkpoint(
+        lambda *inner: forward(module, *inner, **kwargs),
+        args,
+        wrapper.strategy,
+        lambda *inner: wrapper.run(module, forward, inner, kwargs),
+    )
 
 
 @_compat.never_compiled
-def _after_graph_break(function: Callable[..., Any], args: tuple, name: str) -> Any:
-    # torch's checkpoint is running eagerly, where it would repeat side effects. Give it nothing to replay.
-    with saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
-        return _checkpoint_eagerly(function, args, {}, NO_OPTIONS, name)
+def _compiled_forward(callback: Any, frame: Callable, forward: Callable) -> Callable[..., Any]:
+    """`forward` under the compiler that is watching now, for a replay as well."""
+    return lambda module, /, *args, **kwargs: _compat.call_compiled(
+        callback, frame, module, forward, args, kwargs, None
+    )
+
+
+@_compat.run_while_compiling
+def _warn_of_full_graph() -> None:
+    if not _compat.is_exporting():
+        warnings.warn(
+            "offload and chains have no effect inside a graph that is compiled with fullgraph=True, so the step holds "
+            "more memory. Compile each block on its own, or allow graph breaks.",
+            stacklevel=1,
+        )
 
 
 def checkpoint_wrapper(
@@ -214,18 +245,21 @@ def checkpoint(
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     if torch.compiler.is_compiling():
-        return _hand_to_compiler(lambda *inner: function(*inner, **kwargs), args, "")
+        return compiled.checkpoint(
+            lambda *inner: function(*inner, **kwargs),
+            args,
+            REPLAYED,
+            lambda *inner: _checkpoint_eagerly(function, inner, kwargs, NO_OPTIONS),
+        )
     around = context_fn() if context_fn is not None else (None, None)
     options = CallOptions(early_stop=early_stop, around_forward=around[0], around_replay=around[1])
-    return _checkpoint_eagerly(function, args, kwargs, options, "")
+    return _checkpoint_eagerly(function, args, kwargs, options)
 
 
 @_compat.never_compiled
-def _checkpoint_eagerly(
-    function: Callable, args: tuple, kwargs: dict[str, Any], options: CallOptions, name: str
-) -> Any:
+def _checkpoint_eagerly(function: Callable, args: tuple, kwargs: dict[str, Any], options: CallOptions) -> Any:
     if must_run_unwrapped():
         return function(*args, **kwargs)
     function, args, kwargs = unbind(function, args, kwargs)
-    name = name or getattr(function, "__qualname__", type(function).__name__)
+    name = getattr(function, "__qualname__", type(function).__name__)
     return regions.run(name, REPLAYED, options, function, args, kwargs, None)

@@ -26,10 +26,21 @@ from ckptwrap._compat.autograd import (
     without_post_accumulate_hooks,
 )
 from ckptwrap._compat.compiler import (
+    break_graph,
+    call_compiled,
+    call_uncompiled,
+    compiler_callback,
     copy_calling_convention,
     fake_tensor_mode,
+    frame_skipped,
+    graph_is_being_traced,
+    in_checkpointed_graph,
     is_exporting,
+    may_break_graph,
+    module_path_in_graph,
     never_compiled,
+    own_frame,
+    run_while_compiling,
     skipped_by_compiler,
 )
 from ckptwrap._compat.dispatch import (
@@ -62,9 +73,10 @@ from ckptwrap._compat.modules import (
     HOOK_TABLES,
     MODULE_INTERNALS,
     MODULE_TABLES,
+    OWN_CHECKPOINT_FLAG,
+    OWN_CHECKPOINT_FUNCTION,
     PARAMETER_TABLE,
     calling_module,
-    checkpoints_in_call,
     children_of,
     current_frame,
     forward_hooks,

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,11 @@ _CAN_SKIP_FRAMES = exists(
     f"{_FRAMES}.get_eval_frame_callback",
 )
 _compiler_callback = private(f"{_FRAMES}.get_eval_frame_callback")  # None unless `torch.compile` is watching frames
+_set_compiler_callback = private(f"{_FRAMES}.set_eval_frame")
+_swap_full_graph_count = private(f"{_FRAMES}.set_fullgraph_compiled_frame_count", lambda _: -1)  # not in torch 2.11
+
+# True in a `frame_skipped` function that `torch.compile` has reached. What that calls next is compiled.
+compiler_callback = _compiler_callback if _CAN_SKIP_FRAMES else bool
 
 
 def is_exporting() -> bool:
@@ -56,6 +62,88 @@ def skipped_by_compiler(function: FunctionT) -> FunctionT:
         if isinstance(code, types.CodeType):
             frames.set_code_exec_strategy(code, skip)
     return function
+
+
+def frame_skipped(function: FunctionT) -> FunctionT:
+    """Have a function run as plain Python where `torch.compile` would begin a graph with it.
+
+    The compiler still takes up the functions that it calls, and still traces it as part of a caller's graph.
+    """
+    if _CAN_SKIP_FRAMES:
+        frames = private(_FRAMES)
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+@never_compiled
+@functools.lru_cache(maxsize=1024)
+def own_frame(function: Any, _key: Hashable) -> Any:
+    """A copy of `function` for each key. The compiler keeps only a few graphs for one code object."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__)
+
+
+@frame_skipped
+def call_compiled(callback: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call `function` under the `torch.compile` that had this `compiler_callback()`, from anywhere."""
+    earlier = _set_compiler_callback(callback)
+    try:
+        return function(*args)
+    finally:
+        _set_compiler_callback(earlier)
+
+
+@never_compiled
+def call_uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` eagerly, though `torch.compile` is watching. With `fullgraph=True` that is otherwise an error."""
+    _swap_full_graph_count(_swap_full_graph_count(-1) or 1)
+    return function(*args, **kwargs)
+
+
+def run_while_compiling(function: FunctionT) -> FunctionT:
+    """Like `torch.compiler.assume_constant_result`, which imports the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_compiling
+def may_break_graph() -> bool:
+    """While compiling: False under `fullgraph=True`, and in an export."""
+    from torch._dynamo import symbolic_convert, utils
+
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    return translator is not None and not (translator.one_graph or utils._get_error_on_graph_break())
+
+
+@frame_skipped
+def break_graph() -> None:
+    """While compiling: the calls that led here then run as Python, and each becomes a frame of its own."""
+    torch._dynamo.graph_break()
+
+
+def graph_is_being_traced() -> bool:
+    """Whether the compiler is running a graph on stand-ins, as against a back end running it on real tensors."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
+def in_checkpointed_graph() -> bool:
+    """For a `context_fn`: whether torch's checkpoint is running a compiled graph, and not the Python that it got."""
+    return fx.traceback.has_preserved_node_meta()
+
+
+def module_path_in_graph() -> str:
+    """The submodule whose forward holds the graph node that is running, as a path from the innermost routed module.
+
+    If the graph begins inside that module's forward, the path is from the variable `module`.
+    """
+    block, path = "", ""
+    for source, cls in (fx.traceback.get_current_meta().get("nn_module_stack") or {}).values():
+        if hasattr(cls, "_ckptwrap_base"):
+            block = source
+        path = source
+    inner = path.removeprefix(block or "L['module']")
+    return ".".join(part for part in re.findall(r"[^.\[\]'\"]+", inner) if part != "_modules")
 
 
 def fake_tensor_mode(**options: Any) -> Any:

@@ -15,13 +15,9 @@ from ckptwrap._compat.parallel import derives_from
 PARAMETER_TABLE = "_parameters"
 MODULE_TABLES = (PARAMETER_TABLE, "_buffers", "_modules")
 HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name and "state_dict" not in name)
+# A module of transformers or diffusers that can checkpoint has this flag, and calls the function of this name.
+OWN_CHECKPOINT_FLAG, OWN_CHECKPOINT_FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-
-
-def checkpoints_in_call(cls: type) -> bool:
-    """Whether it is a layer of a transformers release, such as 5.17, that checkpoints around `forward`, not in it."""
-    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", nn.Module)
-    return cls.__call__ is layer.__call__ is not nn.Module.__call__
 
 
 def slot_names(cls: type) -> list[str]:

@@ -11,6 +11,8 @@ class CallOptions(NamedTuple):
     around_forward: Any = None  # context managers
     around_replay: Any = None
     report_bytes: Callable[[int], None] | None = None  # told how much memory the call has let go of
+    # Told, after forward, how many elements autograd saved, and given the region if it can still drop kept results.
+    on_saved: Callable[[int, Any], None] | None = None
     on_done: Callable[[], None] | None = None  # called at the first replay, or as soon as none will come
 
 

@@ -28,7 +28,11 @@ _subclasses: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictio
 
 
 class Behaviour(Protocol):
-    """What runs in place of a module's `forward`. It must pickle, and must not refer to the module."""
+    """What runs in place of a module's `forward`. It must pickle, and must not refer to the module.
+
+    One that also has a method `around`, like `call`, runs in place of the module's `__call__`. That includes its hooks,
+    and any `forward` that another tool assigns to the module later.
+    """
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """Return what `forward(module, *args, **kwargs)` returns."""
@@ -114,6 +118,7 @@ def _on_base(cls: type, base: type) -> type:
     return type(cls.__name__, (*cls.__bases__[:-1], base), members)
 
 
+@_compat.frame_skipped
 def _call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module.__dict__[_OWN_FORWARD](*args, **kwargs)
 
@@ -122,9 +127,11 @@ def _subclass(base: Any) -> type:
     if (known := _subclasses.get(base)) is not None:
         return known
 
+    @_compat.frame_skipped
     def inherited(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return base.forward(module, *args, **kwargs)
 
+    @_compat.frame_skipped
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         original = _call_own_forward if _OWN_FORWARD in self.__dict__ else inherited
         behaviour = self.__dict__.get(BEHAVIOUR)
@@ -132,8 +139,10 @@ def _subclass(base: Any) -> type:
             return original(self, *args, **kwargs)
         return behaviour.call(self, original, args, kwargs)
 
-    def call_past_own_checkpoint(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return (base if behaviour_of(self) is None else nn.Module).__call__(self, *args, **kwargs)
+    @_compat.frame_skipped
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        around = getattr(self.__dict__.get(BEHAVIOUR), "around", None)
+        return base.__call__(self, *args, **kwargs) if around is None else around(self, base.__call__, args, kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         build, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
@@ -146,8 +155,8 @@ def _subclass(base: Any) -> type:
     members.update({name: _reattaching(base, name) for name in ("__copy__", "__deepcopy__") if hasattr(base, name)})
     if issubclass(base, fx.GraphModule):
         members["recompile"] = _recompile
-    if _compat.checkpoints_in_call(base):
-        members["__call__"] = call_past_own_checkpoint
+    members["__call__"] = call
+    members[_compat.OWN_CHECKPOINT_FUNCTION] = property(_own_checkpoint, _set_own_checkpoint)
     cls = type(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
     # Set afterwards, so that a base's `__init_subclass__` does not decorate it.
     cls.forward = functools.update_wrapper(forward, base.forward, updated=())
@@ -155,6 +164,30 @@ def _subclass(base: Any) -> type:
         cls.cls_to_become = _subclass(base.cls_to_become)
     _subclasses[base] = cls
     return cls
+
+
+@_compat.frame_skipped
+def _own_checkpoint(module: nn.Module) -> Callable[..., Any]:
+    """The function with which a module of transformers or diffusers checkpoints, made to give way to behaviours."""
+    if _compat.OWN_CHECKPOINT_FUNCTION not in module.__dict__:
+        raise AttributeError(_compat.OWN_CHECKPOINT_FUNCTION)
+    own = module.__dict__[_compat.OWN_CHECKPOINT_FUNCTION]
+    return own if own is None else functools.partial(_checkpoint_unless_routed, own)
+
+
+def _set_own_checkpoint(module: nn.Module, function: Any) -> None:
+    module.__dict__[_compat.OWN_CHECKPOINT_FUNCTION] = function
+
+
+@_compat.frame_skipped
+def _checkpoint_unless_routed(checkpoint: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    target = function
+    if isinstance(target, functools.partial):
+        target = target.args[0] if target.args else target.func
+    target = getattr(target, "__self__", target)
+    if isinstance(target, nn.Module) and target.__dict__.get(BEHAVIOUR) is not None:
+        return function(*args, **kwargs)
+    return checkpoint(function, *args, **kwargs)
 
 
 def _reattaching(base: type, name: str) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from ckptwrap.engine import messages
 from ckptwrap.engine.calls import known, values
 from ckptwrap.engine.calls.decomposition import Decomposer, outputs_of
 from ckptwrap.engine.calls.keep import KeepPolicy
+from ckptwrap.engine.calls.kept import KeptResults
 from ckptwrap.engine.calls.known import Effect, KnownCall
 from ckptwrap.engine.calls.layouts import Undescribable
 from ckptwrap.engine.calls.storages import CallArguments, NoSignature, SavedTensor, Storages
@@ -37,22 +38,30 @@ _transforms_are_active = _compat.transforms_are_active
 
 
 class Recorder(TorchFunctionMode):
-    """The function mode that notes each torch call of one forward. Make it in the function that calls forward.
+    """The function mode that notes each torch call of one forward.
 
-    `paths` has each submodule's path by its id, and `region` goes into what autograd holds.
+    `paths` has each submodule's path by its id, or is None in a compiled graph, whose nodes know theirs. `region` goes
+    into what autograd holds, and `kept` is told how each kept result was made.
     """
 
     decomposer = Decomposer
 
-    def __init__(self, name: str, policy: KeepPolicy, paths: dict[int, str], storages: Storages, region: Any) -> None:
-        self._name, self._policy, self._paths, self._region = name, policy, paths, region
-        self._frame = _compat.current_frame(1)
+    def __init__(
+        self,
+        name: str,
+        policy: KeepPolicy,
+        paths: dict[int, str] | None,
+        storages: Storages,
+        region: Any,
+        kept: KeptResults | None = None,
+    ) -> None:
+        self._name, self._policy, self._paths, self._region, self._kept_results = name, policy, paths, region, kept
         self._settings = settings.OF_ELEMENTWISE.reading()
         self.storages = storages
         self._pending: list[SavedTensor] | None = None  # what the call that is running has saved
         self._counts: dict[tuple[str, str], int] = {}
         self._order = 0
-        self.has_saved = False
+        self.saved_elements: int | None = None  # until something is saved
         self._seen_in_function: list[Tensor] = []  # views that a custom Function may return
 
     @_compat.skipped_by_compiler
@@ -79,7 +88,7 @@ class Recorder(TorchFunctionMode):
         saved = SavedTensor()  # without an `__init__`, which would double the cost of this hook
         saved.region, saved.tensor, saved.version = self._region, tensor, _version(tensor)
         saved.value = saved.extra = None
-        self.has_saved = True
+        self.saved_elements = (self.saved_elements or 0) + tensor.numel()
         if self._pending is not None:
             self._pending.append(saved)
         else:
@@ -213,7 +222,8 @@ class Recorder(TorchFunctionMode):
         """A bit for each slot that the policy keeps."""
         policy, kept = self._policy, 0
         if policy.names_modules:
-            path, counts = self._paths.get(id(_compat.calling_module(self._frame)), ""), self._counts
+            paths, counts = self._paths, self._counts
+            path = _compat.module_path_in_graph() if paths is None else paths.get(id(_compat.calling_module(None)), "")
             for name, kind, first, bits in template.names:
                 count = counts[path, name] = counts.get((path, name), -1) + 1
                 kept |= (policy.kept_results((path, name, count), kind) & bits) << first
@@ -248,6 +258,9 @@ class Recorder(TorchFunctionMode):
                 siblings = {slot: _ref(slots[slot]) for slot in made}
                 for slot in made:
                     slots[slot].siblings = siblings
+        if selection.held and self._kept_results is not None:
+            self._order += 1
+            self._kept_results.note(template, slots, tensors, self._order)
         for position, slot, layout in template.outputs:
             tensor = tensors[position]
             storages.entries[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)

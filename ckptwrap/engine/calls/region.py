@@ -7,7 +7,8 @@ Python runs again, and nothing runs that only feeds a kept result.
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from ckptwrap import _compat, contexts, offload
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages
 from ckptwrap.engine.calls.keep import KeepPolicy
+from ckptwrap.engine.calls.kept import KeptResults
 from ckptwrap.engine.calls.masks import Packed
 from ckptwrap.engine.calls.recorder import Recorder
 from ckptwrap.engine.calls.storages import SavedTensor, Storages
@@ -69,43 +71,62 @@ class RecordedRegion:
     """A checkpointed call whose saved tensors are recomputed one by one, from its recorded torch calls."""
 
     def __init__(
-        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: KeepPolicy, paths: dict[int, str]
+        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: KeepPolicy, paths: dict[int, str] | None
     ) -> None:
-        self.name, self._strategy, self._on_done = name, strategy, options.on_done
+        self.name, self._strategy, self._on_done, self._on_saved = name, strategy, options.on_done, options.on_saved
         self._policy, self._paths = policy, paths
         self.backward: int | None = None  # the one that `recomputation` is for
         self.recomputation: Recomputation
         self._cached: list[Value] = []
         self._interval = optimizers.now()
         self._weights: list[weakref.ref] = []  # the storages of those that dropped values are computed from
+        self._kept = KeptResults() if self._on_saved is not None and strategy.keep and not strategy.offload else None
         self.holds_results = False
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        storages, state = Storages(memory.tensor_arguments(args, kwargs)), contexts.state
-        recorder = Recorder(self.name, self._policy, self._paths, storages, self)
-        has_saved = False
+        with self.recording(memory.tensor_arguments(args, kwargs)):
+            return function(*args, **kwargs)
+
+    @contextmanager
+    def recording(self, arguments: list[Tensor]) -> Iterator[None]:
+        """Around forward, which has these tensors for arguments."""
+        storages, state = Storages(arguments), contexts.state
+        recorder = Recorder(self.name, self._policy, self._paths, storages, self, self._kept)
+        saved_elements = None
         try:
             state.checkpointing = state.recording = True
             _compat.push_saved_tensor_hooks(recorder.save, _open)
             with recorder:
-                result = function(*args, **kwargs)
+                yield
             recorder.after_custom_function()
             with _compat.no_function_modes():
                 self._finish(storages)
-            has_saved = recorder.has_saved
-            return result
+            saved_elements = recorder.saved_elements
         finally:
             _compat.pop_saved_tensor_hooks()
             state.checkpointing = state.recording = False
             with _compat.no_function_modes():
                 storages.close()
             recorder.close()
-            if not has_saved:
+            if saved_elements is None:
                 self._notify_done()
+        if self._on_saved is not None:
+            callback, self._on_saved = self._on_saved, None
+            callback(saved_elements or 0, None if self._kept is None else self)
+
+    def drop_kept(self) -> int:
+        """Between forward and backward, let go of the kept results that can be computed again. Returns their bytes."""
+        kept, self._kept = self._kept, None
+        if kept is None or self._interval.updated_since():
+            return 0
+        with _compat.no_function_modes():
+            return kept.drop(self._weights)
 
     def _finish(self, storages: Storages) -> None:
         """Settle how each held value waits for backward."""
         tier, movable = self._strategy.offload, []
+        if self._kept is not None:
+            self._kept.unsafe = storages.written | storages.aliased | storages.exported
         self.holds_results = bool(storages.held) or any(
             key not in storages.arguments for value, key in storages.found if value.is_activation
         )
@@ -137,6 +158,7 @@ class RecordedRegion:
     def open_first(self, saved: SavedTensor) -> Tensor:
         """The first saved tensor that a backward asks for, or one that is asked for outside any."""
         self._notify_done()
+        self._kept = None
         if self._weights and not self._interval.updated_since().isdisjoint(self._weights):
             raise messages.changed_before_backward(self.name, "a parameter")
         backward = _backward_id()

@@ -70,7 +70,7 @@ class Storages:
         }
         self.activations = set(self.arguments)  # the storages that are known to be, whatever their tensors look like
         self.written: set[Key] = set()
-        self._exported: set[Key] = set()
+        self.exported: set[Key] = set()
         self.aliased: set[Key] = set()  # through `.data`, so that their tensors' versions say nothing
         self._read_by_storage: dict[Key, list[weakref.ref[Value]]] = {}
         self._watched: list[Key] = []
@@ -139,13 +139,13 @@ class Storages:
         entry = value, _ref(tensor), layout, version
         if type(tensor) is nn.Parameter or memory.is_weight(tensor):
             value.is_activation = False
-        elif key in self._exported or (_compat.is_shared_outside_torch(tensor) and key not in self.arguments):
+        elif key in self.exported or (_compat.is_shared_outside_torch(tensor) and key not in self.arguments):
             # Another library can write it at any moment, so each reader needs its own copy, or else a checksum.
             value.is_activation = False
             if tensor.untyped_storage().nbytes() <= memory.SMALL_BYTES:
                 value.tensor = memory.with_own_storage(tensor)
                 return entry
-            if key in self._exported:
+            if key in self.exported:
                 raise Undescribable
             value.changed = memory.resident_probe(tensor.detach(), True)
         else:
@@ -178,7 +178,7 @@ class Storages:
             if memory.is_dense(part):
                 key = self.before_unseen_dense_write(part, writes or not memory.is_weight(part))
                 if for_good:
-                    self._exported.add(key)
+                    self.exported.add(key)
 
     def before_unseen_dense_write(self, tensor: Tensor, writes: bool = True) -> Key:
         if (key := _ref(tensor.untyped_storage())) in self.entries:
@@ -274,7 +274,7 @@ class Storages:
         if type(tensor) is not Tensor or not memory.is_dense(tensor):
             return self.hold_saved(saved)
         key = _ref(tensor.untyped_storage())
-        if by_custom_function or key in self._exported or key not in self.entries:
+        if by_custom_function or key in self.exported or key not in self.entries:
             if key not in self.activations and tensor.grad_fn is None:
                 return self.hold_saved(saved)
             value = self.hold(tensor.detach(), layout_of(tensor))

@@ -44,7 +44,7 @@ class Value:
     stored: Any  # a ticket's `get` or a `masks.Packed`, if it has neither a tensor nor an operator
 
     def __init__(
-        self, operator: TemplateOperator | None = None, reads: "list[Value]" = _NOTHING, order: int = 0
+        self, operator: TemplateOperator | None = None, reads: "list[Value]" = _NOTHING, order: float = 0
     ) -> None:
         self.operator, self.reads, self.order = operator, reads, order  # that is its operator's place in forward
         self.tensor: Any = None  # any tensor on its storage

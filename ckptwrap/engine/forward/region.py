@@ -164,6 +164,8 @@ class ReplayedRegion:
             return False
         if snapshot.history.writes_after_saving or self._may_end_in_rrelu():
             self.may_stop_early = False
+        if options.on_saved is not None:
+            options.on_saved(sum([handle.tensor.numel() for handle in self._alive()]), None)
         before = self._held_storages() if options.report_bytes else []
         self._drop()
         if options.report_bytes:

@@ -12,6 +12,7 @@ from torch import nn
 
 from ckptwrap import _compat
 from ckptwrap.engine import operators
+from ckptwrap.engine.options import CallOptions
 from ckptwrap.measure.live import LiveStep
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import memory
@@ -31,7 +32,7 @@ class _Reporting:
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.wrapper.call(module, forward, args, kwargs)
-        return self.wrapper.run(module, forward, args, kwargs, report_bytes=self.report)
+        return self.wrapper.run(module, forward, args, kwargs, CallOptions(report_bytes=self.report))
 
 
 class _Allocations(_compat.DispatchMode):

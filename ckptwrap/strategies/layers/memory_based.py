@@ -10,6 +10,7 @@ from torch import nn
 
 from ckptwrap import contexts
 from ckptwrap._pickling import pickled_as
+from ckptwrap.engine.options import CallOptions
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper, must_run_unwrapped, wrap
 
@@ -57,7 +58,7 @@ class MeasuringWrapper:
 
         if self.wrapper.strategy.chain > 1:  # the caller still holds this input, so the region will not report it
             self._add(sum(memory.size_of(tensor) for tensor in memory.dense_tensors(args) if tensor.grad_fn))
-        return self.wrapper.run(module, watched, args, kwargs, report_bytes=self._add)
+        return self.wrapper.run(module, watched, args, kwargs, CallOptions(report_bytes=self._add))
 
     def _add(self, nbytes: int) -> None:
         for group in self.groups:

@@ -1,0 +1,132 @@
+"""Hands a block's strategy to `torch.compile`, which cannot trace saved-tensor hooks but knows torch's checkpoint.
+
+A compiler that partitions the graph is told which results to keep, by selective checkpointing. A back end that only
+runs the graph gets a `RecordedRegion` around it. Offload waits outside the graph, for what the compiled call saves.
+"""
+
+import collections
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+from ckptwrap import _compat, contexts, offload
+from ckptwrap.block_strategy import BlockStrategy
+from ckptwrap.engine import messages, operators
+from ckptwrap.engine.calls.keep import policy_for
+from ckptwrap.engine.calls.region import RecordedRegion
+from ckptwrap.engine.options import NO_OPTIONS
+from ckptwrap.snapshot import memory
+
+_NAME = "a compiled block"
+
+
+def checkpoint(function: Callable, args: tuple, strategy: BlockStrategy, eagerly: Callable[..., Any]) -> Any:
+    """While compiling, call `function` as one region. If it has a graph break, `eagerly` is called in its place."""
+    if contexts.state.disabled or _compat.is_exporting():
+        return function(*args)
+
+    def body(*inner: Any) -> Any:
+        return function(*inner) if torch.compiler.is_compiling() else _after_graph_break(eagerly, inner)
+
+    context_fn: Any = _contexts
+    if strategy.keep or strategy.offload:
+        context_fn = functools.partial(_contexts, strategy.keep or frozenset(), strategy.offload)
+    return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, context_fn=context_fn)
+
+
+@_compat.never_compiled
+def _after_graph_break(eagerly: Callable[..., Any], args: tuple) -> Any:
+    # torch's checkpoint is running eagerly, where it would repeat side effects. Give it nothing to replay.
+    with saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
+        return eagerly(*args)
+
+
+def _contexts(keep: frozenset[str] = frozenset(), tier: str | None = None) -> tuple[Any, Any]:
+    if _compat.graph_is_being_traced():
+        return create_selective_checkpoint_contexts(_SelectivePolicy(keep), allow_cache_entry_mutation=True)
+    if not _compat.in_checkpointed_graph() or contexts.state.recording:
+        return contextlib.nullcontext(), contextlib.nullcontext()
+    # Here torch's checkpoint would draw new dropout masks, and update buffers twice. This leaves it nothing to replay.
+    region = RecordedRegion(_NAME, BlockStrategy(keep=keep, offload=tier), NO_OPTIONS, policy_for(keep), None)
+    return region.recording([]), contextlib.nullcontext()
+
+
+_contexts.cache_hash = "ckptwrap: keep nothing"  # type: ignore[attr-defined]  # or the compiler caches no such graph
+
+
+class _SelectivePolicy:
+    """`keep=` as a policy for torch's selective checkpointing, for one call of a block."""
+
+    def __init__(self, keep: frozenset[str]) -> None:
+        self._policy = policy_for(keep)
+        self._counts: collections.Counter = collections.Counter()
+
+    def __call__(self, context: Any, operator: Any, /, *_: Any, **__: Any) -> CheckpointPolicy:
+        facts = operators.facts_of(operator)
+        key = context.is_recompute, _compat.module_path_in_graph(), facts.name
+        count, self._counts[key] = self._counts[key], self._counts[key] + 1
+        # The compiler saves all of an operator's results or none, and draws a mask again from its seed.
+        is_kept = self._policy.kept_results((key[1], facts.name, count), facts.kind) & 1
+        if is_kept and not facts.is_view and facts.kind != "random":
+            return CheckpointPolicy.MUST_SAVE
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+class _Saved:
+    """What autograd holds in place of a tensor that a compiled call has saved."""
+
+    __slots__ = ("__weakref__", "tensor", "ticket", "version")
+    tensor: Any
+    ticket: Any
+    version: int
+
+
+class OffloadingHooks(saved_tensors_hooks):
+    """Around a compiled call of `module`: what it saves, apart from the module's own tensors, then moves to `tier`."""
+
+    @_compat.never_compiled
+    def __init__(self, module: nn.Module, tier: str) -> None:
+        saves: list[weakref.ref[_Saved]] = []
+        self._module, self._tier, self._saves = module, tier, saves
+        super().__init__(functools.partial(_pack, saves), _unpack)
+
+    @_compat.never_compiled
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        tensors = (*self._module.parameters(), *self._module.buffers())
+        own = {key for tensor in tensors for key in memory.storages_of(tensor)}
+        moving = [
+            saved
+            for reference in reversed(self._saves)
+            if (saved := reference()) is not None
+            and own.isdisjoint(memory.storages_of(saved.tensor))
+            and _compat.version(saved.tensor) == saved.version
+            and offload.would_move(saved.tensor, self._tier)
+        ]
+        for saved, ticket in zip(moving, offload.put([saved.tensor for saved in moving], self._tier)):
+            saved.tensor, saved.ticket = None, ticket
+
+
+@_compat.skipped_by_compiler
+def _pack(saves: list[weakref.ref[_Saved]], tensor: Tensor) -> _Saved:
+    saved = _Saved()
+    saved.tensor, saved.version = tensor if memory.is_weight(tensor) else tensor.detach(), _compat.version(tensor)
+    saves.append(weakref.ref(saved))
+    return saved
+
+
+@_compat.skipped_by_compiler
+def _unpack(saved: _Saved) -> Tensor:
+    if saved.tensor is None:
+        return saved.ticket.get()
+    if _compat.version(saved.tensor) != saved.version:
+        raise messages.saved_tensor_changed(_NAME)
+    return saved.tensor
