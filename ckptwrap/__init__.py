@@ -4,7 +4,8 @@ from ckptwrap import _released
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing, is_checkpointing, is_recomputing
 from ckptwrap.errors import BudgetError, CheckpointError, OffloadError, PlanError, ReplayError
 from ckptwrap.measure.verification import verify
-from ckptwrap.planning.autofit import autofit
+from ckptwrap.planning.auto.autofit import autofit
+from ckptwrap.planning.auto.status import Status, status
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.profile import Profile, profile
@@ -35,6 +36,7 @@ __all__ = [
     "PlanError",
     "Profile",
     "ReplayError",
+    "Status",
     "apply_checkpointing",
     "autofit",
     "checkpoint",
@@ -50,5 +52,6 @@ __all__ = [
     "plot",
     "profile",
     "remove_checkpointing",
+    "status",
     "verify",
 ]

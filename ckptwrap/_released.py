@@ -15,7 +15,8 @@ from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.measure.verification import Verification, verify
 from ckptwrap.modules import routing
-from ckptwrap.planning.autofit import Autofit, AutofitBlock, AutofitOptions, autofit
+from ckptwrap.planning.auto.autofit import Autofit, AutofitBlock, autofit
+from ckptwrap.planning.auto.controller import AutofitOptions
 from ckptwrap.planning.budget import Limit
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.profile import BlockProfile, OperatorProfile, Profile, profile

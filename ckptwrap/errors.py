@@ -23,3 +23,13 @@ class BudgetError(CheckpointError):
     def __init__(self, message: str, floor_bytes: int = 0) -> None:
         super().__init__(message)
         self.floor_bytes = floor_bytes
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether a device or the host could not allocate. Only CUDA's allocator has an error type for that."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+_OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")

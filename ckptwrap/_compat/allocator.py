@@ -1,6 +1,10 @@
 """The allocators' figures. torch's older profiler is per thread, so it can run beside one of the user's."""
 
-from typing import Any
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,3 +52,75 @@ def take_allocator_stats(device: torch.device) -> dict[str, Any]:
     stats = _C._accelerator_getDeviceStats(index)
     _C._accelerator_resetPeakStats(index)
     return stats
+
+
+class AllocatorCounts(NamedTuple):
+    """What an accelerator's allocator has counted."""
+
+    current_bytes: int
+    peak_bytes: int  # since the user last reset it
+    total_bytes: int  # of all requests so far
+    failures: int  # for lack of memory
+
+
+def allocator_counts(device: torch.device) -> Any:
+    """An `AllocatorCounts`, or None for a device that keeps none. It resets nothing."""
+    if device.type == "cpu":
+        return None
+    try:
+        stats = _C._accelerator_getDeviceStats(device.index or 0)
+    except RuntimeError:  # as for MPS in older releases of torch
+        return None
+    allocated = stats["allocated_bytes"]["all"]
+    total = stats["requested_bytes"]["all"]["allocated"] or allocated["allocated"]  # not every one counts requests
+    return AllocatorCounts(allocated["current"], allocated["peak"], total, stats["num_ooms"])
+
+
+_DEVICES_OF_INDUCTOR = ("cpu", "cuda", "xpu")
+_on_resize: list[Callable[[torch.UntypedStorage, int], None]] = []
+
+
+@contextmanager
+def allocations_shown(on_resize: Callable[[torch.UntypedStorage, int], None]) -> Iterator[None]:
+    """Bring to light the two common kinds of allocation that no dispatch mode sees.
+
+    `on_resize` gets each storage that Python resizes, with its earlier size. Inductor's code allocates by an operator.
+    """
+    if not _on_resize:
+        torch.UntypedStorage.resize_ = _resize  # type: ignore[method-assign, assignment]
+        _set_allocators_of_inductor(_BY_OPERATOR)
+    _on_resize.append(on_resize)
+    try:
+        yield
+    finally:
+        _on_resize.remove(on_resize)
+        if not _on_resize:
+            del torch.UntypedStorage.resize_
+            _set_allocators_of_inductor(_DIRECT)
+
+
+def _resize(storage: Any, nbytes: int) -> Any:
+    before = storage.nbytes()
+    _C.StorageBase.resize_(storage, nbytes)
+    for callback in _on_resize:
+        callback(storage, before)
+    return storage
+
+
+def _empty_strided(device: str, size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device=device)
+
+
+_GUARDS = "torch._C:_dynamo.guards"
+_DIRECT = {device: private(f"{_GUARDS}._empty_strided_{device}") for device in _DEVICES_OF_INDUCTOR}
+_BY_OPERATOR = {device: functools.partial(_empty_strided, device) for device in _DEVICES_OF_INDUCTOR}
+
+
+def _set_allocators_of_inductor(functions: dict[str, Any]) -> None:
+    """In the modules that it has generated, and where new ones will look."""
+    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+    for device, function in functions.items():
+        setattr(private(_GUARDS), f"_empty_strided_{device}", function)
+        for module in () if cache is None else cache.modules:
+            if hasattr(module, name := f"empty_strided_{device}"):
+                setattr(module, name, function)

@@ -1,5 +1,8 @@
 """The autograd engine."""
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ckptwrap._compat.binding import private
+from ckptwrap._compat.compiler import never_compiled
+from ckptwrap._compat.tensors import tree_leaves
 
 _C: Any = torch._C
 
@@ -85,3 +90,51 @@ def comes_from_custom_function(tensor: Tensor) -> bool:
     return node is not None and (
         isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
     )
+
+
+next_sequence_number = private("torch._C:_autograd._get_sequence_nr")  # nodes are numbered as each thread makes them
+sequence_number_of = operator.methodcaller("_sequence_nr")
+
+
+def output_elements(node: Any) -> int:
+    """Of the results of the operator that made this node."""
+    return sum([math.prod(output.shape) for output in node._input_metadata if not output.is_nested_tensor])
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """The tensors that a node holds. No hook is called, so nothing is replayed."""
+    saves = tree_leaves([getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")])
+    return [data for saved in saves if isinstance(data := getattr(saved, "data", None), Tensor)]
+
+
+# Called with backward's roots, whether it retains the graph, and a function that runs it.
+AroundBackward = Callable[[tuple, bool, Callable[[], Any]], Any]
+
+_around_backward: list[AroundBackward] = []
+
+
+@functools.cache
+def _engines() -> tuple[Any, Any]:
+    """Autograd's engine, and one that calls it through `_around_backward`."""
+    plain: Any = torch.autograd.Variable._execution_engine
+
+    @never_compiled
+    def run_backward(_: Any, *args: Any, **kwargs: Any) -> Any:
+        run: Any = functools.partial(plain.run_backward, *args, **kwargs)
+        given = dict(zip(("tensors", "grad_tensors", "keep_graph"), args), **kwargs)
+        for around in _around_backward if backward_id() == -1 else ():
+            run = functools.partial(around, given["tensors"], given["keep_graph"], run)
+        return run()
+
+    return plain, type("SurroundedEngine", (_C._ImperativeEngine,), {"run_backward": run_backward})()
+
+
+def surround_backward(around: AroundBackward, is_on: bool) -> None:
+    """Start or stop having every outermost backward go through `around`.
+
+    No hook runs on the caller's thread before and after a backward, or sees its roots or its errors.
+    """
+    plain, surrounded = _engines()
+    if is_on != (around in _around_backward):
+        _around_backward.append(around) if is_on else _around_backward.remove(around)
+    torch.autograd.Variable._execution_engine = surrounded if _around_backward else plain

@@ -94,6 +94,52 @@ def without_dispatch_modes(cls: type = DispatchMode) -> Iterator[None]:
             _push_mode(mode)
 
 
+count_dispatch_modes = private("torch._C:_len_torch_dispatch_stack")
+
+
+def set_lowest_mode(mode: Any, leaves: Callable[[Any], bool]) -> None:
+    """Take the dispatch modes that `leaves` accepts off this thread's stack, and put `mode`, if any, below the rest.
+
+    There it can stay while the user's own `with` blocks begin and end.
+    """
+    others = [_pop_mode() for _ in range(count_dispatch_modes())][::-1]
+    for each in [mode] * (mode is not None) + [other for other in others if not leaves(other)]:
+        _push_mode(each)
+
+
+def may_change_modes() -> bool:
+    """False inside inference mode or a dispatch handler. Both end by restoring flags that must agree with the stack."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return frame is None and not torch.is_inference_mode_enabled()
+
+
+_SPECTRAL = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
+_spectral_overrides: list[Any] = []
+
+
+@contextmanager
+def spectra_hidden_from_modes() -> Iterator[None]:
+    """Under any dispatch mode torch computes singular values and eigenvalues with vectors, and with other rounding."""
+    library = _spectral_overrides[0] if _spectral_overrides else torch.library.Library("aten", "IMPL")
+    for name in () if _spectral_overrides else _SPECTRAL:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(name, functools.partial(_without_our_modes, getattr(torch.ops.aten, name).default), key)
+    _spectral_overrides.append(library)
+    try:
+        yield
+    finally:
+        _spectral_overrides.pop()
+        if not _spectral_overrides:
+            library._destroy()
+
+
+def _without_our_modes(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with without_dispatch_modes():
+        return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Of either kind. Unlike under `no_dispatch_modes` and `no_function_modes`, new ones work."""

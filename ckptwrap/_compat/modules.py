@@ -64,7 +64,12 @@ def forward_hooks(module: nn.Module) -> list[Any]:
 
 def is_compiled(module: nn.Module) -> bool:
     compiled = derives_from(type(module), "torch._dynamo.eval_frame", "OptimizedModule")
-    return compiled or vars(module).get("_compiled_call_impl") is not None
+    return compiled or has_compiled_call(vars(module))
+
+
+def has_compiled_call(attributes: dict[str, Any]) -> bool:
+    """Whether `compile()` has been called on the module with these attributes."""
+    return attributes.get("_compiled_call_impl") is not None
 
 
 def has_output_hooks(module: nn.Module) -> bool:

@@ -3,6 +3,6 @@
 from ckptwrap.chunked.finding import find_heads, why_not
 from ckptwrap.chunked.head import ChunkedHead
 from ckptwrap.chunked.lazy import is_lazy
-from ckptwrap.chunked.report import Report, watch
+from ckptwrap.chunked.report import Report, open_reports, watch
 
-__all__ = ["ChunkedHead", "Report", "find_heads", "is_lazy", "watch", "why_not"]
+__all__ = ["ChunkedHead", "Report", "find_heads", "is_lazy", "open_reports", "watch", "why_not"]

@@ -1,5 +1,6 @@
 """The behaviour that makes a head return lazy logits, and the head's node in the autograd graph."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -37,18 +38,31 @@ class ChunkedHead:
         if type(self.chunk_bytes) is not int or self.chunk_bytes <= 0:
             raise ValueError(f"chunk_bytes must be a positive integer, got {self.chunk_bytes!r}")
 
+    @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or not torch.is_grad_enabled()
-            or contexts.is_disabled()
-            or _compat.in_transform()
-            or not isinstance(module, nn.Linear)
-            or _compat.is_fsdp2(type(module))
-        ):
+        if not torch.is_grad_enabled() or contexts.state.disabled:
+            return forward(module, *args, **kwargs)
+        if torch.compiler.is_compiling() and not _compat.may_break_graph():
+            _warn_of_full_graph()
+            return forward(module, *args, **kwargs)
+        return self._defer(module, forward, args, kwargs)
+
+    @_compat.never_compiled
+    def _defer(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if _compat.in_transform() or not isinstance(module, nn.Linear) or _compat.is_fsdp2(type(module)):
             return forward(module, *args, **kwargs)
         with _Deferring(self.chunk_bytes):
             return forward(module, *args, **kwargs)
+
+
+@_compat.run_while_compiling
+def _warn_of_full_graph() -> None:
+    if not _compat.is_exporting():
+        warnings.warn(
+            "the loss is not chunked inside a graph that is compiled with fullgraph=True, so the step holds all the "
+            "logits. Compile each block on its own, or allow graph breaks.",
+            stacklevel=1,
+        )
 
 
 class _Deferring(TorchFunctionMode):

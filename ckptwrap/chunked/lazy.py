@@ -40,6 +40,7 @@ class Memory:
 class Lazy(Tensor):
     """The part that logits and their gradient have in common."""
 
+    computes_on_demand = True  # so a meter looks at the operators that it runs, not at those that run on it
     memory: Memory
     like: Tensor  # a meta tensor with the same layout and dtype
 
@@ -57,6 +58,8 @@ class Lazy(Tensor):
         memory = self.memory
         if memory.values is None:
             projection = memory.recipe.projection
+            for report in projection.reports:
+                report.before_computing(memory.recipe.tokens.numel() * memory.recipe.classes * self.like.itemsize)
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(projection.device.type, enabled=False):
                 memory.values = memory.recipe.make()
             for report in projection.reports:
@@ -225,5 +228,9 @@ def _on_real_values(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return values
 
     args, kwargs = _compat.tree_map_only(Lazy, read, (args, kwargs))
+    made = op(*args, **kwargs)
+    if type(made) is Tensor and id(made) not in originals:
+        for report in next(iter(originals.values())).memory.recipe.projection.reports:
+            report.after_reading(made.numel() * made.itemsize)
     # An in-place operator must return the very tensor that it was given.
-    return _compat.tree_map_only(Tensor, lambda result: originals.get(id(result), result), op(*args, **kwargs))
+    return _compat.tree_map_only(Tensor, lambda result: originals.get(id(result), result), made)

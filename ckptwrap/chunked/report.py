@@ -1,7 +1,7 @@
 """Tells a caller whether losses ran in chunks, and what forced the real logits."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -12,6 +12,9 @@ class Report:
 
     chunked: int = 0
     materialised: list[str] = field(default_factory=list)
+    # Told the bytes of real logits before they are computed, and then those of what each operator makes of them.
+    before_computing: Callable[[int], None] = lambda _: None
+    after_reading: Callable[[int], None] = lambda _: None
 
 
 class _Watching(threading.local):

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 
-def nodes_behind(tensors: list[Tensor]) -> dict[Any, None]:
-    """Every autograd node that these tensors depend on, in an order that is the same on every run."""
+def nodes_behind(roots: list[Any]) -> dict[Any, None]:
+    """These autograd nodes and every one that they depend on, in an order that is the same on every run."""
     seen: dict[Any, None] = {}
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    pending = roots[:]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen[node] = None
@@ -21,4 +21,4 @@ def nodes_behind(tensors: list[Tensor]) -> dict[Any, None]:
 
 def leaves_of(tensors: list[Tensor]) -> list[Any]:
     """The nodes that would accumulate into a `.grad`."""
-    return [node for node in nodes_behind(tensors) if hasattr(node, "variable")]
+    return [node for node in nodes_behind([tensor.grad_fn for tensor in tensors]) if hasattr(node, "variable")]

@@ -66,6 +66,9 @@ class Call:
     input_bytes: int = 0  # of the inputs that only this call holds on to
     unsaved_input_bytes: int = 0  # the part of those that it would not hold if unwrapped
     linked_bytes: int = 0  # the part that is the previous call's output
+    saved_elements: int = 0  # of each save, so a tensor that is saved twice counts twice
+    weight_elements: int = 0  # the part of those that are weights
+    reads_values: bool = False  # so that its sizes may depend on them, as with routing to experts
     is_recordable: bool = True  # so that single results can be kept
     is_replayable: bool = True  # so that its Python can run again
     has_counters: bool = False  # which a replay would increase again

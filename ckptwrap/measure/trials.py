@@ -4,11 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from ckptwrap import chunked
+from ckptwrap import _compat, chunked
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.measure.meter import Meter, device_of, meter_for
@@ -16,9 +17,22 @@ from ckptwrap.measure.ranks import Ranks
 from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import TracedBlock, Tracer
-from ckptwrap.modules.blocks import Selector, blocks_to_plan, named_parts
+from ckptwrap.modules.blocks import Selector, blocks_to_plan, enclosing_parts, named_parts
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Wrapper
+
+
+@dataclass(frozen=True)
+class _Uncompiled:
+    """The behaviour of a module that holds blocks, while they are traced."""
+
+    tracer: Tracer
+
+    @_compat.frame_skipped
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        return self.tracer.uncompiled(forward, module, *args, **kwargs)
+
+    around = call
 
 
 class Trials:
@@ -27,6 +41,8 @@ class Trials:
     def __init__(self, model: nn.Module, step: Step, selector: Selector | None) -> None:
         self.model, self._sandbox = model, Sandbox(model, step)
         self.parts, self.blocks = named_parts(model), blocks_to_plan(model, selector)
+        self.enclosing = enclosing_parts(self.parts, self.blocks)
+        self.is_compiled = False  # known after a trace
         self.device = device_of(model)
         self.ranks = Ranks(model, self.device)
         self._needs_warm_up = self.device.type != "cpu"
@@ -38,18 +54,20 @@ class Trials:
         """With every block checkpointed and these heads chunked."""
         if self._needs_warm_up:  # an accelerator's first step allocates workspaces and tries out kernels
             self._needs_warm_up = False
-            self._trace(heads, Meter)
-        return self._trace(heads, functools.partial(meter_for, self.device, repeatable=True))
+            self.trace_with(heads, Meter)
+        return self.trace_with(heads, functools.partial(meter_for, self.device, repeatable=True))
 
     def first_call_findings(self) -> list[tuple[int, bool]]:
         """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
         return [(len(history.written), bool(history.draws)) for history in map(history_of, self.blocks.values())]
 
-    def _trace(self, heads: tuple[str, ...], new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
+    def trace_with(self, heads: tuple[str, ...], new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
+        """Eagerly, whatever is compiled around the blocks."""
         while True:
             meter = new_meter()
             tracer = Tracer(self.model, meter, self.device)
-            behaviours: dict[int, Any] = {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
+            behaviours: dict[int, Any] = {id(part): _Uncompiled(tracer) for part in self.enclosing.values()}
+            behaviours |= {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
             for name, block in self.blocks.items():
                 behaviours[id(block)] = TracedBlock(tracer, Wrapper(BlockStrategy(copy_inputs=self.copy_inputs), name))
             try:
@@ -60,6 +78,7 @@ class Trials:
                     raise
                 self.copy_inputs = True
             else:
+                self.is_compiled = tracer.is_compiled
                 if tracer.ddp is not None:
                     self.ranks.wrapper_group = self.ranks.wrapper_group or tracer.ddp.process_group
                     self._rebuilds_buckets = bool(tracer.ddp.static_graph)
@@ -72,6 +91,8 @@ class Trials:
         if self._rebuilds_buckets:  # once, in its second step, which would count as that step's memory
             self._rebuilds_buckets = False
             self.measure(behaviours)
+        if self.is_compiled:  # compiling and tuning kernels take memory too
+            self._run(behaviours, Meter(), contextlib.nullcontext())
         meter = meter_for(self.device)
         self._run(behaviours, meter, contextlib.nullcontext())
         return meter.finish()

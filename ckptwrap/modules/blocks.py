@@ -78,6 +78,12 @@ def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.
     return {name: part for name, part in parts.items() if id(part) in chosen}
 
 
+def enclosing_parts(parts: dict[str, nn.Module], blocks: Iterable[str]) -> dict[str, nn.Module]:
+    """Those of `named_parts` that hold one of these blocks, and can be called."""
+    names = {name[:end] for name in blocks if name for end in (0, *(i for i, char in enumerate(name) if char == "."))}
+    return {name: part for name, part in parts.items() if name in names and (is_callable(part) or not name)}
+
+
 def _weight_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
 

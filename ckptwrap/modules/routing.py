@@ -8,7 +8,7 @@ shallow copies and `DataParallel` replicas calling the original.
 import copyreg
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -95,6 +95,16 @@ def attached(behaviours: Iterable[tuple[nn.Module, Behaviour | None]]) -> Iterat
     finally:
         for module, behaviour in reversed(earlier):
             attach(module, behaviour)
+
+
+@_compat.frame_skipped
+def call_in_own_frame(module: nn.Module, forward: Callable, args: tuple, kwargs: dict, variant: Hashable = None) -> Any:
+    """For a behaviour that `torch.compile` has reached: compile `forward`, with a cache for each class and variant."""
+    return _compat.own_frame(_forward_of, (type(module), variant))(module, forward, args, kwargs)
+
+
+def _forward_of(module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    return forward(module, *args, **kwargs)
 
 
 def _is_patched(cls: type) -> bool:

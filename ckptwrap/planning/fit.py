@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -18,6 +20,7 @@ from ckptwrap.measure.trace import HostCosts, Operator
 from ckptwrap.measure.trials import Trials
 from ckptwrap.modules.blocks import Selector, require_module
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget, resident_bytes
+from ckptwrap.planning.guard import accept_state
 from ckptwrap.planning.heads import chunkable_heads, why_unchunked
 from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.model import costs
@@ -33,6 +36,7 @@ _UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheap
 _PREDICTION_MARGIN = 1.02  # a plan that is predicted to be at most this far over is still measured
 _LOGITS_COPIES = 3  # in fp32, at the peak of a plain cross-entropy
 _TRADE_OFF_POINTS = 12
+_WORTH_COMPILING = 0.03  # of the budget, left unused
 
 
 def fit(
@@ -81,9 +85,52 @@ def fit(
 
         trials.on_step = advance
         with without_full_collections():
-            plan = _Planner(trials, objective, tier).plan(budget_bytes, limit.share, exact)
+            plan, is_for_training = _plan_in_either_mode(
+                trials, lambda: _Planner(trials, objective, tier).plan(budget_bytes, limit.share, exact)
+            )
     plan.apply(model)
+    accept_state(model, trials.is_compiled)
+    if is_for_training:
+        with _in_training_mode(model):
+            accept_state(model, trials.is_compiled)
     return plan
+
+
+def _plan_in_either_mode(trials: Trials, make_plan: Callable[[], Plan]) -> tuple[Plan, bool]:
+    """A model that comes from loading is in eval mode, and will hold more once it trains. So it gets a plan for both.
+
+    Failing that, the plan is for the model as it is. Also says which of the two it was.
+    """
+    if any(block.training for block in trials.blocks.values()):
+        return make_plan(), False
+    try:
+        with _in_training_mode(trials.model):
+            plan = make_plan()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`keep` has no effect")
+            behaviours = behaviours_of(plan.blocks, plan.chunked_heads, trials.parts, 0)
+            peak = max(trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours))))
+        if peak <= plan.budget_bytes:
+            note = "The model is in eval mode. This plan is for training mode, and holds in both."
+            return replace(plan, peak_bytes=max(plan.peak_bytes, peak), notes=(*plan.notes, note)), True
+        reason = "a plan for it does not hold in eval mode"
+    except Exception as error:
+        reason = "no plan fits it" if isinstance(error, BudgetError) else f"the step raises {type(error).__name__}"
+    plan = make_plan()
+    return replace(plan, notes=(*plan.notes, f"This plan is for eval mode only. In training mode, {reason}.")), False
+
+
+@contextmanager
+def _in_training_mode(model: nn.Module) -> Iterator[None]:
+    """Without calling `train()`, which a module may have made do more than can be undone."""
+    resting = [part for part in model.modules() if not part.training]
+    try:
+        for part in resting:
+            part.training = True
+        yield
+    finally:
+        for part in resting:
+            part.training = False
 
 
 def tier_model(tier: str | None, device: torch.device) -> TierModel | None:
@@ -200,6 +247,8 @@ class _Planner:
         tier = tier_model(self._tier, self._trials.device)
         own = ranks.in_step(lambda: table_for(trace, candidates, traced.analysis.baseline, tier))
         table = worst_case(ranks.gather(own), self._budgets)
+        if self._trials.is_compiled and table.predict({}).peak_bytes <= self._budgets[0]:
+            table = table.within_one_graph()
         return table, table.only(lambda block, strategy: strategy.keep is None or strategy.keep in repeatable[block])
 
     def _solve(self, traced: _TracedStep, exact: bool) -> Plan:
@@ -221,14 +270,33 @@ class _Planner:
             peaks = self._measure(solution, traced.heads)
             is_lowest = solution.peak_bytes <= table.floor_bytes()  # then there is no room to make for drift
             if (excess := self._excess(peaks) + (0 if is_lowest else solution.drift_bytes)) <= 0:
-                return self._finish(traced, solution, peaks, table)
+                return self._finish(traced, *self._loosened(traced, table, solution, peaks), table)
             if is_lowest:
                 break
             target = solution.peak_bytes + solution.slack_bytes - excess * 2**correction
         lowest, peaks = self._lowest(traced, repeatable)
         if self._excess(peaks) > 0:
             raise self._out_of_reach(traced, lowest, [peak + lowest.drift_bytes for peak in peaks], exact)
-        return self._finish(traced, lowest, peaks, table)
+        return self._finish(traced, *self._loosened(traced, table, lowest, peaks), table)
+
+    def _loosened(
+        self, traced: _TracedStep, table: Table, solution: Solution, peaks: list[int]
+    ) -> tuple[Solution, list[int]]:
+        """A compiler's step holds less than the eager trace predicts. Hand that out, for as long as the plan fits."""
+        too_high = math.inf
+        for _ in range(_CORRECTIONS if self._trials.is_compiled else 0):
+            spare = -self._excess(peaks) - solution.drift_bytes
+            if spare < _WORTH_COMPILING * self._budgets[0]:
+                break
+            predicted = solution.peak_bytes + solution.slack_bytes
+            looser = table.solve(target := int(min(predicted + spare, (predicted + too_high) / 2)), self._objective)
+            if looser is None or looser.strategies == solution.strategies:
+                break
+            if self._excess(measured := self._measure(looser, traced.heads)) + looser.drift_bytes <= 0:
+                solution, peaks = looser, measured
+            else:
+                too_high = target
+        return solution, peaks
 
     def _lowest(self, traced: _TracedStep, repeatable: Table) -> tuple[Solution, list[int]]:
         """The plan that sets the floor, and its peaks: the first of a few that fits, or else the one that peaks lowest.
@@ -254,7 +322,7 @@ class _Planner:
 
     def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
         trials = self._trials
-        behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
+        behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts, 0)
         peaks = trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
         return [peak + reserve for peak, reserve in zip(peaks, self._skipped_input_bytes)]
 

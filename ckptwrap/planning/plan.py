@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ckptwrap import _compat
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import PlanError
-from ckptwrap.modules.blocks import named_parts, require_module
+from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module
 from ckptwrap.modules.routing import Behaviour
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning import plan_file, printing, wording
+from ckptwrap.planning.guard import PlanGuard, accept_state
 from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.snapshot.history import share_warnings
@@ -41,10 +43,7 @@ class BlockPlan:
         keep = None if strategy.keep is None else tuple(sorted(strategy.keep))
         return cls(name, strategy.wrapped, keep, strategy.offload, strategy.chain, strategy.copy_inputs, held_bytes)
 
-    def behaviour(self, module: nn.Module) -> Behaviour | None:
-        # transformers' layers checkpoint themselves unless a wrapper stands in front, even one that does nothing.
-        if not (self.wrapped or getattr(module, "gradient_checkpointing", False)):
-            return None
+    def wrapper(self) -> Wrapper:
         keep = None if self.keep is None else frozenset(self.keep)
         return Wrapper(BlockStrategy(self.wrapped, keep, self.offload, self.chain, self.copy_inputs), self.name)
 
@@ -96,10 +95,11 @@ class Plan:
             raise PlanError(f"this plan offloads to a place that is not there: {error}") from None
         if not self.is_counted:
             self._warn_of_left_out_blocks(parts)
-        behaviours = behaviours_of(self.blocks, self.chunked_heads, parts)
+        behaviours = behaviours_of(self.blocks, self.chunked_heads, parts, self.budget_bytes)
         for module in model.modules():
             wrap(module, behaviours.get(id(module)))
         share_warnings(parts[block.name] for block in self.blocks)
+        accept_state(model)
         return model
 
     def _warn_of_left_out_blocks(self, parts: dict[str, nn.Module]) -> None:
@@ -150,8 +150,15 @@ class Plan:
 
 
 def behaviours_of(
-    blocks: tuple[BlockPlan, ...], heads: tuple[str, ...], parts: dict[str, nn.Module]
-) -> dict[int, Behaviour | None]:
-    """By the id of each module that the plan names."""
-    behaviours = {id(parts[block.name]): block.behaviour(parts[block.name]) for block in blocks}
-    return behaviours | {id(parts[name]): ChunkedHead() for name in heads}
+    blocks: tuple[BlockPlan, ...], heads: tuple[str, ...], parts: dict[str, nn.Module], budget_bytes: int
+) -> dict[int, Behaviour]:
+    """By the id of each module that needs one."""
+    # A library's own checkpointing gives way only to a wrapper, if need be one that does nothing.
+    has_own = any(hasattr(part, _compat.OWN_CHECKPOINT_FLAG) for part in parts.values())
+    wrappers = {block.name: block.wrapper() for block in blocks if block.wrapped or has_own}
+    behaviours: dict[str, Behaviour] = {**wrappers, **{name: ChunkedHead() for name in heads}}
+    if behaviours:
+        variant = hash(tuple(behaviours.items()))
+        enclosing = enclosing_parts(parts, (block.name for block in blocks))
+        behaviours |= {name: PlanGuard(budget_bytes, variant, []) for name in enclosing}
+    return {id(parts[name]): behaviour for name, behaviour in behaviours.items()}

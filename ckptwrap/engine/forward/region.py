@@ -24,7 +24,7 @@ from ckptwrap.engine import messages
 from ckptwrap.engine.forward import boundary, chain, draws
 from ckptwrap.engine.forward.audit import SaveAudit
 from ckptwrap.engine.options import CallOptions
-from ckptwrap.errors import CheckpointError
+from ckptwrap.errors import CheckpointError, is_out_of_memory
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
 from ckptwrap.snapshot.nodes import Rewind
@@ -285,7 +285,7 @@ class ReplayedRegion:
                 result = _call_in(fill, unpack, around, run, (), {})
             except Exception as error:  # TorchScript turns _Stop into another type
                 if not has_stopped:
-                    if isinstance(error, (CheckpointError, MemoryError, torch.OutOfMemoryError)) or _is_cpu_oom(error):
+                    if isinstance(error, CheckpointError) or is_out_of_memory(error):
                         raise
                     self._compare(filled, is_complete=False)
                     raise messages.replay_failed(self.name, error) from error
@@ -323,10 +323,6 @@ class ReplayedRegion:
     def _forget(self) -> None:
         for handle in self._alive():
             handle.tensor = None
-
-
-def _is_cpu_oom(error: Exception) -> bool:
-    return type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
 
 
 def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable, args: tuple, kwargs: dict) -> Any:

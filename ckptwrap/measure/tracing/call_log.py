@@ -15,6 +15,9 @@ from ckptwrap.engine.calls.storages import Key
 from ckptwrap.measure.trace import NEVER, Call, Operator, Result, Save
 from ckptwrap.snapshot import memory
 
+# A router's choice may become a size through `tolist`, which runs no operator on a CPU.
+_CHOICES = ("argmax", "histc", "sort", "topk")
+
 
 class StepLog(Protocol):
     """What a call's log needs of the step's."""
@@ -63,6 +66,7 @@ class CallLog:
         name = self._name(self._path(), facts.name if is_counted else f"{facts.name} (held)")
         arguments = [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]
         operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0)
+        call.reads_values = call.reads_values or facts.name in _CHOICES or facts.depends_on_data(args)
         result = step.execute(facts.operator, args, kwargs, operator)
         operator.flops = _compat.flops_of(facts.operator, args, kwargs, result)
         step.mark()
@@ -151,7 +155,10 @@ class CallLog:
         """A tensor to hold in its place, and a record for each of its storages."""
         alias, records = tensor, []
         self.hook_positions.append(before := len(self.call.operators))
-        if not memory.is_weight(tensor):
+        self.call.saved_elements += tensor.numel()
+        if memory.is_weight(tensor):
+            self.call.weight_elements += tensor.numel()
+        else:
             keys = memory.storages_of(tensor)
             counts = [_compat.tensors_on(key()) for key in keys]  # type: ignore[arg-type]
             alias = tensor.detach()

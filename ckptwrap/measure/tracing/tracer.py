@@ -35,6 +35,7 @@ class Tracer:
         self.calls: list[Call] = []
         self.is_open, self.is_replaying = True, False
         self.ddp: nn.Module | None = None  # one that the step turned out to run under
+        self.is_compiled = False  # whether `torch.compile` would have compiled a block
         self.current: CallLog | None = None  # while a block's own forward runs
         self._host = host.costs_on(device)
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -100,6 +101,15 @@ class Tracer:
         self._timings[id(func), shapes].append((operator, seconds))
         return result
 
+    @_compat.frame_skipped
+    def uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            _compat.break_graph()
+        if not _compat.compiler_callback():
+            return function(*args, **kwargs)
+        self.is_compiled = True
+        return _compat.call_uncompiled(function, *args, **kwargs)
+
     def run_block(self, wrapper: Wrapper, module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
         self.ddp = self.ddp or _compat.active_ddp()
         call = Call(wrapper.path, type(module).__name__, self.mark())
@@ -129,10 +139,18 @@ class Tracer:
         return inputs
 
     @contextmanager
-    def forward(self, *, is_real: bool = False) -> Iterator[None]:
-        """`is_real` for a step of training, whose bits count."""
-        with _Operators(self), operators.watching() if is_real and not self._has_fast_path else nullcontext():
+    def forward(self) -> Iterator[None]:
+        """Around a trial's whole forward."""
+        with _Operators(self):
             yield
+        self.begin_backward()
+
+    def run_live_block(self, wrapper: Wrapper, module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
+        """In a step of training, whose bits count. Only the meter sees what happens between its blocks."""
+        with _Operators(self), nullcontext() if self._has_fast_path else operators.watching():
+            return self.run_block(wrapper, module, forward, args, kwargs)
+
+    def begin_backward(self) -> None:
         self._backward_start = self.mark()
 
     def run_outside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -218,8 +236,11 @@ class TracedBlock:
     tracer: Tracer
     wrapper: Wrapper
 
-    @_compat.never_compiled
+    @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        return self.tracer.uncompiled(self._call, module, forward, args, kwargs)
+
+    def _call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() or must_run_unwrapped() or contexts.state.checkpointing:
             return forward(module, *args, **kwargs)
         return self.tracer.run_block(self.wrapper, module, forward, args, kwargs)

@@ -14,19 +14,70 @@ _LOOSE = 1.12  # a bound that is for a batch this much larger is worth a new tra
 _WIDE = 1.5  # and so is a line whose ends are both this far away
 
 
+class BlockFigures(NamedTuple):
+    """What a live step can cheaply see of one block, summed over its calls, whatever its strategy."""
+
+    calls: float = 0
+    input_elements: float = 0
+    saved_elements: float = 0
+    weight_elements: float = 0  # the part of those that are weights
+    added_bytes: float = 0  # to the baseline, since the block before
+
+
+class CallFigures(NamedTuple):
+    """The same for what lies outside the blocks. Bytes are those of the baseline."""
+
+    start_bytes: float = 0  # at the first block
+    end_bytes: float = 0  # when the model returns
+    resting_bytes: float = 0  # when backward or another call begins
+    outside_elements: float = 0  # of the results that lead from the model's outputs to the loss
+    logits_bytes: float = 0  # of a chunked head, that were computed whole after all
+
+
 @dataclass
 class TracedBatch:
     """A batch that has been traced. Its table is made when it is first needed."""
 
     shapes: Shapes
     table: Callable[[], Table]
+    blocks: dict[str, BlockFigures]
+    call: CallFigures
+    is_partial: bool = False  # the meter started at the first block
+
+
+class Mix(NamedTuple):
+    """`a` times one batch plus `b` times another."""
+
+    first: TracedBatch
+    a: float
+    second: TracedBatch
+    b: float
+
+    def times(self, factor: float) -> "Mix":
+        return self._replace(a=self.a * factor, b=self.b * factor)
+
+    def table(self) -> Table:
+        return blend(self.first.table(), self.a, self.second.table(), self.b)
+
+    def call(self) -> CallFigures:
+        return CallFigures._make(self.a * x + self.b * y for x, y in zip(self.first.call, self.second.call))
+
+    def blocks(self) -> dict[str, BlockFigures]:
+        def mixed(x: BlockFigures, y: BlockFigures) -> BlockFigures:
+            weights = max(x.weight_elements, y.weight_elements)
+            saved = self.a * (x.saved_elements - x.weight_elements) + self.b * (y.saved_elements - y.weight_elements)
+            inputs, added = (self.a * x[field] + self.b * y[field] for field in (1, 4))
+            return BlockFigures(max(x.calls, y.calls), inputs, saved + weights, weights, added)
+
+        others = self.second.blocks
+        return {name: mixed(own, others[name]) for name, own in self.first.blocks.items() if name in others}
 
 
 class Forecast(NamedTuple):
-    """An upper bound on a batch's table, a likelier one, and whether tracing the batch would tell much more."""
+    """An upper bound on a batch's figures, likelier ones, and whether tracing the batch would tell much more."""
 
-    bound: Table
-    guess: Table  # as if memory grew in proportion
+    bound: Mix
+    guess: Mix  # as if memory grew in proportion
     is_loose: bool
 
 
@@ -41,15 +92,13 @@ def forecast(batches: list[TracedBatch], shapes: Shapes) -> Forecast:
     if lines := range(len(batches), len(first)):
         line = max(lines, key=lambda k: (volumes[first[k]], -volumes[second[k]]))
         low, high, along = first[line], second[line], float(second_weight[line])
-        table = blend(batches[low].table(), 1 - along, batches[high].table(), along)
+        mix = Mix(batches[low], 1 - along, batches[high], along)
         small, large = volumes[low], volumes[high]
         is_loose = min(size / small, large / size) > _WIDE or small + along * (large - small) > _LOOSE * size
-        return Forecast(table, table, is_loose)
+        return Forecast(mix, mix, is_loose)
     nearest = min(range(len(batches)), key=lambda k: volumes[k] * first_weight[k])
-    table, factor, known = batches[nearest].table(), float(first_weight[nearest]), volumes[nearest]
-    return Forecast(
-        blend(table, factor, table, 0), blend(table, size / known, table, 0), known * factor > _LOOSE * size
-    )
+    batch, factor, known = batches[nearest], float(first_weight[nearest]), volumes[nearest]
+    return Forecast(Mix(batch, factor, batch, 0), Mix(batch, size / known, batch, 0), known * factor > _LOOSE * size)
 
 
 def blend(first: Table, a: float, second: Table, b: float) -> Table:

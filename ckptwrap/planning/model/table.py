@@ -1,6 +1,6 @@
 """Every strategy for every block, with its bytes and cost, and the best choice among them for a budget."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -116,6 +116,49 @@ class Table:
         }
         return replace(self, rows=rows)
 
+    def within_one_graph(self) -> "Table":
+        """Without the strategies that break a compiler's graph."""
+        return self.only(lambda _, strategy: not (strategy.chain or strategy.offload))
+
+    def holding_at_most(self, held_bytes: int, budget_bytes: int) -> "Table":
+        """A table whose solutions for this budget also hold no more than `held_bytes` when forward ends."""
+        rows, names = dict(self.rows), list(self.rows)
+        for index, name in enumerate(names):
+            rows[name] = {
+                strategy: row._replace(peak_bytes=max(row.peak_bytes, row.held_bytes + budget_bytes - held_bytes))
+                if index + (strategy.chain or 1) == len(names)
+                else row
+                for strategy, row in rows[name].items()
+            }
+        return replace(self, rows=rows)
+
+    def predict(self, strategies: Mapping[str, BlockStrategy]) -> Solution:
+        """The figures of a choice that has been made. A strategy that has no row counts as unwrapped."""
+        names, chosen, index = list(self.rows), [], 0
+        while index < len(names):
+            own, strategy = self.rows[names[index]], strategies.get(names[index], REPLAYED)
+            if strategy.chain or strategy not in own:
+                chains = (strategies.get(name, REPLAYED).chain for name in names[index:])
+                length = next((place for place, chain in enumerate(chains) if chain != place + 1), len(names) - index)
+                fallback = next(_wrapped(own))[0] if strategy.wrapped and not strategy.keep else UNWRAPPED
+                strategy = BlockStrategy(chain=length) if length and BlockStrategy(chain=length) in own else fallback
+            chosen.append((index, strategy, own[strategy]))
+            index += strategy.chain or 1
+        reserve = max((row.offloaded_bytes for _, _, row in chosen), default=0)
+        return self._solution(chosen, reserve)._replace(strategies=dict(strategies))
+
+    def _solution(self, chosen: list[tuple[int, BlockStrategy, Row]], reserve_bytes: int) -> Solution:
+        """From the index, strategy and row of each decision."""
+        names, strategies, held, cost = list(self.rows), {}, {}, Cost()
+        for index, strategy, row in chosen:
+            for place, name in enumerate(names[index : index + (strategy.chain or 1)]):
+                strategies[name] = strategy._replace(chain=strategy.chain and place + 1)
+                held[name] = max(row.held_bytes, 0)
+            cost = cost.plus(row.cost)
+        peak = reserve_bytes + solver.peak_of([solver.Option(row.held_bytes, row.peak_bytes, 0) for *_, row in chosen])
+        room = slack.slack_bytes(held, self.typical_large_bytes)
+        return Solution(strategies, max(peak, self.outside_peak_bytes), cost, held, room)
+
     def floor_bytes(self) -> int:
         lowest = min(reserve + solver.floor(stages) for reserve, _, stages in self._variants(costs.FLOPS))
         return max(lowest, self.outside_peak_bytes)
@@ -133,22 +176,11 @@ class Table:
     def _solve(self, budget_bytes: int, objective: Objective, rough: bool) -> Solution | None:
         if budget_bytes < self.outside_peak_bytes:
             return None
-        names, solutions = list(self.rows), []
-        for reserve, listed, stages in self._variants(objective):
-            if (chosen := solver.solve(stages, budget_bytes - reserve, rough=rough)) is None:
-                continue
-            strategies, held, cost = {}, {}, Cost()
-            for index, number in chosen:
-                strategy, row = listed[index][number]
-                for place, name in enumerate(names[index : index + (strategy.chain or 1)]):
-                    strategies[name], held[name] = (
-                        strategy._replace(chain=strategy.chain and place + 1),
-                        max(row.held_bytes, 0),
-                    )
-                cost = cost.plus(row.cost)
-            peak = reserve + solver.peak_of([stages[index][number] for index, number in chosen])
-            room = slack.slack_bytes(held, self.typical_large_bytes)
-            solutions.append(Solution(strategies, max(peak, self.outside_peak_bytes), cost, held, room))
+        solutions = [
+            self._solution([(index, *listed[index][number]) for index, number in chosen], reserve)
+            for reserve, listed, stages in self._variants(objective)
+            if (chosen := solver.solve(stages, budget_bytes - reserve, rough=rough)) is not None
+        ]
         return min(solutions, key=lambda solution: objective.of_step(self.times, solution.cost), default=None)
 
     def trade_off(self, objective: Objective, points: int) -> list[Solution]:

@@ -13,7 +13,7 @@ from torch import nn
 from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.engine.options import CallOptions
-from ckptwrap.measure.live import LiveStep
+from ckptwrap.measure.live.surrounded import SurroundedStep
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper, wrapper_of
@@ -82,10 +82,10 @@ class _Forward:
 
 
 class RecordedStep:
-    """What happens inside one `record()`: a `LiveStep`, the batch's size and ratio, and each forward's blocks."""
+    """What happens inside one `record()`: a `SurroundedStep`, the batch's size and ratio, and each forward's blocks."""
 
     def __init__(self, device: torch.device, grain_bytes: int) -> None:
-        self.device, self.live = device, LiveStep(device, grain_bytes=grain_bytes)
+        self.device, self.live = device, SurroundedStep(device, grain_bytes=grain_bytes)
         self.size: float | None = None
         self.ratio = 0.0
         self.exact_ratio = 0.0

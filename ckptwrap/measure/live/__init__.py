@@ -1,0 +1,1 @@
+"""Measures steps of the user's own loop while they run."""

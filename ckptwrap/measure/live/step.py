@@ -1,0 +1,286 @@
+"""Follows a step that nobody surrounds, from a model's first call to the end of the last backward through it."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.errors import is_out_of_memory
+from ckptwrap.measure.graph import nodes_behind
+from ckptwrap.measure.live.describing import ModelIndex, leaves_in
+from ckptwrap.measure.meter import Meter, StorageMeter
+from ckptwrap.measure.meter.storages import CountingMode
+from ckptwrap.snapshot import memory, optimizers
+
+# Under any dispatch mode these take another route, with other rounding.
+_MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
+_MOST_OUTSIDE_NODES = 64  # a loss is near backward's roots
+
+
+class Span(NamedTuple):
+    """Memory that was allocated before the meter started, by the operators between two sequence numbers."""
+
+    start: int
+    stop: int
+    nbytes: int
+    is_even: bool  # backward frees it bit by bit, as against all at the end
+
+
+class LiveCall:
+    """One call of a model, from its forward until its backward has run or its graph is gone."""
+
+    def __init__(self) -> None:
+        self.start, self.stop = _compat.next_sequence_number(), sys.maxsize  # of its autograd nodes
+        self.account = Meter()  # its share of the step's memory, while that is measured
+        self.is_whole = False  # measured from its start
+        self.unseen: list[Span] = []
+        self.unseen_bytes = 0
+        self.outputs: list[weakref.ref] = []  # storages
+        self.output_bytes = 0
+        self.is_reached = self.is_done = False  # by a backward; by one that frees its graph
+        self.token: Callable[[], Any] = type(None)  # alive for as long as its graph
+
+
+class _Token:
+    """The hook on a call's outputs."""
+
+    def __init__(self, call: LiveCall, step: "LiveStep") -> None:
+        self._call, self._step = call, step
+
+    @_compat.skipped_by_compiler
+    def __call__(self, _gradients: tuple) -> None:
+        if not self._call.is_done and self._call not in self._step.reached:
+            self._step.reached.append(self._call)
+
+
+class Listener(Protocol):
+    """Whoever owns a `LiveStep`."""
+
+    def before_backward(self, calls: list[Any], outside: list[Any]) -> None:
+        """It is known to reach these calls, through these nodes outside them."""
+
+    def after_backward(self, calls: list[Any]) -> None:
+        """It has ended, and has reached these."""
+
+
+class LiveStep:
+    """The calls in flight, and a meter once `measure()` is called. Until `close()`, every backward goes through it.
+
+    Unmeasured, it costs a hook on each call's outputs. Measured, a dispatch mode stays on from there to the end of
+    backward, also in the user's own code, where the loss may be.
+    """
+
+    def __init__(self, index: ModelIndex, listener: Listener) -> None:
+        self.device, self._index, self._listener = index.device, index, listener
+        self.calls: list[Any] = []
+        self.reached: list[LiveCall] = []
+        self.running: LiveCall | None = None
+        self.meter: StorageMeter | None = None
+        self.is_whole = self.has_backward = self.is_out_of_memory = self.has_failed = False
+        self._counts = _compat.allocator_counts(self.device)
+        self._weight = next((weight for weight in index.weights() if getattr(weight, "requires_grad", False)), None)
+        self._version, self._interval = 0, optimizers.now()
+        self._measuring = ExitStack()
+        self._is_in_backward = False
+        if _compat.count_dispatch_modes():
+            _remove_stopped_modes()
+        _compat.surround_backward(self._around_backward, True)
+
+    def measure(self) -> None:
+        """From now on. What the calls in flight hold already is taken from their `unseen` and their outputs."""
+        if self.meter is not None:
+            return
+        meter = self.meter = StorageMeter(self.device)
+        self.is_whole = not (self.calls or self.has_backward)
+        for call in self.calls:
+            self.update_unseen(call)
+            meter.latest = call.account
+            meter.notice([memory.bytes_of(storage) for key in call.outputs if (storage := key()) is not None])
+        meter.account = self.running and self.running.account
+        self._measuring.enter_context(_compat.allocations_shown(meter.resize))
+        self._measuring.enter_context(_compat.spectra_hidden_from_modes())
+        self._set_mode(True)
+
+    def update_unseen(self, call: LiveCall, sequence_number: int = sys.maxsize) -> None:
+        """Bring the meter in line with the call's `unseen`, for a backward that has got as far as this node."""
+        left = 0
+        for start, stop, nbytes, is_even in call.unseen:
+            if start <= sequence_number:
+                is_inside = is_even and sequence_number < stop
+                left += nbytes * (sequence_number + 1 - start) // (stop - start) if is_inside else nbytes
+        if self.meter is not None:
+            self.meter.add(call.account, left - call.unseen_bytes)
+            call.unseen_bytes = left
+
+    def _set_mode(self, is_on: bool) -> None:
+        if self.meter is not None:
+            mode = self.meter.mode
+            _compat.set_lowest_mode(mode if is_on else None, lambda other: other is mode)
+
+    def begin(self, call: LiveCall) -> None:
+        self.calls.append(call)
+        self.running, call.is_whole = call, self.meter is not None
+        if self.meter is not None:
+            self.meter.account = self.meter.latest = call.account
+            self._set_mode(True)
+
+    def follow(self, call: LiveCall, result: Any) -> list[Tensor]:
+        """Have the call last as long as the graph behind the tensors in `result`. Returns those."""
+        outputs = [leaf for leaf in leaves_in(result) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        # A write to a view replaces the view's node.
+        for node in {_compat.base(output).grad_fn or output.grad_fn for output in outputs} - {None}:
+            if (token := call.token()) is None:
+                call.token = weakref.ref(token := _Token(call, self), self._on_graph_freed)
+            node.register_prehook(token)
+        return outputs
+
+    def end(self, call: LiveCall, result: Any) -> None:
+        call.stop, self.running = _compat.next_sequence_number(), None
+        self._version = 0 if self._weight is None else _compat.version(self._weight)
+        call.outputs = [*{key for output in self.follow(call, result) for key in memory.storages_of(output)}]
+        call.output_bytes = sum([key().nbytes() for key in call.outputs])  # type: ignore[union-attr]
+        if self.meter is not None:
+            self.meter.account = None
+
+    def fail(self, error: BaseException) -> None:
+        self.running, self.has_failed = None, True
+        self.is_out_of_memory |= is_out_of_memory(error)
+
+    def take_finished(self) -> list[Any]:
+        """Remove the calls whose backward has run or can no longer run."""
+        if self.has_failed or self._has_been_updated():
+            finished = self.calls[:]
+        else:
+            finished = [call for call in self.calls if call.is_done or call.token() is None]
+        for call in finished:
+            call.is_done, call.unseen = True, []
+            self.update_unseen(call)
+            self.calls.remove(call)
+        return finished
+
+    def _has_been_updated(self) -> bool:
+        if self._weight is None:
+            return False
+        updated = self._interval.updated_since()
+        is_stepped = bool(updated) and not updated.isdisjoint(memory.storages_of(self._weight))
+        return is_stepped or _compat.version(self._weight) != self._version
+
+    def close(self) -> int:
+        """Returns a lower bound on the peak, from the allocator's own if that has risen."""
+        self._stop()
+        if not self.has_backward:  # the loss, outside any call, may have been what failed
+            self.is_out_of_memory |= is_out_of_memory(sys.exc_info()[1])
+        if self._counts is None:
+            return 0
+        before, after = self._counts, _compat.allocator_counts(self.device)
+        self.is_out_of_memory |= not self.has_backward and after.failures > before.failures
+        # What stays allocated is gradients and workspaces, which a budget leaves out.
+        has_risen = after.peak_bytes > before.peak_bytes
+        return after.peak_bytes - max(before.current_bytes, after.current_bytes) if has_risen else 0
+
+    def _stop(self) -> None:
+        _compat.surround_backward(self._around_backward, False)
+        if self.meter is not None:
+            self.meter.mode.meter = type(None)
+            self._measuring.close()
+            _remove_stopped_modes()
+
+    @_compat.skipped_by_compiler
+    def _on_graph_freed(self, _: weakref.ref) -> None:
+        """It may be called anywhere, so the rest waits until the owner next looks."""
+        if not (self.running or self._is_in_backward) and all(call.token() is None for call in self.calls):
+            self._stop()
+
+    def _around_backward(self, roots: tuple, retains_graph: bool, run: Callable[[], Any]) -> Any:
+        if self.running is not None:  # part of forward
+            return run()
+        nodes = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
+        self._is_in_backward, self.reached = True, []
+        try:
+            self._listener.before_backward(*self._outside_of(nodes))
+            with ExitStack() as stack:
+                if self.meter is not None:
+                    self._watch_nodes(self.meter, nodes, stack)
+                del nodes
+                result = run()
+        except BaseException as error:
+            self.fail(error)
+            self._listener.after_backward([])
+            raise
+        finally:
+            self._is_in_backward = False
+        for call in self.reached:
+            self.has_backward = call.is_reached = True
+            call.is_done = not retains_graph
+        if self.reached and not retains_graph:
+            self._set_mode(False)
+        self._listener.after_backward(self.reached)
+        return result
+
+    def _outside_of(self, roots: list[Any]) -> tuple[list[LiveCall], list[Any]]:
+        calls: dict[LiveCall, None] = {}
+        outside: dict[Any, None] = {}
+        pending = roots[:]
+        for node in pending:
+            if node is None or node in outside or hasattr(node, "variable"):
+                continue
+            number = _compat.sequence_number_of(node)
+            if (call := next((call for call in self.calls if call.start <= number < call.stop), None)) is not None:
+                calls[call] = None
+            elif len(outside) < _MOST_OUTSIDE_NODES:
+                outside[node] = None
+                pending += [following for following, _ in node.next_functions]
+        return [*calls], [*outside]
+
+    def _watch_nodes(self, meter: StorageMeter, roots: list[Any], stack: ExitStack) -> None:
+        """Each node starts with the mode on, and its hooks may switch that off until it ends."""
+        self._set_mode(True)
+        for node in nodes_behind(roots):
+            if not hasattr(node, "variable"):
+                is_sensitive = node.name().startswith(_MODE_SENSITIVE)
+                before = functools.partial(self._before_node, meter, _compat.sequence_number_of(node), is_sensitive)
+                stack.enter_context(node.register_prehook(before))
+                stack.enter_context(node.register_hook(self._after_node))
+            elif isinstance(weight := node.variable, nn.Parameter) and weight.grad is None and weight.requires_grad:
+                if not self._index.is_sharded:  # there it is a temporary
+                    hook = functools.partial(_exempt_gradient, meter)
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
+        if self._index.is_sharded:
+            stack.callback(self._exempt_shards, meter)
+
+    def _exempt_shards(self, meter: StorageMeter) -> None:
+        for weight in self._index.weights():
+            if weight is not None and weight.grad is not None:
+                meter.exempt_from_birth(weight.grad)
+
+    @_compat.skipped_by_compiler
+    def _before_node(self, meter: StorageMeter, sequence_number: int, is_sensitive: bool, gradients: tuple) -> None:
+        meter.mark()
+        for call in self.calls:
+            if call.unseen_bytes:
+                self.update_unseen(call, sequence_number)
+            if call.start <= sequence_number < call.stop:
+                meter.latest = call.account
+        meter.notice(gradients)  # the engine's sums
+        if is_sensitive:
+            self._set_mode(False)
+
+    @_compat.skipped_by_compiler
+    def _after_node(self, *_: tuple) -> None:
+        self._set_mode(False)  # under a mode the engine does not sum gradients in place
+
+
+@_compat.skipped_by_compiler
+def _exempt_gradient(meter: StorageMeter, weight: Tensor) -> None:
+    if weight.grad is not None:
+        meter.exempt(weight.grad, 0)
+
+
+def _remove_stopped_modes() -> None:
+    if _compat.may_change_modes():
+        _compat.set_lowest_mode(None, lambda mode: type(mode) is CountingMode and mode.meter() is None)

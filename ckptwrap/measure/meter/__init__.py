@@ -1,0 +1,37 @@
+"""Tensor memory over time, by the best means that a device has."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from ckptwrap import _compat
+from ckptwrap.measure.meter.allocator import AllocatorMeter, LogMeter
+from ckptwrap.measure.meter.base import Meter
+from ckptwrap.measure.meter.storages import StorageMeter
+
+__all__ = ["Meter", "StorageMeter", "device_of", "meter_for"]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the step's memory is: the accelerator that holds weights, or else the CPU."""
+    devices = {parameter.device for parameter in model.parameters()} - {torch.device("cpu")}
+    if len(devices) > 1 or any(device.type == "meta" for device in devices):
+        names = ", ".join(sorted(map(str, devices)))
+        raise ValueError(f"a budget covers one real device, but this model is on {names}. Plan each part on its own.")
+    return next(iter(devices), torch.device("cpu"))
+
+
+def meter_for(device: torch.device, *, repeatable: bool = False) -> Meter:
+    """`repeatable` leaves out the slack in an accelerator's large blocks, which depends on what it has cached."""
+    if device.type == "cpu":
+        return StorageMeter(device) if _compat.profiler_is_running() else LogMeter()
+    try:
+        return AllocatorMeter(device, repeatable)
+    except RuntimeError:  # as for MPS in older releases of torch
+        if device.type == "cuda":
+            raise
+    warnings.warn(
+        f"torch keeps no peak for {device}, so memory that a kernel takes inside is not counted.", stacklevel=2
+    )
+    return StorageMeter(device)

@@ -1,0 +1,62 @@
+"""Tensor memory over time. Marks cut time into intervals, and each interval gets its peak and its final level."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor
+
+
+class Meter:
+    """A count of bytes above the level at its creation, while `running()`. `finish()` closes the last interval."""
+
+    grain_bytes = 0  # exempt bytes may add up to this before they come off, where that is slow
+
+    def __init__(self) -> None:
+        self.now = 0  # the interval that is open
+        self.peaks: list[int] = []  # right after an allocation, or else at the end
+        self.levels: list[int] = []
+        self.level = self._exempt_bytes = 0
+        self._peak: int | None = None
+
+    def running(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def mark(self) -> int:
+        """Close the open interval and return the number of the next."""
+        self._close()
+        self.now += 1
+        return self.now
+
+    def skip(self) -> int:
+        """A cheaper `mark`: what has happened since the last real one counts for the new interval."""
+        self._close_empty(1)
+        self.now += 1
+        return self.now
+
+    def _close_empty(self, count: int) -> None:
+        levels = (self.levels[-1:] or [0]) * count
+        self.levels += levels
+        self.peaks += levels
+
+    def exempt(self, gradient: Tensor, nbytes: int) -> None:
+        """Stop counting the bytes that have become a parameter's gradient."""
+        self._exempt_bytes += nbytes
+        if self._exempt_bytes > self.grain_bytes:
+            self._take_off(self._exempt_bytes)
+            self._exempt_bytes = 0
+
+    def _take_off(self, nbytes: int) -> None:
+        self.level -= nbytes
+
+    def finish(self) -> int:
+        self._close()
+        return max(0, *self.peaks)
+
+    def change(self, nbytes: int) -> None:
+        self.level += nbytes
+        if nbytes > 0 and (self._peak is None or self.level > self._peak):
+            self._peak = self.level
+
+    def _close(self) -> None:
+        self.peaks.append(self.level if self._peak is None else self._peak)
+        self.levels.append(self.level)
+        self._peak = None

@@ -1,0 +1,174 @@
+"""A meter that follows storages, for where the allocator cannot be asked or its peak is not ours to reset."""
+
+import concurrent.futures
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.engine import operators
+from ckptwrap.measure.meter.allocator import LogMeter
+from ckptwrap.measure.meter.base import Meter
+from ckptwrap.snapshot import memory
+
+
+@dataclass(slots=True)
+class _Followed:
+    """A storage that is being counted."""
+
+    reference: weakref.ref
+    nbytes: int
+    account: Meter | None
+    born: tuple[int, int]  # the interval, of the meter and of the account
+
+
+class StorageMeter(Meter):
+    """A meter that follows the storages that operators return, while its dispatch `mode` is on.
+
+    Each storage also counts for an account, which is a meter of its own: `account` if that is set, or else that of the
+    largest tensor that it was made from, or else `latest`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._has_counters = device, _compat.allocator_counts(device) is not None
+        self._live: dict[int, _Followed] = {}
+        self._scratch: dict[Hashable, int] = {}
+        self.mode = CountingMode(self)
+        self.account: Meter | None = None
+        self.latest: Meter | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with _compat.allocations_shown(self.resize), self.mode:
+            yield
+
+    def add(self, account: Meter | None, nbytes: int) -> None:
+        self.change(nbytes)
+        if account is not None:
+            account.change(nbytes)
+
+    def notice(self, tensors: Iterable[Any], account: Meter | None = None) -> None:
+        """Count these tensors, unless they are being counted."""
+        for tensor in _plain_parts(tensors):
+            if tensor.device == self._device and id(storage := tensor.untyped_storage()) not in self._live:
+                self._follow(storage, storage.nbytes(), account or self.latest)
+
+    def resize(self, storage: torch.UntypedStorage, before: int) -> None:
+        """As FSDP does to gather and free its weights."""
+        if (followed := self._live.get(id(storage))) is not None:
+            self.add(followed.account, storage.nbytes() - followed.nbytes)
+            followed.nbytes = storage.nbytes()
+        elif storage.device == self._device and storage.nbytes() > before:
+            self._follow(storage, storage.nbytes() - before, self.account or self.latest)
+
+    def exempt(self, gradient: Tensor, nbytes: int) -> None:
+        for followed in self._forget(gradient):
+            self.add(followed.account, -followed.nbytes)
+
+    def exempt_from_birth(self, gradient: Tensor) -> None:
+        """Like `exempt`, for all the time that it has been counted."""
+        for followed in self._forget(gradient):
+            for meter, born in zip((self, followed.account), followed.born):
+                if meter is not None:
+                    meter.mark()
+                    meter.peaks[born + 1 :] = [peak - followed.nbytes for peak in meter.peaks[born + 1 :]]
+                    meter.levels[born:] = [level - followed.nbytes for level in meter.levels[born:]]
+                    meter.change(-followed.nbytes)
+
+    def _forget(self, tensor: Tensor) -> list[_Followed]:
+        found = (self._live.pop(id(part.untyped_storage()), None) for part in _plain_parts(tensor))
+        return [followed for followed in found if followed is not None]
+
+    def _follow(self, storage: torch.UntypedStorage, nbytes: int, account: Meter | None) -> None:
+        key, meter = id(storage), weakref.ref(self)
+
+        def freed(_: weakref.ref) -> None:
+            if (alive := meter()) is not None and (followed := alive._live.pop(key, None)) is not None:
+                alive.add(followed.account, -followed.nbytes)
+
+        born = self.now, 0 if account is None else account.now
+        self._live[key] = _Followed(weakref.ref(storage, freed), nbytes, account, born)
+        self.add(account, nbytes)
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], kernel: Callable[..., Any]) -> Any:
+        facts = operators.facts_of(func)
+        if facts.is_view and facts.name != "lift_fresh":
+            return func(*args, **kwargs)
+        inputs = [] if facts.is_view else [t for t in memory.tensor_arguments(args, kwargs) if memory.is_dense(t)]
+        own = {id(tensor.untyped_storage()) for tensor in inputs}
+        if (account := self.account) is None:
+            largest = max(filter(None, map(self._live.get, own)), key=lambda followed: followed.nbytes, default=None)
+            account = self.latest = self.latest if largest is None else largest.account
+        key = func, *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs)
+        if key not in self._scratch and self._has_counters:
+            before = _compat.allocator_counts(self._device).total_bytes
+            result = kernel(*args, **kwargs)
+            self._scratch[key] = _compat.allocator_counts(self._device).total_bytes - before
+        else:
+            if key not in self._scratch:
+                is_probed = _may_need_scratch(func, facts, args, kwargs, inputs)
+                self._scratch[key] = _prober.submit(_peak_of_operator, func, args, kwargs).result() if is_probed else 0
+            result = kernel(*args, **kwargs)
+        if scratch := self._scratch[key]:
+            self.add(account, scratch)
+            self.add(account, -scratch)
+        self.notice([tensor for tensor in _plain_parts(result) if id(tensor.untyped_storage()) not in own], account)
+        return result
+
+
+def _plain_parts(value: Any) -> list[Tensor]:
+    if type(value) is Tensor:
+        return [value] if memory.is_dense(value) else []
+    tensors = memory.tensor_arguments((tuple(value) if type(value) is list else value,), {})
+    return [part for tensor in tensors for part in _compat.inner_tensors(tensor) if memory.is_dense(part)]
+
+
+class CountingMode(_compat.DispatchMode):
+    """The mode that shows each operator to a `StorageMeter`, for as long as that lives."""
+
+    def __init__(self, meter: StorageMeter) -> None:
+        super().__init__()
+        self.meter: Callable[[], StorageMeter | None] = weakref.ref(meter)
+
+    @_compat.skipped_by_compiler
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (meter := self.meter()) is None:
+            return func(*args, **(kwargs or {}))
+        if any(hasattr(cls, "__tensor_flatten__") or getattr(cls, "computes_on_demand", False) for cls in types):
+            return NotImplemented  # it comes back as operators on plain tensors
+        with _compat.no_function_modes():
+            if not types and _compat.can_step_into(func, args):  # its temporaries, such as a dequantised weight
+                with self:
+                    return meter.run(func, args, kwargs or {}, _compat.cpu_kernel_of(func))
+            return meter.run(func, args, kwargs or {}, func)
+
+
+_prober = concurrent.futures.ThreadPoolExecutor(1, "ckptwrap-scratch")
+
+
+def _may_need_scratch(func: Any, facts: operators.Facts, args: Any, kwargs: dict, inputs: list[Tensor]) -> bool:
+    """Whether an operator may allocate more than its results, and can safely run a second time to find out."""
+    if not facts.is_builtin or facts.allocates or facts.written(args, kwargs) or facts.draws(args, kwargs):
+        return False
+    if sum(map(memory.size_of, inputs)) < 2**12 or not all(tensor.is_cpu for tensor in inputs):
+        return False
+    dtypes = {tensor.dtype for tensor in inputs}
+    if facts.kind == "matmul" and dtypes == {torch.float32}:
+        return not all(
+            tensor.dim() < 2 or (1 in tensor.stride()[-2:] and 0 not in tensor.stride()) for tensor in inputs
+        )
+    return torch.Tag.pointwise not in func.tags or len(dtypes) > 1
+
+
+def _peak_of_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """Runs on a thread of its own, whose allocation log is free."""
+    meter = LogMeter()
+    with meter.running(), _compat.below_autograd():
+        func(*args, **kwargs)
+    return meter.finish()

@@ -1,0 +1,62 @@
+"""What `autofit` tells its user: counts for `status`, log messages, and warnings."""
+
+import collections
+import logging
+import warnings
+
+from ckptwrap.planning.auto.kinds import Outlook
+from ckptwrap.planning.model.table import Solution
+from ckptwrap.planning.plan import BlockPlan
+from ckptwrap.planning.sizes import format_bytes
+
+_logger = logging.getLogger("ckptwrap")
+
+_SAME_PEAK = 1.02
+
+
+class Record:
+    """The figures of one model's steps so far."""
+
+    def __init__(self, budget_bytes: int | None) -> None:
+        self.budget_bytes = budget_bytes
+        self.steps = self.steps_over_budget = self.peak_bytes = 0
+        self.last: tuple[Solution, Outlook] | None = None
+        self.lowered_bytes: int | None = None
+        self._warned: dict[str | None, float] = {}  # by cause, the highest peak
+
+    def note_plan(self, solution: Solution, outlook: Outlook) -> None:
+        is_new = self.last is None or self.last[0].strategies != solution.strategies
+        self.last = solution, outlook
+        if is_new and _logger.isEnabledFor(logging.INFO):
+            ways = (
+                BlockPlan.of("", solution.strategy_of(name, "a tier"), 0).describe() for name in solution.held_bytes
+            )
+            counts = "; ".join(f"{count} {way}" for way, count in collections.Counter(ways).items())
+            peak = format_bytes(solution.peak_bytes)
+            _logger.info("Step %d ran a new plan, for a peak of %s. Blocks: %s.", self.steps + 1, peak, counts)
+
+    def note_back_off(self, target_bytes: int) -> None:
+        self.lowered_bytes = target_bytes
+        later = f"aim for {format_bytes(target_bytes)}" if target_bytes else "keep less"
+        _logger.warning("A step ran out of memory. The next replays every block, and later ones %s.", later)
+
+    def note_step(self, measured_bytes: int | None, known_bytes: int | None, cause: str | None) -> None:
+        """`known_bytes` were measured on a step just like it. A `cause` of None says that no plan can fit."""
+        self.steps += 1
+        self.peak_bytes = self.peak_bytes if measured_bytes is None else measured_bytes
+        peak = measured_bytes or known_bytes or 0
+        if self.budget_bytes is None or peak <= self.budget_bytes:
+            return
+        self.steps_over_budget += 1
+        if peak <= self._warned.get(cause, 0):
+            return
+        self._warned[cause] = float("inf") if cause is None else _SAME_PEAK * peak
+        if cause is None:
+            rest = "no plan fits it. Such steps run at the floor. Raise the budget, use smaller batches, or try exact=False"
+        else:
+            rest = f"{cause}. Later steps allow for that"
+        warnings.warn(
+            f"step {self.steps} peaked at {format_bytes(peak)}, over the budget of {format_bytes(self.budget_bytes)}: "
+            f"{rest}.",
+            stacklevel=2,
+        )

@@ -1,0 +1,51 @@
+"""Traces a compiled call by running it once more, eagerly, as a trial.
+
+The real call stays compiled, so that it draws the compiler's random numbers and gives the compiler's results.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.chunked import ChunkedHead
+from ckptwrap.measure.live.describing import ModelIndex, leaves_in
+from ckptwrap.measure.meter import StorageMeter
+from ckptwrap.measure.trace import Trace
+from ckptwrap.measure.trials import Trials
+from ckptwrap.modules.blocks import named_parts
+from ckptwrap.modules.routing import behaviour_of
+
+
+def trial_of(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Trace]:
+    """A function to call after the real backward. A loss outside the module is not in its trace."""
+    args, kwargs = _compat.tree_map_only(Tensor, _cut_off, (args, kwargs))
+    state = ModelIndex.of(module).state(module)
+
+    def step() -> Tensor:
+        with torch.autocast(state.device.type, state.autocast, enabled=state.autocast is not None):
+            result = module(*args, **kwargs)
+        outputs = [leaf for leaf in leaves_in(result) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        losses = [output for output in outputs if output.numel() == 1]
+        return functools.reduce(torch.add, [output.sum().real for output in losses or outputs])
+
+    def trace() -> Trace:
+        behaviours = {name: behaviour_of(part) for name, part in named_parts(module).items()}
+        names = {
+            name: own.block_name for name, own in behaviours.items() if getattr(own, "block_name", None) is not None
+        }
+        trials = Trials(module, step, [part for name, part in named_parts(module).items() if name in names])
+        heads = tuple(name for name, own in behaviours.items() if isinstance(own, ChunkedHead))
+        traced = trials.trace_with(heads, functools.partial(StorageMeter, state.device))[0]
+        for call in traced.calls:
+            call.block = names[call.block]
+        return traced
+
+    return trace
+
+
+def _cut_off(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()

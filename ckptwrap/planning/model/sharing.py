@@ -1,0 +1,64 @@
+"""How calls that are in flight together share one budget, as in a preference loss or a pipeline's micro-batches.
+
+All but one of them rest at any moment. So the step's peak is what they all hold at rest, plus the most that one rises
+above that. If one backward runs through several, the later calls' weight gradients also wait for the first call's.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Load(NamedTuple):
+    """The memory of one call."""
+
+    resting_bytes: int
+    rise_bytes: int
+
+
+class Room(NamedTuple):
+    """What one call may use."""
+
+    peak_bytes: int
+    held_bytes: int | None = None  # by its blocks, at rest, if another call may follow
+
+
+class Sharing:
+    """What the steps so far have shown of their calls."""
+
+    def __init__(self) -> None:
+        self._later: list[Load] = []  # the largest that a second, third, ... call has been, with all blocks replayed
+        self.expected_calls = 1
+        self.waiting_bytes: int | None = None  # of gradients, once it is known whether calls share a backward
+        self.shortfall = 1.0  # of `peak`, against measured steps
+
+    def note(self, position: int, floor: Load) -> None:
+        """A call that began with `position` others in flight."""
+        if position:
+            self._later += [floor] * (position - len(self._later))
+            self._later[position - 1] = Load(*map(max, self._later[position - 1], floor))
+
+    def peak(self, loads: Sequence[Load], gradient_bytes: int) -> int:
+        total = sum(load.resting_bytes for load in loads) + max(load.rise_bytes for load in loads)
+        if len(loads) == 1:
+            return total
+        waiting = gradient_bytes if self.waiting_bytes is None else self.waiting_bytes
+        return int(self.shortfall * (total + max(waiting - loads[-1].resting_bytes, 0)))
+
+    @property
+    def most_earlier_calls(self) -> int:
+        return len(self._later)
+
+    def is_alone(self, in_flight: Sequence[object]) -> bool:
+        return not (in_flight or self._later)
+
+    def room(self, budget_bytes: int, in_flight: Sequence[Load], floor: Load, gradient_bytes: int) -> Room:
+        """For a call that has the load `floor` with all blocks replayed.
+
+        It leaves enough for as many calls as have ever followed, and shares the rest with as many as followed last.
+        """
+        later = [Load(*map(max, load, floor)) for load in self._later[len(in_flight) :]]
+        spare = budget_bytes - self.peak([*in_flight, floor, *later], gradient_bytes)
+        share = int(spare / self.shortfall) // max(self.expected_calls - len(in_flight), 1)
+        if not later and floor.rise_bytes >= max((load.rise_bytes for load in in_flight), default=0):
+            return Room(sum(floor) + share)
+        return Room(sum(floor) + share, share)
