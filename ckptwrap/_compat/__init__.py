@@ -33,6 +33,7 @@ from ckptwrap._compat.autograd import (
     without_post_accumulate_hooks,
 )
 from ckptwrap._compat.compiler import (
+    allow_side_effects_in_checkpoint,
     break_graph,
     call_compiled,
     call_uncompiled,

@@ -121,6 +121,24 @@ def break_graph() -> None:
     torch._dynamo.graph_break()
 
 
+_earlier_settings: list[bool] = []
+
+
+@run_while_compiling
+def allow_side_effects_in_checkpoint(is_allowed: bool) -> None:
+    """While compiling: True just before torch's checkpoint, and False as its function begins.
+
+    Python's side effects in it, such as filling a key-value cache, then happen once. Otherwise they break the graph.
+    """
+    config: Any = torch._dynamo.config
+    if is_allowed:
+        _earlier_settings.append(config.skip_fwd_side_effects_in_bwd_under_checkpoint)
+    if _earlier_settings:
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = is_allowed or _earlier_settings[0]
+    if not is_allowed:
+        _earlier_settings.clear()
+
+
 def graph_is_being_traced() -> bool:
     """Whether the compiler is running a graph on stand-ins, as against a back end running it on real tensors."""
     keys = torch._C._TorchDispatchModeKey

@@ -28,17 +28,23 @@ from ckptwrap.snapshot import memory
 _NAME = "a compiled block"
 
 
+@_compat.frame_skipped
 def checkpoint(function: Callable, args: tuple, strategy: BlockStrategy, eagerly: Callable[..., Any]) -> Any:
     """While compiling, call `function` as one region. If it has a graph break, `eagerly` is called in its place."""
     if contexts.state.disabled or _compat.is_exporting():
         return function(*args)
 
     def body(*inner: Any) -> Any:
-        return function(*inner) if torch.compiler.is_compiling() else _after_graph_break(eagerly, inner)
+        if not torch.compiler.is_compiling():
+            return _after_graph_break(eagerly, inner)
+        _compat.allow_side_effects_in_checkpoint(False)
+        return function(*inner)
 
     context_fn: Any = _contexts
     if strategy.keep or strategy.offload:
         context_fn = functools.partial(_contexts, strategy.keep or frozenset(), strategy.offload)
+    if torch.compiler.is_compiling():
+        _compat.allow_side_effects_in_checkpoint(True)
     return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, context_fn=context_fn)
 
 

@@ -248,7 +248,7 @@ class _Planner:
         own = ranks.in_step(lambda: table_for(trace, candidates, traced.analysis.baseline, tier))
         table = worst_case(ranks.gather(own), self._budgets)
         if self._trials.is_compiled and table.predict({}).peak_bytes <= self._budgets[0]:
-            table = table.within_one_graph()
+            table = table.without_chains_or_offload()
         return table, table.only(lambda block, strategy: strategy.keep is None or strategy.keep in repeatable[block])
 
     def _solve(self, traced: _TracedStep, exact: bool) -> Plan:

@@ -41,11 +41,11 @@ def _state_of(module: nn.Module, is_compiled: bool) -> State:
 @pickled_as("plan guard")
 @dataclass(eq=False)
 class PlanGuard:
-    """The behaviour of a module that holds a plan's blocks. `states` are those that need no measuring, if it has any."""
+    """The behaviour of a module that holds a plan's blocks. It measures a step in any state but `states`."""
 
     budget_bytes: int
     variant: int  # tells the compiler's graphs for one plan from those for another
-    states: list[State]
+    states: list[State]  # in a trial there are none, and nothing is measured
 
     @_compat.frame_skipped
     def around(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -121,7 +121,7 @@ class _Check:
         self._step.end(self._step.running, result) if error is None else self._step.fail(error)
         self.settle()
 
-    def before_backward(self, calls: list[Any], outside: list[Any]) -> None:
+    def before_backward(self, calls: list[Any], outside: list[Any], retains_graph: bool) -> None:
         pass
 
     def after_backward(self, calls: list[Any]) -> None:

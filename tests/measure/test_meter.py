@@ -3,7 +3,7 @@ import torch
 
 from benchmarks import yardstick
 from ckptwrap import _compat
-from ckptwrap.measure.meter import meter_for
+from ckptwrap.measure.meter import StorageMeter, meter_for
 
 MIB = 2**20
 
@@ -48,10 +48,10 @@ def test_the_meter_follows_the_allocator_also_below_its_start(monkeypatch, repea
     assert meter.finish() == 3 * MIB + slack
 
 
-@pytest.mark.parametrize("in_pieces", [False, True])
-def test_meters_see_a_kernels_own_scratch_memory(in_pieces):
+@pytest.mark.parametrize("make_meter", [meter_for, StorageMeter])
+def test_meters_see_a_kernels_own_scratch_memory(make_meter):
     convolution, x = torch.nn.Conv2d(16, 16, 3).requires_grad_(False), torch.randn(4, 16, 64, 64)
-    meter = meter_for(torch.device("cpu"), in_pieces=in_pieces)
+    meter = make_meter(torch.device("cpu"))
     with meter.running():
         output = convolution(x)
         meter.mark()

@@ -22,7 +22,7 @@ _MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
 _MOST_OUTSIDE_NODES = 64  # a loss is near backward's roots
 
 
-class Span(NamedTuple):
+class UnseenSpan(NamedTuple):
     """Memory that was allocated before the meter started, by the operators between two sequence numbers."""
 
     start: int
@@ -38,12 +38,15 @@ class LiveCall:
         self.start, self.stop = _compat.next_sequence_number(), sys.maxsize  # of its autograd nodes
         self.account = Meter()  # its share of the step's memory, while that is measured
         self.is_whole = False  # measured from its start
-        self.unseen: list[Span] = []
+        self.unseen: list[UnseenSpan] = []
         self.unseen_bytes = 0
         self.outputs: list[weakref.ref] = []  # storages
         self.output_bytes = 0
         self.is_reached = self.is_done = False  # by a backward; by one that frees its graph
         self.token: Callable[[], Any] = type(None)  # alive for as long as its graph
+
+    def estimate_unseen(self) -> None:
+        """Set `unseen`, as the meter starts."""
 
 
 class _Token:
@@ -61,7 +64,7 @@ class _Token:
 class Listener(Protocol):
     """Whoever owns a `LiveStep`."""
 
-    def before_backward(self, calls: list[Any], outside: list[Any]) -> None:
+    def before_backward(self, calls: list[Any], outside: list[Any], retains_graph: bool) -> None:
         """It is known to reach these calls, through these nodes outside them."""
 
     def after_backward(self, calls: list[Any]) -> None:
@@ -98,6 +101,7 @@ class LiveStep:
         meter = self.meter = StorageMeter(self.device)
         self.is_whole = not (self.calls or self.has_backward)
         for call in self.calls:
+            call.estimate_unseen()
             self.update_unseen(call)
             meter.latest = call.account
             meter.notice([memory.bytes_of(storage) for key in call.outputs if (storage := key()) is not None])
@@ -202,7 +206,7 @@ class LiveStep:
         nodes = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
         self._is_in_backward, self.reached = True, []
         try:
-            self._listener.before_backward(*self._outside_of(nodes))
+            self._listener.before_backward(*self._outside_of(nodes), retains_graph)
             with ExitStack() as stack:
                 if self.meter is not None:
                     self._watch_nodes(self.meter, nodes, stack)
@@ -240,17 +244,17 @@ class LiveStep:
     def _watch_nodes(self, meter: StorageMeter, roots: list[Any], stack: ExitStack) -> None:
         """Each node starts with the mode on, and its hooks may switch that off until it ends."""
         self._set_mode(True)
+        is_sharded = self._index.is_sharded
         for node in nodes_behind(roots):
             if not hasattr(node, "variable"):
                 is_sensitive = node.name().startswith(_MODE_SENSITIVE)
                 before = functools.partial(self._before_node, meter, _compat.sequence_number_of(node), is_sensitive)
                 stack.enter_context(node.register_prehook(before))
                 stack.enter_context(node.register_hook(self._after_node))
-            elif isinstance(weight := node.variable, nn.Parameter) and weight.grad is None and weight.requires_grad:
-                if not self._index.is_sharded:  # there it is a temporary
-                    hook = functools.partial(_exempt_gradient, meter)
-                    stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
-        if self._index.is_sharded:
+            elif isinstance(weight := node.variable, nn.Parameter) and weight.requires_grad and not is_sharded:
+                hook = functools.partial(_exempt_gradient, meter)
+                stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
+        if is_sharded:  # what backward accumulates into is a temporary
             stack.callback(self._exempt_shards, meter)
 
     def _exempt_shards(self, meter: StorageMeter) -> None:

@@ -14,7 +14,7 @@ from ckptwrap.engine.calls.storages import Key
 from ckptwrap.engine.calls.submodules import Submodules
 from ckptwrap.engine.forward.region import ReplayedRegion, open_handle
 from ckptwrap.engine.options import NO_OPTIONS
-from ckptwrap.measure.trace import Call, Save
+from ckptwrap.measure.trace import NEVER, Call, Save
 from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.recorder import ObservingRecorder, ObservingStorages
 from ckptwrap.snapshot import memory
@@ -35,7 +35,7 @@ class _TracedSave:
     def __del__(self) -> None:
         now = self.step.mark_release(len(self.call.operators))
         for record in self.records:
-            record.released = now
+            record.released = min(record.released, now)
 
 
 @_compat.skipped_by_compiler
@@ -45,6 +45,10 @@ def _open(saved: _TracedSave) -> Tensor:
     now = step.mark_opening(0 if is_replay else len(saved.call.operators))
     for record in saved.records:
         record.opened = min(record.opened, now)
+    if now != NEVER and _compat.backward_id() != -1 and _compat.backward_retains_graph():
+        step.retains_graph = True
+        for record in saved.records if type(held) is not tuple else ():  # a replay's results are not retained
+            record.released = min(record.released, now + 2)
     if is_replay:
         saved.call.replayed_at = min(saved.call.replayed_at, now)
     try:

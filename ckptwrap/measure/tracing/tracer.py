@@ -33,7 +33,7 @@ class Tracer:
     def __init__(self, model: nn.Module, meter: Meter, device: torch.device) -> None:
         self.meter, self.device = meter, device
         self.calls: list[Call] = []
-        self.is_open, self.is_replaying = True, False
+        self.is_open, self.is_replaying, self.retains_graph = True, False, False
         self.ddp: nn.Module | None = None  # one that the step turned out to run under
         self.is_compiled = False  # whether `torch.compile` would have compiled a block
         self.current: CallLog | None = None  # while a block's own forward runs

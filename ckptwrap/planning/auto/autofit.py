@@ -15,7 +15,6 @@ from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import CheckpointError
-from ckptwrap.measure.live.describing import describe_input
 from ckptwrap.modules.blocks import Selector, blocks_to_plan, enclosing_parts, named_parts, require_module
 from ckptwrap.modules.routing import Behaviour, call_in_own_frame
 from ckptwrap.offload import resolve_tier
@@ -24,7 +23,6 @@ from ckptwrap.planning.auto.controller import AutofitOptions, Controller
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget
 from ckptwrap.planning.heads import chunkable_heads
 from ckptwrap.planning.model import costs
-from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper, must_run_unwrapped, wrap
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -68,7 +66,7 @@ def autofit(
     return model
 
 
-class _Running(threading.local):
+class _ThreadsCall(threading.local):
     """The call that this thread is in."""
 
     is_inside = False
@@ -82,11 +80,11 @@ class Autofit:
     """The model's behaviour under `autofit`. What it learns belongs to this process, and is not pickled or copied."""
 
     def __init__(
-        self, options: AutofitOptions, is_block: bool, optimizer: Any = None, model: Callable[[], Any] = type(None)
+        self, options: AutofitOptions, is_block: bool, optimizer: Any = None, model: Callable[[], Any] = lambda: None
     ) -> None:
         self.options, self.block_name = options, "" if is_block else None
         self.controller = Controller(options, optimizer, model)
-        self.running = _Running()
+        self.running = _ThreadsCall()
         self._entry, self._block = AutofitEntry(self, ""), AutofitBlock(self, "")
         self._warned: set[str] = set()
 
@@ -125,16 +123,14 @@ class Autofit:
         running = self.running
         call, running.is_inside, running.call, running.module, running.wrappers = running.call, False, None, None, None
         if call is not None:
-            self.controller.end(call, result) if error is None else self.controller.fail(call, error)
+            self.controller.end(call, result, error)
 
     @_compat.never_compiled
     def plan(self, inputs: tuple[tuple, dict[str, Any]] | None, is_compiled: bool) -> PlannedCall | None:
         """The running call, with a plan. `inputs` are the first block's, unless that is in a compiled graph."""
         running = self.running
-        if (call := running.call) is not None and call.choice is None:
-            if inputs is not None:
-                call.input_bytes = sum(tensor.numel() * tensor.itemsize for tensor in memory.tensor_arguments(*inputs))
-            self.controller.choose(call, running.module, inputs and describe_input(*inputs), is_compiled)
+        if (call := running.call) is not None and not call.has_plan:
+            self.controller.choose(call, running.module, inputs, is_compiled)
             running.wrappers = call.wrappers if is_compiled and call.tracer is None else None
         elif call is None and running.wrappers is None:
             running.wrappers = {}
@@ -246,7 +242,7 @@ class AutofitBlock:
         else:
             is_compiled = bool(_compat.compiler_callback())
             call = running.call
-            if call is None or call.choice is None:
+            if call is None or not call.has_plan:
                 call = root.plan((args, kwargs), is_compiled)
             if call is not None and (call.tracer is not None or not call.planner.is_compiled):
                 if is_compiled and call.tracer is not None:

@@ -4,7 +4,7 @@ import collections
 import logging
 import warnings
 
-from ckptwrap.planning.auto.kinds import Outlook
+from ckptwrap.planning.auto.evidence import Outlook
 from ckptwrap.planning.model.table import Solution
 from ckptwrap.planning.plan import BlockPlan
 from ckptwrap.planning.sizes import format_bytes
@@ -22,6 +22,7 @@ class Record:
         self.steps = self.steps_over_budget = self.peak_bytes = 0
         self.last: tuple[Solution, Outlook] | None = None
         self.lowered_bytes: int | None = None
+        self._has_warned_of_draws = False
         self._warned: dict[str | None, float] = {}  # by cause, the highest peak
 
     def note_plan(self, solution: Solution, outlook: Outlook) -> None:
@@ -40,6 +41,16 @@ class Record:
         later = f"aim for {format_bytes(target_bytes)}" if target_bytes else "keep less"
         _logger.warning("A step ran out of memory. The next replays every block, and later ones %s.", later)
 
+    def warn_of_eager_draws(self) -> None:
+        if not self._has_warned_of_draws:
+            self._has_warned_of_draws = True
+            warnings.warn(
+                "autofit has traced a step of this compiled model eagerly, as it must in a job of several processes. "
+                "That step drew torch's own random numbers, so under inductor its dropout masks, and those that "
+                "follow, are not the ones of the same seed without autofit. For those, use fit.",
+                stacklevel=2,
+            )
+
     def note_step(self, measured_bytes: int | None, known_bytes: int | None, cause: str | None) -> None:
         """`known_bytes` were measured on a step just like it. A `cause` of None says that no plan can fit."""
         self.steps += 1
@@ -52,7 +63,7 @@ class Record:
             return
         self._warned[cause] = float("inf") if cause is None else _SAME_PEAK * peak
         if cause is None:
-            rest = "no plan fits it. Such steps run at the floor. Raise the budget, use smaller batches, or try exact=False"
+            rest = "no plan fits it. Such steps run at the floor. Raise the budget, shorten them, or try exact=False"
         else:
             rest = f"{cause}. Later steps allow for that"
         warnings.warn(

@@ -34,8 +34,8 @@ class Status:
         if not self.steps:
             return ["No step has run under autofit yet."]
         summary = (
-            f"Steps: {self.steps}, of which {self.steps_over_budget} over the budget of {format_bytes(self.budget_bytes)}"
-            f"\nLast measured peak: {format_bytes(self.peak_bytes)}"
+            f"Steps: {self.steps}, of which {self.steps_over_budget} over the budget of "
+            f"{format_bytes(self.budget_bytes)}\nLast measured peak: {format_bytes(self.peak_bytes)}"
         )
         return [summary, *([] if self.plan is None else self.plan._sections())]
 

@@ -10,8 +10,7 @@ from ckptwrap.planning.model.costs import Cost
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.table import Row, Table
 
-_LOOSE = 1.12  # a bound that is for a batch this much larger is worth a new trace
-_WIDE = 1.5  # and so is a line whose ends are both this far away
+_WIDE = 1.5  # a line whose ends are both this far away may be well above the truth
 
 
 class BlockFigures(NamedTuple):
@@ -22,6 +21,11 @@ class BlockFigures(NamedTuple):
     saved_elements: float = 0
     weight_elements: float = 0  # the part of those that are weights
     added_bytes: float = 0  # to the baseline, since the block before
+
+    def growth(self, input_elements: float, saved_elements: float) -> float:
+        """By what factor a block that shows these figures is larger."""
+        saved = (saved_elements - self.weight_elements) / max(self.saved_elements - self.weight_elements, 1)
+        return max(saved, input_elements / max(self.input_elements, 1))
 
 
 class CallFigures(NamedTuple):
@@ -36,13 +40,14 @@ class CallFigures(NamedTuple):
 
 @dataclass
 class TracedBatch:
-    """A batch that has been traced. Its table is made when it is first needed."""
+    """A batch that has been traced, or measured to be a multiple of one. Its table is made when it is first needed."""
 
     shapes: Shapes
     table: Callable[[], Table]
     blocks: dict[str, BlockFigures]
     call: CallFigures
     is_partial: bool = False  # the meter started at the first block
+    is_scaled: bool = False  # from another
 
 
 class Mix(NamedTuple):
@@ -74,11 +79,11 @@ class Mix(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """An upper bound on a batch's figures, likelier ones, and whether tracing the batch would tell much more."""
+    """An upper bound on a batch's figures, likelier ones, and by what factor the bound may be too high."""
 
     bound: Mix
     guess: Mix  # as if memory grew in proportion
-    is_loose: bool
+    looseness: float
 
 
 def volume(shapes: Shapes) -> float:
@@ -94,11 +99,11 @@ def forecast(batches: list[TracedBatch], shapes: Shapes) -> Forecast:
         low, high, along = first[line], second[line], float(second_weight[line])
         mix = Mix(batches[low], 1 - along, batches[high], along)
         small, large = volumes[low], volumes[high]
-        is_loose = min(size / small, large / size) > _WIDE or small + along * (large - small) > _LOOSE * size
-        return Forecast(mix, mix, is_loose)
+        gap = min(size / small, large / size)
+        return Forecast(mix, mix, max((small + along * (large - small)) / size, gap if gap > _WIDE else 1))
     nearest = min(range(len(batches)), key=lambda k: volumes[k] * first_weight[k])
     batch, factor, known = batches[nearest], float(first_weight[nearest]), volumes[nearest]
-    return Forecast(Mix(batch, factor, batch, 0), Mix(batch, size / known, batch, 0), known * factor > _LOOSE * size)
+    return Forecast(Mix(batch, factor, batch, 0), Mix(batch, size / known, batch, 0), known * factor / size)
 
 
 def blend(first: Table, a: float, second: Table, b: float) -> Table:

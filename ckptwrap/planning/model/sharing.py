@@ -19,7 +19,7 @@ class Room(NamedTuple):
     """What one call may use."""
 
     peak_bytes: int
-    held_bytes: int | None = None  # by its blocks, at rest, if another call may follow
+    held_bytes: int | None = None  # by its blocks, at rest, if that is bounded too
 
 
 class Sharing:
@@ -28,7 +28,7 @@ class Sharing:
     def __init__(self) -> None:
         self._later: list[Load] = []  # the largest that a second, third, ... call has been, with all blocks replayed
         self.expected_calls = 1
-        self.waiting_bytes: int | None = None  # of gradients, once it is known whether calls share a backward
+        self.shares_backward = True  # until calls in flight are seen to have one each
         self.shortfall = 1.0  # of `peak`, against measured steps
 
     def note(self, position: int, floor: Load) -> None:
@@ -41,15 +41,12 @@ class Sharing:
         total = sum(load.resting_bytes for load in loads) + max(load.rise_bytes for load in loads)
         if len(loads) == 1:
             return total
-        waiting = gradient_bytes if self.waiting_bytes is None else self.waiting_bytes
+        waiting = gradient_bytes if self.shares_backward else 0
         return int(self.shortfall * (total + max(waiting - loads[-1].resting_bytes, 0)))
 
     @property
     def most_earlier_calls(self) -> int:
         return len(self._later)
-
-    def is_alone(self, in_flight: Sequence[object]) -> bool:
-        return not (in_flight or self._later)
 
     def room(self, budget_bytes: int, in_flight: Sequence[Load], floor: Load, gradient_bytes: int) -> Room:
         """For a call that has the load `floor` with all blocks replayed.
@@ -59,6 +56,4 @@ class Sharing:
         later = [Load(*map(max, load, floor)) for load in self._later[len(in_flight) :]]
         spare = budget_bytes - self.peak([*in_flight, floor, *later], gradient_bytes)
         share = int(spare / self.shortfall) // max(self.expected_calls - len(in_flight), 1)
-        if not later and floor.rise_bytes >= max((load.rise_bytes for load in in_flight), default=0):
-            return Room(sum(floor) + share)
         return Room(sum(floor) + share, share)

@@ -116,8 +116,8 @@ class Table:
         }
         return replace(self, rows=rows)
 
-    def within_one_graph(self) -> "Table":
-        """Without the strategies that break a compiler's graph."""
+    def without_chains_or_offload(self) -> "Table":
+        """Those break a compiler's graph."""
         return self.only(lambda _, strategy: not (strategy.chain or strategy.offload))
 
     def holding_at_most(self, held_bytes: int, budget_bytes: int) -> "Table":

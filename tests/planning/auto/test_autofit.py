@@ -64,14 +64,14 @@ def test_batches_that_cannot_fit_run_at_the_floor_with_one_warning():
     assert peaks[-1] <= 1.1 * floor
 
 
-def test_evaluation_passes_through_and_a_forward_without_backward_does_no_harm():
+def test_no_grad_passes_through_and_a_forward_without_backward_does_no_harm():
     model, seen = ckptwrap.autofit(Net(), 0.5), []
     model.blocks[0].norm.register_forward_hook(lambda *_: seen.append(ckptwrap.is_checkpointing()))
     step_for(model.eval())()
     with torch.no_grad():
         step_for(model.train())()
     step_for(model)()
-    assert seen == [False, False, True]
+    assert seen == [True, False, True]
     assert_exact(model)
 
 

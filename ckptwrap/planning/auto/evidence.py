@@ -1,0 +1,223 @@
+"""What the calls of one kind have shown of their memory, and the predictions that follow from it."""
+
+import functools
+import math
+from collections.abc import Hashable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
+from ckptwrap.measure.trace import Trace
+from ckptwrap.planning.model import costs
+from ckptwrap.planning.model.analysis import Analysis
+from ckptwrap.planning.model.candidates import Candidates, candidates_for
+from ckptwrap.planning.model.forecast import BlockFigures, CallFigures, Forecast, Mix, TracedBatch, forecast, volume
+from ckptwrap.planning.model.growth import Shapes
+from ckptwrap.planning.model.sharing import Load
+from ckptwrap.planning.model.table import Solution, Table, TierModel
+from ckptwrap.planning.model.tabulation import table_for
+
+UNEVEN_GROWTH = 1.5  # kept results may grow by more than the average of what a block saves
+TOLERANCE = 0.005  # a smaller share of a peak is not worth a new plan
+_MOST_SCALED_BATCHES = 64
+_MOST_OUTLOOKS = 256
+_MOST_TABLES = 4
+_EXACT_SIZES = 64  # beyond this many, sizes are rounded up by at most a 32nd, so that most need no new solution
+_STALE_CANDIDATES = 1.5  # what is worth keeping shifts as batches grow
+_NOTICED = 1.02
+_BYTES_PER_OUTSIDE_ELEMENT = 6  # a result in fp32, and temporaries that leave no node
+_STEPS_TO_AWAIT_LOSS = 64
+
+
+def remember(table: MutableMapping, key: Hashable, value: Any, most: int) -> Any:
+    """Add to a table of limited size, from which the oldest entry goes."""
+    table.pop(key, None)
+    if len(table) >= most:
+        del table[next(iter(table))]
+    table[key] = value
+    return value
+
+
+class Outlook(NamedTuple):
+    """What is expected of one size of batch, whatever its plan."""
+
+    forecast: Forecast
+    floor: Load  # with every block replayed
+    unwrapped: Load
+    added_bytes: int  # to every peak of its table, since measured ones differ
+    times: costs.UnwrappedTimes
+
+    def load(self, solution: Solution) -> Load:
+        resting = self.floor.resting_bytes + sum(solution.held_bytes.values())
+        return Load(resting, max(solution.peak_bytes - resting, 0))
+
+
+class Evidence:
+    """The traces of one kind of call, and the corrections that its other calls have called for.
+
+    A correction only ever raises predictions, until a trace shows its cause. `changes` counts traces and corrections.
+    """
+
+    def __init__(self, objective: costs.Objective, tier: TierModel | None) -> None:
+        self._objective, self._tier = objective, tier
+        self.batches: list[TracedBatch] = []
+        self.traces = self.changes = 0
+        self.is_in_doubt = False  # a call has shown what no trace has, so the next should be traced
+        self.is_proportional = True  # memory to size, as far as larger batches have been measured
+        self.has_fixed_candidates = False
+        self.retains_graph = False
+        self.growth = 1.0  # the most by which a block has passed its forecast
+        self.outside_elements = self.logits_bytes = 0.0  # the most that was seen, for each element of the batch
+        self.shortfall: float | None = None  # of predicted peaks, as a share of the floor's
+        self.steps_to_await_loss = 0  # in which a larger loss, so far only estimated, may recur and be measured
+        self.unplanned: set[str] = set()  # blocks that have run, but not in a traced call
+        self.reads_values: set[str] = set()  # blocks whose sizes may depend on them
+        self._candidates: Candidates = {}
+        self._candidates_volume = 0.0
+        self._traced_tables: dict[int, Table] = {}
+        self._tables: dict[Shapes, Table] = {}
+        self._outlooks: dict[Shapes, Outlook] = {}
+
+    def note_change(self) -> None:
+        self.changes += 1
+        self._tables.clear()
+        self._outlooks.clear()
+
+    def add_trace(
+        self, shapes: Shapes, trace: Trace, blocks: dict[str, BlockFigures], call: CallFigures, is_partial: bool
+    ) -> None:
+        self.traces += 1
+        self.reads_values |= {each.block for each in trace.calls if each.reads_values}
+        if volume(shapes) > _STALE_CANDIDATES * self._candidates_volume and not self.has_fixed_candidates:
+            self._candidates = candidates_for(trace, [self._objective.of_operator])
+            self._candidates_volume = volume(shapes)
+            self._traced_tables.clear()
+        table = functools.partial(self._traced_table, self.traces, Analysis(trace))
+        batch = TracedBatch(shapes, table, blocks, call, is_partial)
+        if self.is_in_doubt and self.batches:
+            self._settle_doubt(batch)
+        else:
+            self.batches = [*(known for known in self.batches if known.shapes != shapes), batch]
+        self.is_in_doubt = False
+        self.note_change()
+
+    def _traced_table(self, number: int, analysis: Analysis) -> Table:
+        if number not in self._traced_tables:
+            self._traced_tables[number] = table_for(analysis.trace, self._candidates, analysis.baseline, self._tier)
+        return self._traced_tables[number]
+
+    def _settle_doubt(self, batch: TracedBatch) -> None:
+        """A trace that shows more than the earlier ones replaces them. What it does not explain stays corrected for."""
+        old = forecast(self.batches, batch.shapes).guess
+        before, now = (_extremes(table) for table in (old.table(), batch.table()))
+        if all(new.peak_bytes < _NOTICED * known.peak_bytes for new, known in zip(now, before)):
+            return
+        was, size = old.blocks(), volume(batch.shapes)
+        ratios = [
+            was[name].growth(own.input_elements, own.saved_elements)
+            for name, own in batch.blocks.items()
+            if name in was
+        ]
+        self.growth = max(self.growth / max(ratios, default=1) / _NOTICED, 1.0)
+        is_explained = self.outside_elements * size <= _NOTICED * batch.call.outside_elements
+        if is_explained and self.logits_bytes * size <= _NOTICED * batch.call.logits_bytes:
+            self.shortfall, self.steps_to_await_loss = None, 0
+        elif self.shortfall is not None:
+            self.shortfall = max((1 + self.shortfall) * before[0].peak_bytes / now[0].peak_bytes - 1, 0)
+        self.batches, self.unplanned = [batch], set()
+        self._traced_tables = {self.traces: batch.table()}
+
+    @property
+    def can_scale(self) -> bool:
+        return self.growth == 1 and sum(batch.is_scaled for batch in self.batches) < _MOST_SCALED_BATCHES
+
+    def add_measurement(
+        self, shapes: Shapes, strategies: Mapping[str, BlockStrategy], peak_bytes: int, saved: Mapping[str, int]
+    ) -> None:
+        """Take a measured call for a multiple of the nearest traced one, which is cheaper than tracing it.
+
+        A smaller batch's parts are no more than in proportion, apart from constants, which its peak shows. A larger
+        one's may grow faster, which its saves show.
+        """
+        nearest = self.nearest_traced(shapes)
+        ratio = volume(shapes) / volume(nearest.shapes)
+        mix = Mix(nearest, ratio, nearest, 0)
+        expected, predicted = mix.blocks(), mix.table().predict(strategies).peak_bytes * (1 + (self.shortfall or 0))
+        growths = [expected[name].growth(0, count) for name, count in saved.items() if name in expected]
+        excess = max([1, peak_bytes / max(predicted, 1), *growths])
+        if excess > _NOTICED and any(new > old for new, old in zip(sum(shapes, ()), sum(nearest.shapes, ()))):
+            self.is_proportional = False
+        else:
+            mix = mix.times(excess)
+            self.batches.append(TracedBatch(shapes, mix.table, mix.blocks(), mix.call(), is_scaled=True))
+        self.note_change()
+
+    def nearest_traced(self, shapes: Shapes) -> TracedBatch:
+        traced = (batch for batch in self.batches if not batch.is_scaled)
+        return min(traced, key=lambda batch: abs(math.log(volume(batch.shapes) / volume(shapes))))
+
+    def correct(self, shapes: Shapes, error_bytes: float, *, may_lower: bool = False) -> None:
+        """A peak was this much above its prediction. `may_lower` holds only for the first that is measured."""
+        outlook = self.outlook(shapes)
+        shortfall = (error_bytes + outlook.added_bytes) / max(sum(outlook.floor) - outlook.added_bytes, 1)
+        if (may_lower and self.shortfall is None) or shortfall > (self.shortfall or 0) + TOLERANCE:
+            self.shortfall = shortfall
+            self.note_change()
+
+    def note_larger_loss(self, shapes: Shapes, elements: float, *, is_measured: bool) -> None:
+        excess = elements - self.outlook(shapes).forecast.bound.call().outside_elements
+        if not is_measured:
+            self.correct(shapes, _BYTES_PER_OUTSIDE_ELEMENT * excess - self.outlook(shapes).added_bytes)
+            self.steps_to_await_loss = _STEPS_TO_AWAIT_LOSS
+        self.outside_elements = elements / volume(shapes)
+        self.note_change()
+
+    def note_measured_loss(self, shapes: Shapes, elements: float, error_bytes: float) -> None:
+        """If it is the one that was estimated, the error of its step's peak replaces the estimate."""
+        self.steps_to_await_loss -= 1
+        if _NOTICED * elements >= self.outside_elements * volume(shapes):
+            error_bytes += self.outlook(shapes).added_bytes
+            self.shortfall, self.steps_to_await_loss = None, 0
+            self.note_change()
+        self.correct(shapes, error_bytes)
+
+    def rounded(self, shapes: Shapes) -> Shapes:
+        if len(self._outlooks) < _EXACT_SIZES or shapes in self._outlooks:
+            return shapes
+
+        def up(size: float, known: tuple[float, ...]) -> float:
+            step = 1 << max(int(size).bit_length() - 6, 0)
+            return min([-(-size // step) * step, *(each for each in known if each >= size)])
+
+        others = zip(*(batch.shapes for batch in self.batches))
+        return tuple(tuple(map(up, shape, zip(*known))) for shape, known in zip(shapes, others))
+
+    def table(self, shapes: Shapes) -> Table:
+        """The upper bound, before `added_bytes`."""
+        if shapes not in self._tables:
+            mix = forecast(self.batches, shapes).bound.times(1 + UNEVEN_GROWTH * (self.growth - 1))
+            remember(self._tables, shapes, mix.table(), _MOST_TABLES)
+        return self._tables[shapes]
+
+    def outlook(self, shapes: Shapes) -> Outlook:
+        if (known := self._outlooks.get(shapes)) is not None:
+            return known
+        expected, table = forecast(self.batches, shapes), self.table(shapes)
+        replayed, unwrapped = _extremes(table)
+        added = int((self.shortfall or 0) * replayed.peak_bytes)
+        resting = int(self.growth * expected.bound.call().resting_bytes)
+        floor = Load(resting, max(replayed.peak_bytes + added - resting, 0))
+        outlook = Outlook(expected, floor, floor, added, table.times)
+        outlook = outlook._replace(unwrapped=outlook.load(unwrapped._replace(peak_bytes=unwrapped.peak_bytes + added)))
+        return remember(self._outlooks, shapes, outlook, _MOST_OUTLOOKS)
+
+    def predict(self, shapes: Shapes, strategies: Mapping[str, BlockStrategy]) -> Solution:
+        solution, outlook = self.table(shapes).predict(strategies), self.outlook(shapes)
+        peak = solution.peak_bytes + outlook.added_bytes
+        if self.retains_graph:  # backward frees nothing that blocks hold
+            peak = max(peak, sum(outlook.floor) + sum(solution.held_bytes.values()))
+        return solution._replace(peak_bytes=peak)
+
+
+def _extremes(table: Table) -> tuple[Solution, Solution]:
+    """With every block replayed, and with none."""
+    return table.predict({}), table.predict(dict.fromkeys(table.rows, UNWRAPPED))

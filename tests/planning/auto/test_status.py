@@ -1,0 +1,114 @@
+import copy
+import gc
+import json
+import logging
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import ckptwrap
+from benchmarks import yardstick
+from ckptwrap import _compat
+from ckptwrap.measure.meter import StorageMeter
+from ckptwrap.measure.tracing.tracer import Tracer
+from tests.oracle import counted
+from tests.planning.auto.loops import compare, loss_of, net, one_call, run, tokens, two_calls
+
+
+@pytest.mark.parametrize("work", [one_call, two_calls])
+def test_the_figures_are_those_of_the_steps(work):
+    steps, budget = compare(net(), [work] * 5)
+    assert [step.status.peak_bytes for step in steps] == pytest.approx([step.peak for step in steps], rel=0.03)
+    figures = json.loads(json.dumps(steps[-1].status.to_dict()))
+    assert figures == {"steps": 5, "budget_bytes": budget, "peak_bytes": figures["peak_bytes"], "steps_over_budget": 0}
+    assert "Steps: 5, of which 0 over" in str(steps[-1].status) and "blocks.0" in steps[-1].status._repr_html_()
+
+
+def test_the_plan_can_be_saved_and_applied(tmp_path):
+    model = ckptwrap.autofit(net(), 0.5, minimize="flops")
+    last = run(model, [one_call] * 4)[-1]
+    last.status.plan.save(tmp_path / "plan.json")
+    other = ckptwrap.Plan.load(tmp_path / "plan.json").apply(net())
+    assert run(other, [one_call] * 2)[-1].peak == pytest.approx(last.peak, rel=0.01)
+    assert last.status.plan.peak_bytes == pytest.approx(last.peak, rel=0.03)
+    replayed = yardstick.flops(lambda: loss_of(other)) - yardstick.flops(lambda: loss_of(net()))
+    assert last.status.plan.replayed_flops == replayed
+
+
+def test_before_any_step_and_without_autofit():
+    status = ckptwrap.status(nn.Sequential(ckptwrap.autofit(net(), "3 MiB")))
+    assert (status.steps, status.budget_bytes, status.plan) == (0, 3 * 2**20, None) and "No step" in str(status)
+    with pytest.raises(ValueError, match="Net is not under autofit"):
+        ckptwrap.status(net())
+    with pytest.raises(ValueError, match="several"):
+        ckptwrap.status(nn.ModuleList(ckptwrap.autofit(net(), 0.5) for _ in range(2)))
+
+
+def test_every_step_that_cannot_fit_is_counted_and_one_is_warned_of():
+    steps = run(ckptwrap.autofit(net(), "100 KiB"), [one_call] * 6)
+    assert steps[-1].status.steps_over_budget == 6
+    assert [len(step.warnings) for step in steps] == [1, 0, 0, 0, 0, 0] and "no plan fits" in steps[0].warnings[0]
+
+
+def test_only_changes_of_plan_are_logged(caplog):
+    with caplog.at_level(logging.INFO, "ckptwrap"):
+        run(ckptwrap.autofit(net(), 0.5, minimize="flops"), [one_call] * 6)
+    assert [record.getMessage().partition(" ran")[0] for record in caplog.records] == ["Step 1", "Step 2"]
+
+
+def test_settled_steps_are_neither_traced_nor_measured():
+    model = ckptwrap.autofit(net(), 0.5)
+    run(model, [one_call] * 2)
+    with counted(Tracer, "__init__") as traces, counted(StorageMeter, "__init__") as meters:
+        run(model, [one_call] * 10)
+    assert not traces and not meters
+
+
+def assert_nothing_is_left_on():
+    assert not _compat.count_dispatch_modes() and "resize_" not in vars(torch.UntypedStorage)
+    assert type(torch.autograd.Variable._execution_engine) is torch._C._ImperativeEngine
+
+
+def test_a_step_leaves_nothing_switched_on_however_it_ends():
+    gc.collect()
+    model = ckptwrap.autofit(net(), 0.5)
+    loss_of(model)
+    assert_nothing_is_left_on()
+    with pytest.raises(IndexError):
+        model(tokens() + 100)
+    assert_nothing_is_left_on()
+    with FlopCounterMode(display=False) as counter:
+        loss = loss_of(model)
+    forward_flops = counter.get_total_flops()
+    loss.backward()
+    assert counter.get_total_flops() == forward_flops > 0
+    assert_nothing_is_left_on()
+    assert ckptwrap.status(model).steps == 1
+
+
+def test_a_graph_that_dies_in_inference_mode():
+    model = ckptwrap.autofit(net(), 0.5)
+    loss = loss_of(model)
+    with torch.inference_mode():
+        del loss
+    one_call(model)
+    assert_nothing_is_left_on()
+
+
+def test_a_forward_that_is_kept_for_ever_does_not_keep_its_step_open():
+    model = ckptwrap.autofit(net(), 0.5)
+    kept = loss_of(model)
+    assert run(model, [one_call] * 4)[-1].status.steps == 4 and kept.requires_grad
+
+
+def test_a_model_is_freed_and_a_copy_starts_afresh():
+    model = ckptwrap.autofit(net(), 0.5)
+    run(model, [one_call] * 3)
+    assert ckptwrap.status(copy.deepcopy(model)).steps == 0
+    weight = weakref.ref(model.blocks[0].qkv.weight)
+    del model
+    gc.collect()
+    assert weight() is None
