@@ -115,6 +115,7 @@ def _in_graph(module: nn.Module, forward: Callable, args: tuple, kwargs: dict, w
         lambda *inner: forward(module, *inner, **kwargs),
         args,
         wrapper.strategy,
+        type(module).__name__,
         lambda *inner: wrapper.run(module, forward, inner, kwargs),
     )
 
@@ -249,6 +250,7 @@ def checkpoint(
             lambda *inner: function(*inner, **kwargs),
             args,
             REPLAYED,
+            "",
             lambda *inner: _checkpoint_eagerly(function, inner, kwargs, NO_OPTIONS),
         )
     around = context_fn() if context_fn is not None else (None, None)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import re
 import types
 from collections.abc import Callable, Hashable
@@ -124,6 +125,11 @@ def break_graph() -> None:
 _earlier_settings: list[bool] = []
 
 
+def _is_not_about_context_fn(record: logging.LogRecord) -> bool:
+    """torch warns of writes in place in any checkpoint with a `context_fn`. Ours allow for them."""
+    return "context_fn is passed" not in str(record.msg)
+
+
 @run_while_compiling
 def allow_side_effects_in_checkpoint(is_allowed: bool) -> None:
     """While compiling: True just before torch's checkpoint, and False as its function begins.
@@ -132,6 +138,7 @@ def allow_side_effects_in_checkpoint(is_allowed: bool) -> None:
     """
     config: Any = torch._dynamo.config
     if is_allowed:
+        logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_not_about_context_fn)
         _earlier_settings.append(config.skip_fwd_side_effects_in_bwd_under_checkpoint)
     if _earlier_settings:
         config.skip_fwd_side_effects_in_bwd_under_checkpoint = is_allowed or _earlier_settings[0]
@@ -150,14 +157,14 @@ def in_checkpointed_graph() -> bool:
     return fx.traceback.has_preserved_node_meta()
 
 
-def module_path_in_graph() -> str:
-    """The submodule whose forward holds the graph node that is running, as a path from the innermost routed module.
+def module_path_in_graph(block_class: str) -> str:
+    """The submodule whose forward holds the graph node that is running, as a path from a block of this class.
 
-    If the graph begins inside that module's forward, the path is from the variable `module`.
+    If the graph begins inside the block's forward, the block must be the variable `module`.
     """
     block, path = "", ""
     for source, cls in (fx.traceback.get_current_meta().get("nn_module_stack") or {}).values():
-        if hasattr(cls, "_ckptwrap_base"):
+        if getattr(cls, "__name__", None) == block_class:
             block = source
         path = source
     inner = path.removeprefix(block or "L['module']")

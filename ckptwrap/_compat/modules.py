@@ -64,12 +64,11 @@ def forward_hooks(module: nn.Module) -> list[Any]:
 
 def is_compiled(module: nn.Module) -> bool:
     compiled = derives_from(type(module), "torch._dynamo.eval_frame", "OptimizedModule")
-    return compiled or has_compiled_call(vars(module))
+    return compiled or compiled_call_in(vars(module)) is not None
 
 
-def has_compiled_call(attributes: dict[str, Any]) -> bool:
-    """Whether `compile()` has been called on the module with these attributes."""
-    return attributes.get("_compiled_call_impl") is not None
+# Of a module's attributes: what its `compile()` has left there, if it was called.
+compiled_call_in = operator.methodcaller("get", "_compiled_call_impl")
 
 
 def has_output_hooks(module: nn.Module) -> bool:

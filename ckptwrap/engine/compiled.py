@@ -29,7 +29,9 @@ _NAME = "a compiled block"
 
 
 @_compat.frame_skipped
-def checkpoint(function: Callable, args: tuple, strategy: BlockStrategy, eagerly: Callable[..., Any]) -> Any:
+def checkpoint(
+    function: Callable, args: tuple, strategy: BlockStrategy, block_class: str, eagerly: Callable[..., Any]
+) -> Any:
     """While compiling, call `function` as one region. If it has a graph break, `eagerly` is called in its place."""
     if contexts.state.disabled or _compat.is_exporting():
         return function(*args)
@@ -42,7 +44,7 @@ def checkpoint(function: Callable, args: tuple, strategy: BlockStrategy, eagerly
 
     context_fn: Any = _contexts
     if strategy.keep or strategy.offload:
-        context_fn = functools.partial(_contexts, strategy.keep or frozenset(), strategy.offload)
+        context_fn = functools.partial(_contexts, strategy.keep or frozenset(), strategy.offload, block_class)
     if torch.compiler.is_compiling():
         _compat.allow_side_effects_in_checkpoint(True)
     return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, context_fn=context_fn)
@@ -55,13 +57,15 @@ def _after_graph_break(eagerly: Callable[..., Any], args: tuple) -> Any:
         return eagerly(*args)
 
 
-def _contexts(keep: frozenset[str] = frozenset(), tier: str | None = None) -> tuple[Any, Any]:
+def _contexts(keep: frozenset[str] = frozenset(), tier: str | None = None, block_class: str = "") -> tuple[Any, Any]:
     if _compat.graph_is_being_traced():
-        return create_selective_checkpoint_contexts(_SelectivePolicy(keep), allow_cache_entry_mutation=True)
+        return create_selective_checkpoint_contexts(
+            _SelectivePolicy(keep, block_class), allow_cache_entry_mutation=True
+        )
     if not _compat.in_checkpointed_graph() or contexts.state.recording:
         return contextlib.nullcontext(), contextlib.nullcontext()
     # Here torch's checkpoint would draw new dropout masks, and update buffers twice. This leaves it nothing to replay.
-    region = RecordedRegion(_NAME, BlockStrategy(keep=keep, offload=tier), NO_OPTIONS, policy_for(keep), None)
+    region = RecordedRegion(_NAME, BlockStrategy(keep=keep, offload=tier), NO_OPTIONS, policy_for(keep), block_class)
     return region.recording([]), contextlib.nullcontext()
 
 
@@ -71,13 +75,13 @@ _contexts.cache_hash = "ckptwrap: keep nothing"  # type: ignore[attr-defined]  #
 class _SelectivePolicy:
     """`keep=` as a policy for torch's selective checkpointing, for one call of a block."""
 
-    def __init__(self, keep: frozenset[str]) -> None:
-        self._policy = policy_for(keep)
+    def __init__(self, keep: frozenset[str], block_class: str) -> None:
+        self._policy, self._block_class = policy_for(keep), block_class
         self._counts: collections.Counter = collections.Counter()
 
     def __call__(self, context: Any, operator: Any, /, *_: Any, **__: Any) -> CheckpointPolicy:
         facts = operators.facts_of(operator)
-        key = context.is_recompute, _compat.module_path_in_graph(), facts.name
+        key = context.is_recompute, _compat.module_path_in_graph(self._block_class), facts.name
         count, self._counts[key] = self._counts[key], self._counts[key] + 1
         # The compiler saves all of an operator's results or none, and draws a mask again from its seed.
         is_kept = self._policy.kept_results((key[1], facts.name, count), facts.kind) & 1

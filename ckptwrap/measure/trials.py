@@ -10,14 +10,14 @@ from typing import Any
 from torch import nn
 
 from ckptwrap import _compat, chunked
-from ckptwrap.block_strategy import BlockStrategy
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.measure.meter import Meter, device_of, meter_for
 from ckptwrap.measure.ranks import Ranks
 from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import TracedBlock, Tracer
-from ckptwrap.modules.blocks import Selector, blocks_to_plan, enclosing_parts, named_parts
+from ckptwrap.modules.blocks import Selector, blocks_to_plan, enclosing_parts, named_parts, self_checkpointed_parts
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Wrapper
 
@@ -68,6 +68,7 @@ class Trials:
             tracer = Tracer(self.model, meter, self.device)
             behaviours: dict[int, Any] = {id(part): _Uncompiled(tracer) for part in self.enclosing.values()}
             behaviours |= {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
+            behaviours |= {id(p): Wrapper(UNWRAPPED) for p in self_checkpointed_parts(self.parts, self.blocks).values()}
             for name, block in self.blocks.items():
                 behaviours[id(block)] = TracedBlock(tracer, Wrapper(BlockStrategy(copy_inputs=self.copy_inputs), name))
             try:

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,14 @@ from torch import nn
 
 from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as
+from ckptwrap.block_strategy import REPLAYED
 from ckptwrap.measure.live.describing import ModelIndex
 from ckptwrap.measure.live.step import LiveCall, LiveStep
-from ckptwrap.modules.routing import behaviour_of, call_in_own_frame
+from ckptwrap.modules.blocks import named_parts
+from ckptwrap.modules.routing import attach, behaviour_of, call_in_own_frame
 from ckptwrap.planning.sizes import format_bytes
-from ckptwrap.wrapper import must_run_unwrapped
+from ckptwrap.wrapper import Wrapper, must_run_unwrapped
 
-_TOLERANCE = 1.02  # a live step is measured less exactly than a trial
 _MOST_STATES = 64
 _CHANGES = ("switched between train() and eval()", "given other trainable weights", "compiled")
 
@@ -34,8 +36,8 @@ _inside = _Inside()
 
 
 def _state_of(module: nn.Module, is_compiled: bool) -> State:
-    state = ModelIndex.of(module).state(module)
-    return state.modes, state.trainable, is_compiled or any(state.compiled)
+    state = ModelIndex.of(module).state()
+    return state.modes, state.trainable, is_compiled or state.is_compiled
 
 
 @pickled_as("plan guard")
@@ -43,7 +45,9 @@ def _state_of(module: nn.Module, is_compiled: bool) -> State:
 class PlanGuard:
     """The behaviour of a module that holds a plan's blocks. It measures a step in any state but `states`."""
 
+    path: str
     budget_bytes: int
+    held_bytes: dict[str, int]  # by each block
     variant: int  # tells the compiler's graphs for one plan from those for another
     states: list[State]  # in a trial there are none, and nothing is measured
 
@@ -105,7 +109,7 @@ class _Check:
     under_way: "dict[PlanGuard, _Check]" = {}  # noqa: RUF012
 
     def __init__(self, guard: PlanGuard, module: nn.Module, state: State) -> None:
-        self._guard, self._state, self._name = guard, state, type(module).__name__
+        self._guard, self._state, self._module = guard, state, weakref.ref(module)
         self._step = LiveStep(ModelIndex.of(module), self)
         self._step.measure()
 
@@ -138,12 +142,29 @@ class _Check:
         step.close()
         if step.has_failed or step.meter is None:
             return
-        guard.states.append(self._state)
-        if step.has_backward and (peak := step.meter.finish()) > _TOLERANCE * guard.budget_bytes:
-            changes = [change for change, then, now in zip(_CHANGES, guard.states[0], self._state) if then != now]
-            warnings.warn(
-                f"a step of {self._name} peaked at {format_bytes(peak)}, over its plan's budget of "
-                f"{format_bytes(guard.budget_bytes)}. Since planning, the model has been {' and '.join(changes)}. "
-                "Call fit again as it is now, on the largest batch, or use autofit.",
-                stacklevel=2,
-            )
+        peak, module = step.meter.finish(), self._module()
+        if not step.has_backward or peak <= guard.budget_bytes or module is None:
+            guard.states.append(self._state)
+            return
+        changes = [change for change, then, now in zip(_CHANGES, guard.states[0], self._state) if then != now]
+        if not (count := _replay_more(module, guard, peak - guard.budget_bytes)):
+            guard.states.append(self._state)
+        warnings.warn(
+            f"a step of {type(module).__name__} peaked at {format_bytes(peak)}, over its plan's budget of "
+            f"{format_bytes(guard.budget_bytes)}. Since planning, the model has been {' and '.join(changes)}. "
+            + (f"From now on {count} more of its blocks are replayed whole. " if count else "")
+            + "Call fit again as it is now, on the largest batch, or use autofit.",
+            stacklevel=2,
+        )
+
+
+def _replay_more(module: nn.Module, guard: PlanGuard, nbytes: int) -> int:
+    """Replay the first blocks that hold anything, until this much is freed. Returns how many."""
+    count = 0
+    for name, block in named_parts(module).items():
+        path = f"{guard.path}.{name}" if guard.path else name
+        if nbytes > 0 and (held := guard.held_bytes.get(path, 0)):
+            strategy = getattr(behaviour_of(block), "strategy", REPLAYED)
+            attach(block, Wrapper(strategy._replace(wrapped=True, keep=None), path))
+            nbytes, count, guard.held_bytes[path] = nbytes - held, count + 1, 0
+    return count

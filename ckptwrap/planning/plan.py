@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ckptwrap import _compat
-from ckptwrap.block_strategy import BlockStrategy
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import PlanError
-from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module
+from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module, self_checkpointed_parts
 from ckptwrap.modules.routing import Behaviour
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning import plan_file, printing, wording
@@ -158,7 +158,7 @@ def behaviours_of(
     wrappers = {block.name: block.wrapper() for block in blocks if block.wrapped or has_own}
     behaviours: dict[str, Behaviour] = {**wrappers, **{name: ChunkedHead() for name in heads}}
     if behaviours:
-        variant = hash(tuple(behaviours.items()))
-        enclosing = enclosing_parts(parts, (block.name for block in blocks))
-        behaviours |= {name: PlanGuard(budget_bytes, variant, []) for name in enclosing}
+        variant, held = hash(tuple(behaviours.items())), {block.name: block.held_bytes for block in blocks}
+        behaviours |= {name: PlanGuard(name, budget_bytes, held, variant, []) for name in enclosing_parts(parts, held)}
+        behaviours |= dict.fromkeys(self_checkpointed_parts(parts, held), Wrapper(UNWRAPPED))
     return {id(parts[name]): behaviour for name, behaviour in behaviours.items()}

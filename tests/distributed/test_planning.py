@@ -101,7 +101,40 @@ def autofit_on_other_batches(kind):
     assert least_peak(model, step_for(model)) <= 0.65 * peak(plain, step_for(plain))
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def autofit_over_transformers_checkpointing(order):
+    import transformers as hf
+
+    def train(steps):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 2}
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=64, use_cache=False, **sizes)).to(device())
+        for name in steps:
+            if name == "shard":
+                for unit in (*model.model.layers, model):
+                    fully_shard(unit, mesh=jobs.mesh())
+            else:
+                model.gradient_checkpointing_enable() if name == "enable" else ckptwrap.autofit(model, "1 GiB")
+        optimizer, losses, replays = torch.optim.SGD(model.parameters(), 0.1), [], []
+        model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: replays.append(len(losses)))
+        for length in (128, 128, 64 + rank()):
+            tokens = torch.randint(64, (2, length), generator=torch.Generator().manual_seed(rank())).to(device())
+            losses.append(loss := model(input_ids=tokens, labels=tokens).loss)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return losses, len(replays) - len(losses)
+
+    (losses, replays), (expected, theirs) = train(order), train(("shard", "enable"))
+    assert_close(losses, expected, rtol=0, atol=0)
+    assert (replays, theirs) == (1, 3)
+
+
+@pytest.mark.parametrize("order", [("autofit", "enable", "shard"), ("shard", "enable", "autofit")])
+def test_autofit_takes_over_from_transformers_checkpointing_under_fsdp2(pair, order):
+    pair.run(autofit_over_transformers_checkpointing, order)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "replicated shards", "fsdp1"])
 def test_autofit_lets_each_rank_choose(pair, kind):
     pair.run(autofit_on_other_batches, kind)
 

@@ -1,25 +1,21 @@
 """How a recorded call's kept results were made, so that they can be dropped after all when memory runs short."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.engine.calls.layouts import layout_of
-from ckptwrap.engine.calls.templates import Selection, Template
+from ckptwrap.engine.calls.templates import Template
 from ckptwrap.engine.calls.values import Value
 from ckptwrap.snapshot import memory
 
 _ref, _version = weakref.ref, _compat.unchecked_version
 
 
-class _KeptCall(NamedTuple):
-    """One torch call with a kept result."""
-
-    template: Template
-    slots: list[Any]  # each a weak reference to its value, or a weight and its version, or None
-    order: int
+# A template; for each slot a weak reference to its value, or a weight and its version, or None; its place in forward.
+_KeptCall = tuple[Template, list[Any], int]
 
 
 class KeptResults:
@@ -34,23 +30,21 @@ class KeptResults:
         self.unsafe: set[weakref.ref] = set()  # storages whose writes their versions may not show
 
     def note(self, template: Template, slots: list[Value | None], tensors: list[Tensor], order: int) -> None:
-        if template.writes or template.draws_on:
-            return
-        again = template.selection(0)
-        if again is None or again.held or (again.settings and not again.settings.is_in_force()):
+        again = template.without_keeping
+        if again is None or (again.settings and not again.settings.is_in_force()):
             return
         known: list[Any] = [value and _ref(value) for value in slots]
-        for slot in range(len(slots) - len(template.blank_slots)):
+        for slot in template.sources:
             if known[slot] is None:
                 known[slot] = tensors[slot], _version(tensors[slot])
-        self._calls.append(_KeptCall(template, known, order))
+        self._calls.append((template, known, order))
 
     def drop(self, weights: list[weakref.ref]) -> int:
         """Returns the bytes that are freed, and adds the storages of the weights that backward now reads."""
-        return sum(self._drop(call, call.template.selection(0), weights) for call in self._calls)
+        return sum(self._drop(own.without_keeping, slots, order, weights) for own, slots, order in self._calls)
 
-    def _drop(self, call: _KeptCall, again: Selection, weights: list[weakref.ref]) -> int:
-        values = [_weight(*known) if type(known) is tuple else known and known() for known in call.slots]
+    def _drop(self, again: Any, known_slots: list[Any], order: int, weights: list[weakref.ref]) -> int:
+        values = [_weight(*known) if type(known) is tuple else known and known() for known in known_slots]
         made = [slot for _, slots in again.recomputed for slot in slots]
         kept = [value for slot in made if (value := values[slot]) is not None and value.operator is None]
         sources = [values[slot] for step, _ in again.recomputed for slot in step.reads if slot not in made]
@@ -66,7 +60,7 @@ class KeptResults:
             for slot in slots:
                 value = values[slot] = values[slot] or Value()
                 value.operator, value.reads, value.tensor, value.version = operator, reads, None, None
-                value.order = call.order + position / len(again.recomputed)
+                value.order = order + position / len(again.recomputed)
             for slot in slots:
                 values[slot].siblings = {other: _ref(values[other]) for other in slots}
         weights += [key for value in sources if not value.is_activation for key in memory.storages_of(value.tensor)]

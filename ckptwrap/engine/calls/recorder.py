@@ -40,8 +40,8 @@ _transforms_are_active = _compat.transforms_are_active
 class Recorder(TorchFunctionMode):
     """The function mode that notes each torch call of one forward.
 
-    `paths` has each submodule's path by its id, or is None in a compiled graph, whose nodes know theirs. `region` goes
-    into what autograd holds, and `kept` is told how each kept result was made.
+    `paths` has each submodule's path by its id. In a compiled graph, whose nodes know theirs, it is the name of the
+    block's class. `region` goes into what autograd holds, and `kept` is told how each kept result was made.
     """
 
     decomposer = Decomposer
@@ -50,7 +50,7 @@ class Recorder(TorchFunctionMode):
         self,
         name: str,
         policy: KeepPolicy,
-        paths: dict[int, str] | None,
+        paths: dict[int, str] | str,
         storages: Storages,
         region: Any,
         kept: KeptResults | None = None,
@@ -223,7 +223,10 @@ class Recorder(TorchFunctionMode):
         policy, kept = self._policy, 0
         if policy.names_modules:
             paths, counts = self._paths, self._counts
-            path = _compat.module_path_in_graph() if paths is None else paths.get(id(_compat.calling_module(None)), "")
+            if isinstance(paths, str):
+                path = _compat.module_path_in_graph(paths)
+            else:
+                path = paths.get(id(_compat.calling_module(None)), "")
             for name, kind, first, bits in template.names:
                 count = counts[path, name] = counts.get((path, name), -1) + 1
                 kept |= (policy.kept_results((path, name, count), kind) & bits) << first

@@ -71,7 +71,7 @@ class RecordedRegion:
     """A checkpointed call whose saved tensors are recomputed one by one, from its recorded torch calls."""
 
     def __init__(
-        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: KeepPolicy, paths: dict[int, str] | None
+        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: KeepPolicy, paths: dict[int, str] | str
     ) -> None:
         self.name, self._strategy, self._on_done, self._on_saved = name, strategy, options.on_done, options.on_saved
         self._policy, self._paths = policy, paths

@@ -5,6 +5,7 @@ contents of storages, first those that the call is given and then those that its
 need no record, since an argument is a slot and a layout.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -109,7 +110,7 @@ class Template:
 
     def finish(self, sources: int, first_saved: int) -> None:
         """Work out what the recorder needs on every call."""
-        self.first_saved = first_saved
+        self.first_saved, self.sources = first_saved, range(sources)
         self.blank_slots = [None] * (len(self.nbytes) - sources)
         self.has_plain_saves = all(type(how) is tuple for how in self.saves)
         self.names: list[tuple[str, str, int, int]] = []  # per operator: name, kind, first slot, a bit per result
@@ -120,6 +121,13 @@ class Template:
             self.names.append((facts.name, facts.kind, first, bits := (1 << len(operator.results)) - 1))
             self.kinds[facts.kind] = self.kinds.get(facts.kind, 0) | bits << first
             self.drawn |= bits << first if operator.draws_on else 0
+
+    @functools.cached_property
+    def without_keeping(self) -> Selection | None:
+        """How its results can be made again after they were kept. None if that is not worth it, or not safe."""
+        is_costly = not self.kinds.keys().isdisjoint(("attention", "convolution", "matmul"))
+        again = self.selection(0) if is_costly and not (self.writes or self.draws_on) else None
+        return None if again is None or again.held else again
 
     def selection(self, kept: int) -> Selection:
         return self._selections.get(kept) or self._selections.setdefault(kept, self.select(kept))

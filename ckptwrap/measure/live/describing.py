@@ -1,6 +1,5 @@
 """What a step's memory depends on, as far as can be told before it runs."""
 
-import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from ckptwrap.measure.meter import device_of
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import memory
 
-_training = operator.attrgetter("training")
+_training, _requires_grad = operator.itemgetter("training"), operator.attrgetter("requires_grad")
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 class Batch(NamedTuple):
@@ -26,15 +26,14 @@ class Batch(NamedTuple):
 def describe_call(args: tuple, kwargs: dict[str, Any]) -> Batch:
     """Of a model. A flag counts if it is an argument itself; a list of them is data."""
     values = (*args, *kwargs.values())
-    tensors = [leaf for value in values for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
-    flags = tuple([value for value in values if type(value) is bool])
-    return Batch((tuple(kwargs), flags, _kinds_of(tensors)), tuple(map(_shape_of, tensors)))
+    tensors, flags = tensors_in(values), [value for value in values if type(value) is bool]
+    return Batch((*kwargs, *flags, _kinds_of(tensors)), tuple(map(_shape_of, tensors)))
 
 
 def describe_input(args: tuple, kwargs: dict[str, Any]) -> Batch:
     """Of a block. Its first floating-point tensor gives the size, since masks and positions follow from that."""
     tensors = memory.tensor_arguments(args, kwargs)
-    first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+    first = next(filter(Tensor.is_floating_point, tensors), None)
     return Batch(_kinds_of(tensors), () if first is None else (_shape_of(first),))
 
 
@@ -47,71 +46,93 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 class ModelState(NamedTuple):
-    """What sets a model's memory beside its batch. Each of the first three has a byte for a module or a weight."""
+    """What sets a model's memory beside its batch."""
 
-    modes: bytes
-    trainable: bytes
-    compiled: bytes
+    modes: bytes  # of each module that has a behaviour
+    trainable: bytes  # of each weight
+    is_compiled: bool
     autocast: torch.dtype | None
     device: torch.device
 
 
 class ModelIndex:
-    """A model's modules and tables in flat lists, so that its `state()` takes microseconds. It lives on the model."""
+    """A model's tables in flat lists, so that its `state()` takes microseconds. It lives on the model.
+
+    It follows every weight, but only the modules that lead to blocks. Walking the rest would show in a step's time.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         parts = list(model.modules())
-        self._parts = parts[1:]
-        self._children = [table for part in parts if isinstance(table := _compat.children_of(part), dict) and table]
+        routed = [part for part in parts if routing.behaviour_of(part) is not None]
+        self._routed = [vars(part) for part in routed]
+        above = [part for part in parts if any(routing.behaviour_of(child) for child in _descendants(part, 2))]
+        self._children = [table for part in above if isinstance(table := _compat.children_of(part), dict)]
         self._known = [table.copy() for table in self._children]
-        self._weights = [table for part in parts if (table := _compat.module_tables(vars(part))[0])]
-        self._routed = [vars(part) for part in parts if routing.behaviour_of(part) is not None]
+        tables = (_compat.module_tables(vars(part))[0] for part in parts)
+        places = [(table, key) for table in tables for key, weight in table.items() if weight is not None]
+        self._tables, self._keys = [table for table, _ in places], [key for _, key in places]
         self._has_compiled_wrapper = any(_compat.inside_wrappers(p) is not p and _compat.is_compiled(p) for p in parts)
-        self._place, self.device = self._first_device(), device_of(model)
-        self.is_sharded = _compat.has_sharding(model)
+        self.device, self.is_sharded = device_of(model), _compat.has_sharding(model)
+        self._trainable = self._read_trainable()
+        self._first_trained = max(self._trainable.find(1), 0)
+        self._place = getattr(self.first_trained(), "device", None)
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelIndex":
         cache = routing.cache_of(model)
-        known = cache.get(cls)
-        if known is None or known._children != known._known or known._place != known._first_device():
+        if (known := cache.get(cls)) is None or not known._is_current():
             known = cache[cls] = cls(model)
         return known
 
-    def weights(self) -> Iterator[Any]:
-        """With None for one that is not set, and a shared one more than once."""
-        return itertools.chain.from_iterable(map(_values, self._weights))
+    def _is_current(self) -> bool:
+        try:
+            is_same = self._children == self._known and self._read_trainable() == self._trainable
+            return is_same and self._place == getattr(self.first_trained(), "device", None)
+        except (AttributeError, KeyError):  # a weight has been removed
+            return False
 
-    def _first_device(self) -> Any:
-        return getattr(next(self.weights(), None), "device", None)
+    def _read_trainable(self) -> bytes:
+        return bytes(map(_requires_grad, self.weights()))
 
-    def state(self, model: nn.Module) -> ModelState:
+    def weights(self) -> Iterator[Tensor]:
+        """A shared one comes more than once."""
+        return map(operator.getitem, self._tables, self._keys)
+
+    def first_trained(self) -> Tensor | None:
+        """Or the first weight, if none is."""
+        return self._tables[self._first_trained].get(self._keys[self._first_trained]) if self._tables else None
+
+    def state(self) -> ModelState:
         kind = self.device.type
         return ModelState(
-            bytes([model.training, *map(_training, self._parts)]),
-            bytes(map(getattr, self.weights(), itertools.repeat("requires_grad"), itertools.repeat(False))),
-            bytes([self._has_compiled_wrapper, *map(_compat.has_compiled_call, self._routed)]),
+            bytes(map(_training, self._routed)),
+            self._trainable,
+            self._has_compiled_wrapper or any(map(_compat.compiled_call_in, self._routed)),
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
             self.device,
         )
 
 
-_values = operator.methodcaller("values")
+def _descendants(module: nn.Module, depth: int) -> Iterator[nn.Module]:
+    for child in module.children() if depth else ():
+        yield child
+        yield from _descendants(child, depth - 1)
 
 
-def leaves_in(value: Any, depth: int = 4) -> Iterator[Any]:
-    """What a batch or a model's output holds, through mappings, sequences and plain objects."""
-    parts: Iterable | None = None
-    if isinstance(value, Tensor):
-        pass
-    elif isinstance(value, Mapping):
-        parts = value.values()
-    elif isinstance(value, (list, tuple)):
-        parts = value
-    elif hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type)):
-        parts = vars(value).values()
-    if parts is None:
-        yield value
-    elif depth:
-        for part in parts:
-            yield from leaves_in(part, depth - 1)
+def tensors_in(values: Iterable[Any], depth: int = 4) -> list[Tensor]:
+    """What batches or a model's outputs hold, through mappings, sequences and plain objects."""
+    found = []
+    for value in values:
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif not depth:
+            continue
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value, depth - 1)
+        elif isinstance(value, (dict, Mapping)):
+            found += tensors_in(value.values(), depth - 1)
+        elif hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type)):
+            found += tensors_in(vars(value).values(), depth - 1)
+    return found

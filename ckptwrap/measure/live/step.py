@@ -4,21 +4,23 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.errors import is_out_of_memory
 from ckptwrap.measure.graph import nodes_behind
-from ckptwrap.measure.live.describing import ModelIndex, leaves_in
+from ckptwrap.measure.live.describing import ModelIndex, tensors_in
 from ckptwrap.measure.meter import Meter, StorageMeter
 from ckptwrap.measure.meter.storages import CountingMode
 from ckptwrap.snapshot import memory, optimizers
 
 # Under any dispatch mode these take another route, with other rounding.
 _MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
+_NOTHING = nullcontext()
 _MOST_OUTSIDE_NODES = 64  # a loss is near backward's roots
 
 
@@ -40,8 +42,7 @@ class LiveCall:
         self.is_whole = False  # measured from its start
         self.unseen: list[UnseenSpan] = []
         self.unseen_bytes = 0
-        self.outputs: list[weakref.ref] = []  # storages
-        self.output_bytes = 0
+        self.outputs: dict[weakref.ref, int] = {}  # the bytes of each storage
         self.is_reached = self.is_done = False  # by a backward; by one that frees its graph
         self.token: Callable[[], Any] = type(None)  # alive for as long as its graph
 
@@ -86,9 +87,9 @@ class LiveStep:
         self.meter: StorageMeter | None = None
         self.is_whole = self.has_backward = self.is_out_of_memory = self.has_failed = False
         self._counts = _compat.allocator_counts(self.device)
-        self._weight = next((weight for weight in index.weights() if getattr(weight, "requires_grad", False)), None)
+        self._weight = index.first_trained()
         self._version, self._interval = 0, optimizers.now()
-        self._measuring = ExitStack()
+        self._measuring: ExitStack
         self._is_in_backward = False
         if _compat.count_dispatch_modes():
             _remove_stopped_modes()
@@ -106,6 +107,7 @@ class LiveStep:
             meter.latest = call.account
             meter.notice([memory.bytes_of(storage) for key in call.outputs if (storage := key()) is not None])
         meter.account = self.running and self.running.account
+        self._measuring = ExitStack()
         self._measuring.enter_context(_compat.allocations_shown(meter.resize))
         self._measuring.enter_context(_compat.spectra_hidden_from_modes())
         self._set_mode(True)
@@ -135,7 +137,7 @@ class LiveStep:
 
     def follow(self, call: LiveCall, result: Any) -> list[Tensor]:
         """Have the call last as long as the graph behind the tensors in `result`. Returns those."""
-        outputs = [leaf for leaf in leaves_in(result) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        outputs = [tensor for tensor in tensors_in([result]) if tensor.requires_grad]
         # A write to a view replaces the view's node.
         for node in {_compat.base(output).grad_fn or output.grad_fn for output in outputs} - {None}:
             if (token := call.token()) is None:
@@ -146,8 +148,10 @@ class LiveStep:
     def end(self, call: LiveCall, result: Any) -> None:
         call.stop, self.running = _compat.next_sequence_number(), None
         self._version = 0 if self._weight is None else _compat.version(self._weight)
-        call.outputs = [*{key for output in self.follow(call, result) for key in memory.storages_of(output)}]
-        call.output_bytes = sum([key().nbytes() for key in call.outputs])  # type: ignore[union-attr]
+        for output in self.follow(call, result):
+            if type(output) is Tensor and output.layout is torch.strided:
+                storage = output.untyped_storage()
+                call.outputs[weakref.ref(storage)] = storage.nbytes()
         if self.meter is not None:
             self.meter.account = None
 
@@ -162,8 +166,10 @@ class LiveStep:
         else:
             finished = [call for call in self.calls if call.is_done or call.token() is None]
         for call in finished:
-            call.is_done, call.unseen = True, []
-            self.update_unseen(call)
+            call.is_done = True
+            if call.unseen:
+                call.unseen = []
+                self.update_unseen(call)
             self.calls.remove(call)
         return finished
 
@@ -207,9 +213,7 @@ class LiveStep:
         self._is_in_backward, self.reached = True, []
         try:
             self._listener.before_backward(*self._outside_of(nodes), retains_graph)
-            with ExitStack() as stack:
-                if self.meter is not None:
-                    self._watch_nodes(self.meter, nodes, stack)
+            with _NOTHING if self.meter is None else self._watching_nodes(self.meter, nodes):
                 del nodes
                 result = run()
         except BaseException as error:
@@ -241,10 +245,10 @@ class LiveStep:
                 pending += [following for following, _ in node.next_functions]
         return [*calls], [*outside]
 
-    def _watch_nodes(self, meter: StorageMeter, roots: list[Any], stack: ExitStack) -> None:
+    def _watching_nodes(self, meter: StorageMeter, roots: list[Any]) -> ExitStack:
         """Each node starts with the mode on, and its hooks may switch that off until it ends."""
         self._set_mode(True)
-        is_sharded = self._index.is_sharded
+        is_sharded, stack = self._index.is_sharded, ExitStack()
         for node in nodes_behind(roots):
             if not hasattr(node, "variable"):
                 is_sensitive = node.name().startswith(_MODE_SENSITIVE)
@@ -256,10 +260,11 @@ class LiveStep:
                 stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
         if is_sharded:  # what backward accumulates into is a temporary
             stack.callback(self._exempt_shards, meter)
+        return stack
 
     def _exempt_shards(self, meter: StorageMeter) -> None:
         for weight in self._index.weights():
-            if weight is not None and weight.grad is not None:
+            if weight.grad is not None:
                 meter.exempt_from_birth(weight.grad)
 
     @_compat.skipped_by_compiler

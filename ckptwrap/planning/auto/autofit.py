@@ -13,9 +13,17 @@ from torch import nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
+from ckptwrap.block_strategy import UNWRAPPED
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import CheckpointError
-from ckptwrap.modules.blocks import Selector, blocks_to_plan, enclosing_parts, named_parts, require_module
+from ckptwrap.modules.blocks import (
+    Selector,
+    blocks_to_plan,
+    enclosing_parts,
+    named_parts,
+    require_module,
+    self_checkpointed_parts,
+)
 from ckptwrap.modules.routing import Behaviour, call_in_own_frame
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning.auto.call import PlannedCall
@@ -55,6 +63,7 @@ def autofit(
     root = Autofit(options, "" in found, optimizer, weakref.ref(parts[""]))
     behaviours: dict[int, Behaviour] = {id(block): AutofitBlock(root, name) for name, block in found.items()}
     behaviours |= {id(part): AutofitEntry(root, name) for name, part in enclosing_parts(parts, found).items()}
+    behaviours |= {id(part): Wrapper(UNWRAPPED) for part in self_checkpointed_parts(parts, found).values()}
     if not exact:
         heads, notes = chunkable_heads(model, found)
         behaviours |= {id(parts[name]): ChunkedHead() for name in heads}

@@ -28,7 +28,7 @@ _WORTH_A_TRACE = 1.15  # growth beyond the last that was allowed for
 _HEADROOM = 1.02  # so that noise does not raise the forecast step after step
 _MOST_SOLUTIONS = 2  # within one call. After that the remaining blocks are replayed
 _NOTHING_KEPT = BlockStrategy(keep=frozenset())
-_NO_FIGURES = BlockFigures(calls=1)
+_NO_FIGURES, _NO_CALL_FIGURES = BlockFigures(calls=1), CallFigures()
 
 
 class PlannedCall(LiveCall):
@@ -52,13 +52,13 @@ class PlannedCall(LiveCall):
         self.tracer: Tracer | None = None
         self.trial: Callable[[], Trace] | None = None  # traces it afterwards, in place of a tracer
         self.follows_blocks = False  # since the model's own outputs may not be found
-        self.figures = CallFigures()
+        self.figures = _NO_CALL_FIGURES
         self.saved: dict[str, int] = collections.defaultdict(int)  # elements, by block
         self._inputs: dict[str, int] = collections.defaultdict(int)
         self._ran: list[tuple[str, int, int]] = []  # each block's name, and the sequence numbers of its nodes
         self._levels: list[int] = []  # of a traced call, after each block
         self._regions: list[tuple[str, RecordedRegion]] = []
-        self._dropped: collections.Counter[str] = collections.Counter()
+        self._dropped: dict[str, int] = {}  # bytes
         self._logits_bytes = 0  # real ones that were not foreseen
         self._reactions = self._unseen_blocks = self._unseen_stop = 0
         self._report: tuple[int, Any] | None = None
@@ -71,7 +71,9 @@ class PlannedCall(LiveCall):
 
     def run_block(self, name: str, module: nn.Module, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         limits = self.choice.limits.get(name)
-        self._inputs[name] += sum([value.numel() for value in (*args, *kwargs.values()) if isinstance(value, Tensor)])
+        for value in (*args, *kwargs.values()):
+            if issubclass(type(value), Tensor):
+                self._inputs[name] += value.numel()
         if limits is None:
             self._note_unplanned(name, args)
         elif self._inputs[name] > limits.input_elements:
@@ -151,7 +153,7 @@ class PlannedCall(LiveCall):
             if self.outlook is not None:
                 self._be_surprised("backward retained the graph, as earlier ones had not", is_in_doubt=True)
                 return True
-        if is_first:
+        if is_first and self.step.meter is not None:
             self.figures = self.figures._replace(outside_elements=outside_elements)
         if not is_first or self.outlook is None or outside_elements <= self.choice.outside_limit:
             return False
@@ -190,7 +192,7 @@ class PlannedCall(LiveCall):
             name, region = self._regions.pop()
             if dropped := region.drop_kept():
                 self.strategies = self.strategies | {name: _NOTHING_KEPT}
-                self._dropped[name] += dropped
+                self._dropped[name] = self._dropped.get(name, 0) + dropped
                 freed += dropped
         if self.unseen and self._unseen_stop:
             self.unseen = self._spans()
@@ -208,7 +210,7 @@ class PlannedCall(LiveCall):
             nbytes = planned.held_bytes.get(name, 0) * share
             if strategy != planned.strategies.get(name, REPLAYED) and name not in self._dropped:
                 nbytes = getattr(self.evidence.table(self.shapes).rows.get(name, {}).get(strategy), "held_bytes", 0)
-            held[name] = max(int(nbytes) - self._dropped[name], 0)
+            held[name] = max(int(nbytes) - self._dropped.get(name, 0), 0)
         return held
 
     def estimate_unseen(self) -> None:
@@ -228,7 +230,7 @@ class PlannedCall(LiveCall):
             spans.append(UnseenSpan(first, last, int(own.added_bytes / own.calls + held[name] / counts[name]), True))
         if self.stop <= self._unseen_stop:
             level += sum(own.added_bytes for own in expected.values())
-            rest = max(int(figures.end_bytes - level) - self.output_bytes, 0) + self._logits_bytes
+            rest = max(int(figures.end_bytes - level) - sum(self.outputs.values()), 0) + self._logits_bytes
             if self._ran:
                 spans.append(UnseenSpan(self._ran[-1][2], self.stop, rest, False))
             else:  # it was compiled

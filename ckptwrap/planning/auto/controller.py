@@ -9,7 +9,7 @@ from torch import nn
 
 from ckptwrap import _compat, chunked
 from ckptwrap._pickling import pickled_as
-from ckptwrap.measure.live.describing import Batch, ModelIndex, describe_call, describe_input
+from ckptwrap.measure.live.describing import Batch, ModelIndex, describe_call, describe_input, tensors_in
 from ckptwrap.measure.live.step import LiveStep, UnseenSpan
 from ckptwrap.measure.sandbox import is_distributed
 from ckptwrap.measure.tracing.tracer import Tracer
@@ -26,6 +26,7 @@ from ckptwrap.wrapper import Wrapper
 
 _MARGIN = 0.02  # of the budget. Unlike `fit`, this cannot measure a plan before a real step depends on it.
 _MOST_KINDS = 32
+_MOST_FLOOR_PEAKS = 256
 _BACK_OFF = 0.8
 _ROOM_STEPS = 256  # a shared budget is rounded down to one of these, so that solutions can be used again
 _ALL = float("inf")
@@ -69,6 +70,7 @@ class Controller:
         self._sharing, self._sampling = Sharing(), Sampling()
         self._gradient_bytes: dict[Hashable, int] = {}  # by the kind of call, which is known once it is here
         self._start_per_input_byte: dict[Hashable, float] = {}  # what is held on reaching the first block
+        self._floor_peaks: dict[tuple[Batch, int], int] = {}  # of steps that no plan fits, by their number of calls
         self._has_budget = self._is_retry = self._hides_outputs = False
         self._ceiling_bytes, self._share = _ALL, 1.0  # of the budget, after running out of memory
         self._report = chunked.Report(before_computing=self._before_computing, after_reading=self._after_reading)
@@ -84,7 +86,7 @@ class Controller:
             return None
         self.settle()
         index, batch = ModelIndex.of(module), describe_call(args, kwargs)
-        batch = Batch((name, index.state(module), batch.kind), batch.shapes)
+        batch = Batch((name, index.state(), batch.kind), batch.shapes)
         if not self._has_budget:
             limit, model = self._options.limit, self._model() or module
             self.record.budget_bytes = limit.in_bytes(model, index.device, self._optimizer, assume_adam=True)
@@ -129,7 +131,7 @@ class Controller:
             if (self._is_retry and not choice.is_over) or (choice.is_traced and is_inference):
                 choice = planner.all_replayed(rounded, is_traced=False)
             shapes = shapes if choice.is_traced else rounded
-        is_unknown = call.cause or choice.is_traced or (choice.is_over and call.batch not in self._sampling.peaks)
+        is_unknown = call.cause or choice.is_traced or self._is_newly_over(call, choice)
         if call.is_whole or (is_unknown and not is_inference):
             self._measure_from_first_block(call, inputs)
         if choice.outlook is None:
@@ -142,9 +144,16 @@ class Controller:
             else:
                 call.tracer = Tracer(module, call.account, step.device)
         del call.arguments
-        self._notes.is_over |= choice.is_over
+        self._notes.is_over |= choice.is_over and not any(map(_keeps_anything, step.calls[:-1]))
         self._notes.is_next_due |= choice.is_worth_measuring and not call.is_whole
-        self._note_prediction(step.calls)
+        if call.position:
+            self._note_prediction(step.calls)
+        elif choice.outlook is not None:
+            self._notes.predicted_bytes, self._notes.floor_bytes = choice.solution.peak_bytes, sum(choice.outlook.floor)
+
+    def _is_newly_over(self, call: PlannedCall, choice: Choice) -> bool:
+        calls = max(call.position + 1, self._sharing.expected_calls)
+        return choice.is_over and (self._notes.batch, calls) not in self._floor_peaks
 
     def _measure_from_first_block(self, call: PlannedCall, inputs: tuple[tuple, dict] | None) -> None:
         """What came before that is taken to be in proportion to its inputs, as in a call that was measured whole."""
@@ -186,8 +195,10 @@ class Controller:
     def end(self, call: PlannedCall, result: Any, error: BaseException | None) -> None:
         if error is None:
             call.step.end(call, result)
-            call.figures = call.figures._replace(end_bytes=call.account.level)
-            self._hides_outputs |= not call.outputs and call.token() is not None
+            if call.step.meter is not None:
+                call.figures = call.figures._replace(end_bytes=call.account.level)
+                is_found = any(tensor.requires_grad for tensor in tensors_in([result]))
+                self._hides_outputs |= not is_found and call.token() is not None
         else:
             call.step.fail(error)
         if error is not None or call.token() is None:
@@ -209,7 +220,7 @@ class Controller:
                 self._notes.unmetered_bytes, step.meter.level + 2 * 4 * max(sizes, default=0) * any(more)
             )
         for call in step.calls:
-            if not call.is_reached:
+            if step.meter is not None and not call.is_reached:
                 call.note_rest()
                 if call.tracer is not None:
                     call.tracer.begin_backward()
@@ -334,9 +345,11 @@ class Controller:
                 self._ceiling_bytes = min(self._ceiling_bytes, notes.predicted_bytes * budget / allocator_bytes)
             measured = allocator_bytes
         is_over = (measured or 0) > budget and not notes.is_over
-        known = self._sampling.peaks.get(notes.batch) if notes.is_over else None
+        known = self._floor_peaks.get(key := (notes.batch, notes.most_calls)) if notes.is_over else None
+        if notes.is_over and measured:
+            remember(self._floor_peaks, key, measured, _MOST_FLOOR_PEAKS)
         is_next_due = notes.is_next_due or notes.has_trace or notes.cause is not None or is_over
-        self._sampling.note_step(notes.batch, measured, is_whole=step.is_whole, is_next_due=is_next_due)
+        self._sampling.note_step(notes.batch, is_whole=step.is_whole, is_next_due=is_next_due)
         cause = notes.cause or "it held more than its plan was predicted to"
         self.record.note_step(measured, known, None if notes.is_over else cause)
 

@@ -57,8 +57,8 @@ class Evidence:
     A correction only ever raises predictions, until a trace shows its cause. `changes` counts traces and corrections.
     """
 
-    def __init__(self, objective: costs.Objective, tier: TierModel | None) -> None:
-        self._objective, self._tier = objective, tier
+    def __init__(self, objective: costs.Objective, tier: TierModel | None, is_compiled: bool) -> None:
+        self._objective, self._tier, self._is_compiled = objective, tier, is_compiled
         self.batches: list[TracedBatch] = []
         self.traces = self.changes = 0
         self.is_in_doubt = False  # a call has shown what no trace has, so the next should be traced
@@ -76,6 +76,14 @@ class Evidence:
         self._traced_tables: dict[int, Table] = {}
         self._tables: dict[Shapes, Table] = {}
         self._outlooks: dict[Shapes, Outlook] = {}
+
+    @property
+    def holds_to_the_end(self) -> bool:
+        """Whether all that blocks hold must be counted on top of the floor.
+
+        A backward that retains the graph frees none of it, and a compiled one runs in an order of its own.
+        """
+        return self.retains_graph or self._is_compiled
 
     def note_change(self) -> None:
         self.changes += 1
@@ -213,7 +221,7 @@ class Evidence:
     def predict(self, shapes: Shapes, strategies: Mapping[str, BlockStrategy]) -> Solution:
         solution, outlook = self.table(shapes).predict(strategies), self.outlook(shapes)
         peak = solution.peak_bytes + outlook.added_bytes
-        if self.retains_graph:  # backward frees nothing that blocks hold
+        if self.holds_to_the_end and not any(strategy.chain or strategy.offload for strategy in strategies.values()):
             peak = max(peak, sum(outlook.floor) + sum(solution.held_bytes.values()))
         return solution._replace(peak_bytes=peak)
 

@@ -57,7 +57,7 @@ class KindPlanner:
 
     def __init__(self, minimize: str, tier: str | None, device: torch.device, is_compiled: bool) -> None:
         self.objective, self._tier, self.is_compiled = costs.objective_named(minimize), tier, is_compiled
-        self.evidence = Evidence(self.objective, tier_model(tier, device))
+        self.evidence = Evidence(self.objective, tier_model(tier, device), is_compiled)
         self.is_being_traced = False
         self._compiled: list[Solution] = []
         self._choices: dict[Hashable, Choice] = {}
@@ -152,9 +152,9 @@ class KindPlanner:
         spare = room.peak_bytes - sum(outlook.floor)
         if traceable:
             table = table.only(lambda _, strategy: strategy in (REPLAYED, UNWRAPPED))
-        elif spare >= 0 and (self.is_compiled or evidence.retains_graph):
+        elif spare >= 0 and evidence.holds_to_the_end:
             table = table.without_chains_or_offload()
-        if evidence.retains_graph:
+        if spare >= 0 and evidence.holds_to_the_end:
             held = spare if held is None else min(held, spare)
         if held is not None:
             table = table.holding_at_most(held, target)

@@ -1,6 +1,5 @@
 """Which steps are measured. One takes a few times the host time of another, so most are only watched."""
 
-import collections
 from collections.abc import Hashable
 
 from ckptwrap.measure.live.describing import Batch
@@ -16,8 +15,8 @@ class Sampling:
     """Measures a new kind of call, the step after one that taught something, a few new sizes, and a regular sample."""
 
     def __init__(self) -> None:
-        self.peaks: dict[Batch, int] = {}  # by the step's first call, since the last trace
-        self._unanswered: dict[Hashable, int] = collections.defaultdict(int)  # by kind, traces without a backward
+        self._measured: dict[Batch, None] = {}  # the first calls of steps, since the last trace
+        self._unanswered: dict[Hashable, int] = {}  # by kind, traces without a backward
         self._samples = self._unmeasured_steps = 0
         self._is_due = False
 
@@ -30,14 +29,14 @@ class Sampling:
             return False
         if is_new or (is_first and (self._is_due or self._unmeasured_steps >= _STEPS_PER_SAMPLE)):
             return True
-        if is_first and self._samples and batch not in self.peaks:
+        if is_first and self._samples and batch not in self._measured:
             self._samples -= 1
             return True
         return False
 
     def note_trace(self) -> None:
         self._samples = _SAMPLES_PER_TRACE
-        self.peaks.clear()
+        self._measured.clear()
 
     def note_backward(self, kind: Hashable, has_come: bool) -> None:
         if has_come:
@@ -45,7 +44,7 @@ class Sampling:
         else:
             remember(self._unanswered, kind, self._unanswered.get(kind, 0) + 1, _MOST_BATCHES)
 
-    def note_step(self, batch: Batch, peak_bytes: int | None, *, is_whole: bool, is_next_due: bool) -> None:
+    def note_step(self, batch: Batch, *, is_whole: bool, is_next_due: bool) -> None:
         self._is_due, self._unmeasured_steps = is_next_due, 0 if is_whole else self._unmeasured_steps + 1
-        if peak_bytes is not None:
-            remember(self.peaks, batch, peak_bytes, _MOST_BATCHES)
+        if is_whole:
+            remember(self._measured, batch, None, _MOST_BATCHES)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.chunked import ChunkedHead
-from ckptwrap.measure.live.describing import ModelIndex, leaves_in
+from ckptwrap.measure.live.describing import ModelIndex, tensors_in
 from ckptwrap.measure.meter import StorageMeter
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.trials import Trials
@@ -23,12 +23,12 @@ from ckptwrap.modules.routing import behaviour_of
 def trial_of(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Trace]:
     """A function to call after the real backward. A loss outside the module is not in its trace."""
     args, kwargs = _compat.tree_map_only(Tensor, _cut_off, (args, kwargs))
-    state = ModelIndex.of(module).state(module)
+    state = ModelIndex.of(module).state()
 
     def step() -> Tensor:
         with torch.autocast(state.device.type, state.autocast, enabled=state.autocast is not None):
             result = module(*args, **kwargs)
-        outputs = [leaf for leaf in leaves_in(result) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        outputs = [tensor for tensor in tensors_in([result]) if tensor.requires_grad]
         losses = [output for output in outputs if output.numel() == 1]
         return functools.reduce(torch.add, [output.sum().real for output in losses or outputs])
 
