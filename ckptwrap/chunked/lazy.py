@@ -220,7 +220,7 @@ def _number(operand: Any) -> float | None:
 
 
 def _on_real_values(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    originals: dict[int, Tensor] = {}
+    originals: dict[int, Lazy] = {}
 
     def read(lazy: Lazy) -> Tensor:
         values = lazy.read(op.overloadpacket.__name__.lstrip("_"))

@@ -177,7 +177,7 @@ def _subclass(base: Any) -> type:
 
 
 @_compat.frame_skipped
-def _own_checkpoint(module: nn.Module) -> Callable[..., Any]:
+def _own_checkpoint(module: nn.Module) -> Callable[..., Any] | None:
     """The function with which a module of transformers or diffusers checkpoints, made to give way to behaviours."""
     if _compat.OWN_CHECKPOINT_FUNCTION not in module.__dict__:
         raise AttributeError(_compat.OWN_CHECKPOINT_FUNCTION)

@@ -108,7 +108,7 @@ def _plan_in_either_mode(trials: Trials, make_plan: Callable[[], Plan]) -> tuple
             plan = make_plan()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`keep` has no effect")
-            behaviours = behaviours_of(plan.blocks, plan.chunked_heads, trials.parts, 0)
+            behaviours = behaviours_of(plan.blocks, plan.chunked_heads, trials.parts)
             peak = max(trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours))))
         if peak <= plan.budget_bytes:
             note = "The model is in eval mode. This plan is for training mode, and holds in both."
@@ -322,7 +322,7 @@ class _Planner:
 
     def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
         trials = self._trials
-        behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts, 0)
+        behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
         peaks = trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
         return [peak + reserve for peak, reserve in zip(peaks, self._skipped_input_bytes)]
 

@@ -1,5 +1,6 @@
 """Tells when a plan from `fit` no longer holds, by measuring the first step after its model has changed."""
 
+import logging
 import threading
 import warnings
 import weakref
@@ -20,7 +21,10 @@ from ckptwrap.modules.routing import attach, behaviour_of, call_in_own_frame
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.wrapper import Wrapper, must_run_unwrapped
 
+_logger = logging.getLogger("ckptwrap")
+
 _MOST_STATES = 64
+_CAUTION = 2  # replaying a block frees less than it held, where its own backward sets the peak
 _CHANGES = ("switched between train() and eval()", "given other trainable weights", "compiled")
 
 State = tuple[bytes, bytes, bool]  # in the order of `_CHANGES`
@@ -48,8 +52,10 @@ class PlanGuard:
     path: str
     budget_bytes: int
     held_bytes: dict[str, int]  # by each block
+    reserve_bytes: int  # to free if the plan, made eagerly, is compiled
     variant: int  # tells the compiler's graphs for one plan from those for another
     states: list[State]  # in a trial there are none, and nothing is measured
+    tightened_for: State | None = None
 
     @_compat.frame_skipped
     def around(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -88,6 +94,10 @@ class PlanGuard:
                 return None
             if must_run_unwrapped() or _compat.backward_id() != -1 or _compat.is_replica(module):
                 return None
+            if state[2] and not any(known[2] for known in self.states):
+                if count := _replay_more(module, self, self.reserve_bytes):
+                    _logger.info("The model was compiled after planning, so %d more blocks are replayed whole.", count)
+                self.reserve_bytes = 0
             _Check.under_way[self] = _Check(self, module, state)
         return _Check.under_way[self].begin()
 
@@ -146,8 +156,13 @@ class _Check:
         if not step.has_backward or peak <= guard.budget_bytes or module is None:
             guard.states.append(self._state)
             return
+        if self._state == guard.tightened_for:  # and still over
+            _replay_more(module, guard, sum(guard.held_bytes.values()))
+            guard.states.append(self._state)
+            return
+        guard.tightened_for = self._state
         changes = [change for change, then, now in zip(_CHANGES, guard.states[0], self._state) if then != now]
-        if not (count := _replay_more(module, guard, peak - guard.budget_bytes)):
+        if not (count := _replay_more(module, guard, _CAUTION * (peak - guard.budget_bytes))):
             guard.states.append(self._state)
         warnings.warn(
             f"a step of {type(module).__name__} peaked at {format_bytes(peak)}, over its plan's budget of "

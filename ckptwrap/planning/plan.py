@@ -95,7 +95,7 @@ class Plan:
             raise PlanError(f"this plan offloads to a place that is not there: {error}") from None
         if not self.is_counted:
             self._warn_of_left_out_blocks(parts)
-        behaviours = behaviours_of(self.blocks, self.chunked_heads, parts, self.budget_bytes)
+        behaviours = behaviours_of(self.blocks, self.chunked_heads, parts, self.budget_bytes, self.peak_bytes)
         for module in model.modules():
             wrap(module, behaviours.get(id(module)))
         share_warnings(parts[block.name] for block in self.blocks)
@@ -150,7 +150,11 @@ class Plan:
 
 
 def behaviours_of(
-    blocks: tuple[BlockPlan, ...], heads: tuple[str, ...], parts: dict[str, nn.Module], budget_bytes: int
+    blocks: tuple[BlockPlan, ...],
+    heads: tuple[str, ...],
+    parts: dict[str, nn.Module],
+    budget_bytes: int = 0,
+    peak_bytes: int = 0,
 ) -> dict[int, Behaviour]:
     """By the id of each module that needs one."""
     # A library's own checkpointing gives way only to a wrapper, if need be one that does nothing.
@@ -159,6 +163,11 @@ def behaviours_of(
     behaviours: dict[str, Behaviour] = {**wrappers, **{name: ChunkedHead() for name in heads}}
     if behaviours:
         variant, held = hash(tuple(behaviours.items())), {block.name: block.held_bytes for block in blocks}
-        behaviours |= {name: PlanGuard(name, budget_bytes, held, variant, []) for name in enclosing_parts(parts, held)}
+        # A compiled block brings its dropped results back sooner than an eager one does.
+        kept = max((block.held_bytes for block in blocks if block.keep), default=0)
+        reserve = kept // 2 - (budget_bytes - peak_bytes)
+        behaviours |= {
+            name: PlanGuard(name, budget_bytes, held, reserve, variant, []) for name in enclosing_parts(parts, held)
+        }
         behaviours |= dict.fromkeys(self_checkpointed_parts(parts, held), Wrapper(UNWRAPPED))
     return {id(parts[name]): behaviour for name, behaviour in behaviours.items()}

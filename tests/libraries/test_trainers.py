@@ -106,8 +106,10 @@ def grpo(trl, model, settings):
 
 @either_order
 @pytest.mark.parametrize("method", [sft, qlora, dpo, grpo])
-def test_trl(method, is_first, tmp_path):
+def test_trl(method, is_first, tmp_path, monkeypatch):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    # Its buffer for a chunk of the vocabulary would dwarf so small a model.
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", VOCABULARY, raising=False)
 
     def train(run, before, after, checkpointing):
         before(model := llama())

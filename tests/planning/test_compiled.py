@@ -58,8 +58,7 @@ def test_the_budget_holds_with_the_compiled_models_results(compile, backend, pla
     replayed = compile(ckptwrap.apply_checkpointing(copy.deepcopy(model)), backend)
     budget = (peak(plain, step_for(plain)) + peak(replayed, step_for(replayed))) // 2
     runner = compile(model, backend, fullgraph=True) if is_compiled_first else model
-    # An eager plan cannot know how much more a compiled block takes in its own backward.
-    plan(model, runner, int(0.97 * budget) if plan is by_fit and not is_compiled_first else budget)
+    plan(model, runner, budget)
     runner = runner if is_compiled_first else compile(model, backend, fullgraph=True)
     for _ in range(3):
         assert peak(model, step_for(runner)) <= budget
@@ -136,7 +135,8 @@ def test_the_loss_stays_chunked(plan):
 def test_an_eager_plan_that_compiling_takes_over_its_budget_warns_and_then_holds():
     model = Net(depth=4)
     plan = fit(model, step_for(model), 0.6, minimize="flops")
-    dataclasses.replace(plan, budget_bytes=(budget := int(0.9 * plan.peak_bytes))).apply(model)
+    budget = int(0.7 * plan.peak_bytes)
+    dataclasses.replace(plan, budget_bytes=budget, peak_bytes=budget).apply(model)
     with pytest.warns(UserWarning, match="has been compiled. From now on"):
         peaks = [peak(model, step_for(runner)) for runner in [whole(model)] * 3]
     assert peaks[0] > budget >= peaks[2]

@@ -29,7 +29,7 @@ def test_a_budget_that_only_eval_mode_reaches_is_warned_of_in_training():
     assert "eval mode only" in str(plan) and peak(model, step) <= plan.budget_bytes
     with pytest.warns(UserWarning, match=r"over its plan's budget.*train\(\) and eval\(\)") as caught:
         assert min(peak(model.train(), step) for _ in range(2)) > plan.budget_bytes
-    assert len(caught) == 1
+    assert sum("over its plan" in str(each.message) for each in caught) == 1
 
 
 def test_a_step_that_only_runs_in_eval_mode():

@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     """What must be equal for two calls to be comparable, and the sizes in which they may differ."""
 
     kind: Hashable
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[tuple[float, ...], ...]
 
 
 def describe_call(args: tuple, kwargs: dict[str, Any]) -> Batch:

@@ -106,7 +106,7 @@ class LiveStep:
             self.update_unseen(call)
             meter.latest = call.account
             meter.notice([memory.bytes_of(storage) for key in call.outputs if (storage := key()) is not None])
-        meter.account = self.running and self.running.account
+        meter.account = None if self.running is None else self.running.account
         self._measuring = ExitStack()
         self._measuring.enter_context(_compat.allocations_shown(meter.resize))
         self._measuring.enter_context(_compat.spectra_hidden_from_modes())
@@ -139,7 +139,7 @@ class LiveStep:
         """Have the call last as long as the graph behind the tensors in `result`. Returns those."""
         outputs = [tensor for tensor in tensors_in([result]) if tensor.requires_grad]
         # A write to a view replaces the view's node.
-        for node in {_compat.base(output).grad_fn or output.grad_fn for output in outputs} - {None}:
+        for node in filter(None, {_compat.base(output).grad_fn or output.grad_fn for output in outputs}):
             if (token := call.token()) is None:
                 call.token = weakref.ref(token := _Token(call, self), self._on_graph_freed)
             node.register_prehook(token)

@@ -30,6 +30,7 @@ _MOST_FLOOR_PEAKS = 256
 _BACK_OFF = 0.8
 _ROOM_STEPS = 256  # a shared budget is rounded down to one of these, so that solutions can be used again
 _ALL = float("inf")
+_FIRST = "it was the first of its kind, so it ran with every block replayed"
 
 
 @pickled_as("autofit options")
@@ -124,7 +125,7 @@ class Controller:
         is_inference = self._sampling.is_inference(call.batch.kind)
         if not planner.evidence.batches:
             choice = Choice(is_traced=planner.may_trace and not is_inference)
-            call.cause = "it was the first of its kind, so it ran with every block replayed"
+            call.cause = _FIRST if planner.can_be_traced else None
         else:
             room = self._room_for(call, planner.evidence.outlook(rounded := planner.evidence.rounded(shapes)))
             choice = planner.choose(rounded, room, is_whole=call.is_whole)
@@ -286,7 +287,13 @@ class Controller:
             self._learn_budget([*calls, *step.calls])
 
     def _learn_trace(self, call: PlannedCall) -> None:
-        trace, blocks, figures = call.take_trace()
+        try:
+            trace, blocks, figures = call.take_trace()
+        except Exception as error:
+            if call.trial is None:
+                raise
+            call.planner.can_be_traced = False
+            return self.record.warn_of_failed_trial(error)
         if call.trial is not None:
             self._notes.unmetered_bytes = max(self._notes.unmetered_bytes, *trace.peaks)
         elif call.planner.is_compiled and any(op.kind == "random" for each in trace.calls for op in each.operators):

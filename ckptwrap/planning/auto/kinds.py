@@ -58,14 +58,14 @@ class KindPlanner:
     def __init__(self, minimize: str, tier: str | None, device: torch.device, is_compiled: bool) -> None:
         self.objective, self._tier, self.is_compiled = costs.objective_named(minimize), tier, is_compiled
         self.evidence = Evidence(self.objective, tier_model(tier, device), is_compiled)
-        self.is_being_traced = False
+        self.is_being_traced, self.can_be_traced = False, True
         self._compiled: list[Solution] = []
         self._choices: dict[Hashable, Choice] = {}
         self._changes = 0  # of the evidence, when those were made
 
     @property
     def may_trace(self) -> bool:
-        return self.evidence.traces < _MOST_TRACES and not self.is_being_traced
+        return self.can_be_traced and self.evidence.traces < _MOST_TRACES and not self.is_being_traced
 
     def all_replayed(self, shapes: Shapes, *, is_traced: bool) -> Choice:
         return Choice(self.evidence.predict(shapes, {}), outlook=self.evidence.outlook(shapes), is_traced=is_traced)
@@ -73,7 +73,7 @@ class KindPlanner:
     def choose(self, shapes: Shapes, room: Room, *, is_whole: bool) -> Choice:
         """`is_whole` if the meter has run since the call began."""
         evidence = self.evidence
-        if evidence.is_in_doubt and evidence.traces < _MOST_TRACES:
+        if evidence.is_in_doubt and (self.may_trace or self.is_being_traced):
             return self.all_replayed(shapes, is_traced=self.may_trace)
         if self._changes != evidence.changes:
             self._changes, self._choices = evidence.changes, {}

@@ -51,6 +51,14 @@ class Record:
                 stacklevel=2,
             )
 
+    @staticmethod
+    def warn_of_failed_trial(error: Exception) -> None:
+        warnings.warn(
+            f"autofit traces a compiled model by running it once eagerly, which raised {type(error).__name__}: {error}"
+            "\nWithout a trace, every block is replayed on such batches.",
+            stacklevel=2,
+        )
+
     def note_step(self, measured_bytes: int | None, known_bytes: int | None, cause: str | None) -> None:
         """`known_bytes` were measured on a step just like it. A `cause` of None says that no plan can fit."""
         self.steps += 1

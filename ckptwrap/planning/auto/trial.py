@@ -34,9 +34,8 @@ def trial_of(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Callable
 
     def trace() -> Trace:
         behaviours = {name: behaviour_of(part) for name, part in named_parts(module).items()}
-        names = {
-            name: own.block_name for name, own in behaviours.items() if getattr(own, "block_name", None) is not None
-        }
+        known = {name: getattr(own, "block_name", None) for name, own in behaviours.items()}
+        names = {name: block for name, block in known.items() if block is not None}
         trials = Trials(module, step, [part for name, part in named_parts(module).items() if name in names])
         heads = tuple(name for name, own in behaviours.items() if isinstance(own, ChunkedHead))
         traced = trials.trace_with(heads, functools.partial(StorageMeter, state.device))[0]
