@@ -21,6 +21,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CI", "1")  # trl then sends no usage report
     if "KERAS_BACKEND" in examples(page):  # the back end is fixed at import
         subprocess.run([sys.executable, "-c", examples(page)], check=True, env={**os.environ, "PYTHONPATH": str(ROOT)})
     else:

@@ -11,6 +11,7 @@ import ckptwrap
 from ckptwrap import wrapper
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.calls.keep import KINDS
+from tests.engine.test_dropping import Dropping
 from tests.generated.programs import WIDTH, Block, program_from
 from tests.oracle import agree, backward, batch
 
@@ -64,6 +65,10 @@ def wrapping(chooser):
         for block in model:
             wrapper.wrap(block, wrapper.Wrapper(BlockStrategy(chain=3)))
 
+    def dropping(model, keep):
+        for block in model:
+            wrapper.wrap(block, Dropping(frozenset(chooser.choice([KINDS, ["matmul", *chooser.sample(NAMES, 3)]]))))
+
     def fitted(model, keep):
         x = batch(model, 64, WIDTH)
         options = {"blocks": list(model), "minimize": "flops", "progress": False}
@@ -75,7 +80,7 @@ def wrapping(chooser):
     def autofitted(model, keep):
         ckptwrap.autofit(model, 0.7, blocks=list(model))
 
-    return chooser.choice([each_block] * 12 + [nested] * 3 + [chained] * 2 + [fitted, autofitted])
+    return chooser.choice([each_block] * 12 + [nested] * 3 + [chained] * 2 + [dropping] * 4 + [fitted, autofitted])
 
 
 def check(seed):
@@ -90,7 +95,7 @@ def check(seed):
         raise AssertionError(f"seed {seed}, {wrap.__name__}: {[block.program for block in model]}") from error
 
 
-@pytest.mark.filterwarnings("ignore:this batch needs")
+@pytest.mark.filterwarnings("ignore:step .* peaked at")
 @pytest.mark.parametrize("first", SEEDS)
 def test_generated_programs(first):
     for seed in range(first, first + PER_TEST):

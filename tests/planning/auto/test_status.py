@@ -16,6 +16,7 @@ from ckptwrap.measure.meter import StorageMeter
 from ckptwrap.measure.tracing.tracer import Tracer
 from tests.oracle import counted
 from tests.planning.auto.loops import compare, loss_of, net, one_call, run, tokens, two_calls
+from tests.planning.models import Net, step_for
 
 
 @pytest.mark.parametrize("work", [one_call, two_calls])
@@ -112,3 +113,16 @@ def test_a_model_is_freed_and_a_copy_starts_afresh():
     del model
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_the_peak_is_the_allocators_and_the_users_statistics_stay():
+    model = ckptwrap.autofit(Net(width=256).cuda(), 0.5)
+    step = step_for(model, 512, 8)
+    torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    for _ in range(2):
+        step().backward()
+    assert torch.cuda.max_memory_allocated() >= 2**31
+    status = ckptwrap.status(model)
+    assert status.peak_bytes == pytest.approx(peak := yardstick.peak_bytes(model, step), rel=0.05)
+    assert peak <= status.budget_bytes
