@@ -52,6 +52,7 @@ def checkpoint(
 
 @_compat.never_compiled
 def _after_graph_break(eagerly: Callable[..., Any], args: tuple) -> Any:
+    _compat.allow_side_effects_in_checkpoint(False)
     # torch's checkpoint is running eagerly, where it would repeat side effects. Give it nothing to replay.
     with saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
         return eagerly(*args)
@@ -111,6 +112,8 @@ class OffloadingHooks(saved_tensors_hooks):
     @_compat.never_compiled
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
+        if error[0] is not None:
+            return
         tensors = (*self._module.parameters(), *self._module.buffers())
         own = {key for tensor in tensors for key in memory.storages_of(tensor)}
         moving = [

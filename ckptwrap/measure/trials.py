@@ -17,7 +17,8 @@ from ckptwrap.measure.ranks import Ranks
 from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import TracedBlock, Tracer
-from ckptwrap.modules.blocks import Selector, blocks_to_plan, enclosing_parts, named_parts, self_checkpointed_parts
+from ckptwrap.modules.blocks import Selector, blocks_to_plan, enclosing_parts, named_parts
+from ckptwrap.modules.own_checkpointing import self_checkpointed_parts
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Wrapper
 

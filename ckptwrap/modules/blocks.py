@@ -3,7 +3,7 @@
 import collections
 import difflib
 import fnmatch
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -82,21 +82,6 @@ def enclosing_parts(parts: dict[str, nn.Module], blocks: Iterable[str]) -> dict[
     """Those of `named_parts` that hold one of these blocks, and can be called."""
     names = {name[:end] for name in blocks if name for end in (0, *(i for i, char in enumerate(name) if char == "."))}
     return {name: part for name, part in parts.items() if name in names and (is_callable(part) or not name)}
-
-
-def self_checkpointed_parts(parts: dict[str, nn.Module], blocks: Collection[str]) -> dict[str, nn.Module]:
-    """Inside these blocks, the modules of transformers or diffusers that can checkpoint, and what they apply that to.
-
-    It gives way only where both have a behaviour.
-    """
-    inside = {id(part) for name in blocks for part in parts[name].modules()}
-    found: set[int] = set()
-    for part in parts.values():
-        if id(part) in inside and hasattr(part, _compat.OWN_CHECKPOINT_FLAG):
-            lists = (child for child in part.children() if isinstance(child, nn.ModuleList))
-            found |= {id(part), *(id(member) for members in lists for member in members)}
-    found -= {id(parts[name]) for name in blocks}
-    return {name: part for name, part in parts.items() if id(part) in found and is_callable(part)}
 
 
 def _weight_count(module: nn.Module) -> int:

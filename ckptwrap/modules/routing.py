@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as, restore, tag_of, tagged
+from ckptwrap.modules.own_checkpointing import giving_way_to
 
 # Pickled models hold attributes of these two names, so they must stay.
 BEHAVIOUR = "_ckptwrap"
@@ -166,7 +167,7 @@ def _subclass(base: Any) -> type:
     if issubclass(base, fx.GraphModule):
         members["recompile"] = _recompile
     members["__call__"] = call
-    members[_compat.OWN_CHECKPOINT_FUNCTION] = property(_own_checkpoint, _set_own_checkpoint)
+    members[_compat.OWN_CHECKPOINT_FUNCTION] = giving_way_to(BEHAVIOUR)
     cls = type(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
     # Set afterwards, so that a base's `__init_subclass__` does not decorate it.
     cls.forward = functools.update_wrapper(forward, base.forward, updated=())
@@ -174,30 +175,6 @@ def _subclass(base: Any) -> type:
         cls.cls_to_become = _subclass(base.cls_to_become)
     _subclasses[base] = cls
     return cls
-
-
-@_compat.frame_skipped
-def _own_checkpoint(module: nn.Module) -> Callable[..., Any] | None:
-    """The function with which a module of transformers or diffusers checkpoints, made to give way to behaviours."""
-    if _compat.OWN_CHECKPOINT_FUNCTION not in module.__dict__:
-        raise AttributeError(_compat.OWN_CHECKPOINT_FUNCTION)
-    own = module.__dict__[_compat.OWN_CHECKPOINT_FUNCTION]
-    return own if own is None else functools.partial(_checkpoint_unless_routed, own)
-
-
-def _set_own_checkpoint(module: nn.Module, function: Any) -> None:
-    module.__dict__[_compat.OWN_CHECKPOINT_FUNCTION] = function
-
-
-@_compat.frame_skipped
-def _checkpoint_unless_routed(checkpoint: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    target = function
-    if isinstance(target, functools.partial):
-        target = target.args[0] if target.args else target.func
-    target = getattr(target, "__self__", target)
-    if isinstance(target, nn.Module) and target.__dict__.get(BEHAVIOUR) is not None:
-        return function(*args, **kwargs)
-    return checkpoint(function, *args, **kwargs)
 
 
 def _reattaching(base: type, name: str) -> Callable[..., Any]:

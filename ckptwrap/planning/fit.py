@@ -2,10 +2,8 @@
 
 import math
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -28,6 +26,7 @@ from ckptwrap.planning.model.analysis import Analysis
 from ckptwrap.planning.model.candidates import Candidates, candidates_for
 from ckptwrap.planning.model.table import Solution, Table, TierModel, worst_case
 from ckptwrap.planning.model.tabulation import table_for
+from ckptwrap.planning.modes import in_training_mode, is_in_eval_mode, plan_in_either_mode
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
 from ckptwrap.planning.sizes import format_bytes
 
@@ -85,52 +84,18 @@ def fit(
 
         trials.on_step = advance
         with without_full_collections():
-            plan, is_for_training = _plan_in_either_mode(
-                trials, lambda: _Planner(trials, objective, tier).plan(budget_bytes, limit.share, exact)
+            share = limit.share
+            if share is not None and share < 1 and is_in_eval_mode(trials):  # a share of the model as it is
+                budget_bytes, share = int(share * _Planner(trials, objective, tier).unwrapped_peak_bytes()), None
+            plan, is_for_training = plan_in_either_mode(
+                trials, lambda: _Planner(trials, objective, tier).plan(budget_bytes, share, exact)
             )
     plan.apply(model)
-    accept_state(model, trials.is_compiled)
+    accept_state(model, is_compiled=trials.is_compiled)
     if is_for_training:
-        with _in_training_mode(model):
-            accept_state(model, trials.is_compiled)
+        with in_training_mode(model):
+            accept_state(model, is_compiled=trials.is_compiled, as_well=True)
     return plan
-
-
-def _plan_in_either_mode(trials: Trials, make_plan: Callable[[], Plan]) -> tuple[Plan, bool]:
-    """A model that comes from loading is in eval mode, and will hold more once it trains. So it gets a plan for both.
-
-    Failing that, the plan is for the model as it is. Also says which of the two it was.
-    """
-    if any(block.training for block in trials.blocks.values()):
-        return make_plan(), False
-    try:
-        with _in_training_mode(trials.model):
-            plan = make_plan()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`keep` has no effect")
-            behaviours = behaviours_of(plan.blocks, plan.chunked_heads, trials.parts)
-            peak = max(trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours))))
-        if peak <= plan.budget_bytes:
-            note = "The model is in eval mode. This plan is for training mode, and holds in both."
-            return replace(plan, peak_bytes=max(plan.peak_bytes, peak), notes=(*plan.notes, note)), True
-        reason = "a plan for it does not hold in eval mode"
-    except Exception as error:
-        reason = "no plan fits it" if isinstance(error, BudgetError) else f"the step raises {type(error).__name__}"
-    plan = make_plan()
-    return replace(plan, notes=(*plan.notes, f"This plan is for eval mode only. In training mode, {reason}.")), False
-
-
-@contextmanager
-def _in_training_mode(model: nn.Module) -> Iterator[None]:
-    """Without calling `train()`, which a module may have made do more than can be undone."""
-    resting = [part for part in model.modules() if not part.training]
-    try:
-        for part in resting:
-            part.training = True
-        yield
-    finally:
-        for part in resting:
-            part.training = False
 
 
 def tier_model(tier: str | None, device: torch.device) -> TierModel | None:
@@ -175,6 +140,9 @@ class _Planner:
         assert traced is not None
         self._allow_for_skipped_blocks(traced)
         return self._unwrapped_if_it_fits(traced, share) or self._solve(traced, exact)
+
+    def unwrapped_peak_bytes(self) -> int:
+        return self._trace(())[0].unwrapped_peak_bytes
 
     def _allow_for_skipped_blocks(self, traced: _TracedStep) -> None:
         """Under layer drop, a later step may run more blocks than the traced one. Each would hold its input."""

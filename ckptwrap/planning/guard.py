@@ -1,11 +1,13 @@
 """Tells when a plan from `fit` no longer holds, by measuring the first step after its model has changed."""
 
+import contextlib
 import logging
+import math
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -14,16 +16,19 @@ from torch import nn
 from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as
 from ckptwrap.block_strategy import REPLAYED
-from ckptwrap.measure.live.describing import ModelIndex
+from ckptwrap.measure.live.describing import ModelIndex, describe_call
 from ckptwrap.measure.live.step import LiveCall, LiveStep
 from ckptwrap.modules.blocks import named_parts
 from ckptwrap.modules.routing import attach, behaviour_of, call_in_own_frame
+from ckptwrap.planning.model.forecast import volume
+from ckptwrap.planning.recent import remember
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.wrapper import Wrapper, must_run_unwrapped
 
 _logger = logging.getLogger("ckptwrap")
 
 _MOST_STATES = 64
+_MOST_WITHOUT_BACKWARD = 2
 _CAUTION = 2  # replaying a block frees less than it held, where its own backward sets the peak
 _CHANGES = ("switched between train() and eval()", "given other trainable weights", "compiled")
 
@@ -40,7 +45,7 @@ _inside = _Inside()
 
 
 def _state_of(module: nn.Module, is_compiled: bool) -> State:
-    state = ModelIndex.of(module).state()
+    state = ModelIndex.of(module).state(module)
     return state.modes, state.trainable, is_compiled or state.is_compiled
 
 
@@ -54,14 +59,25 @@ class PlanGuard:
     held_bytes: dict[str, int]  # by each block
     reserve_bytes: int  # to free if the plan, made eagerly, is compiled
     variant: int  # tells the compiler's graphs for one plan from those for another
-    states: list[State]  # in a trial there are none, and nothing is measured
-    tightened_for: State | None = None
+    states: list[State] = field(default_factory=list)  # in a trial there are none, and nothing is measured
+
+    def __post_init__(self) -> None:
+        self.check: _Check | None = None
+        self.fitting_sizes: dict[State, float] = {}  # the largest batch that has been seen to fit
+        self.warned_of: set[State] = set()
+        self.steps_without_backward = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PlanGuard.__init__(self, **state)
 
     @_compat.frame_skipped
     def around(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or _inside.is_set or not (self.states and torch.is_grad_enabled()):
             return run(module, *args, **kwargs)
-        check = self._begin(module, bool(_compat.compiler_callback()))
+        check = self._begin(module, args, kwargs, bool(_compat.compiler_callback()))
         try:
             _inside.is_set = True
             result = run(module, *args, **kwargs)
@@ -82,46 +98,47 @@ class PlanGuard:
         return call_in_own_frame(module, forward, args, kwargs, self.variant)
 
     @_compat.never_compiled
-    def _begin(self, module: nn.Module, is_compiled: bool) -> "_Check | None":
-        if (check := _Check.under_way.get(self)) is not None:
-            check.settle()
-        if self not in _Check.under_way:
+    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], is_compiled: bool) -> "_Check | None":
+        if self.check is not None:
+            self.check.settle()
+        if self.check is None:
             try:
                 state = _state_of(module, is_compiled)
             except ValueError:  # it has been spread over devices, which no budget covers
                 return None
-            if state in self.states or len(self.states) > _MOST_STATES:
+            if (
+                state in self.states
+                or must_run_unwrapped()
+                or _compat.backward_id() != -1
+                or _compat.is_replica(module)
+            ):
                 return None
-            if must_run_unwrapped() or _compat.backward_id() != -1 or _compat.is_replica(module):
+            if (size := volume(describe_call(args, kwargs).shapes)) <= self.fitting_sizes.get(state, 0):
                 return None
-            if state[2] and not any(known[2] for known in self.states):
+            if state[2] and not self.states[0][2]:
                 if count := _replay_more(module, self, self.reserve_bytes):
                     _logger.info("The model was compiled after planning, so %d more blocks are replayed whole.", count)
                 self.reserve_bytes = 0
-            _Check.under_way[self] = _Check(self, module, state)
-        return _Check.under_way[self].begin()
+            self.check = _Check(self, module, state, size)
+        return self.check.begin()
 
 
-def accept_state(model: nn.Module, is_compiled: bool = False) -> None:
-    """Tell the model's guards that its plan was made for it as it is now."""
+def accept_state(model: nn.Module, *, is_compiled: bool, as_well: bool = False) -> None:
+    """Tell the model's guards that its plan was made for it as it is now, and with `as_well`, as it was."""
     for part in model.modules():
         if isinstance(guard := behaviour_of(part), PlanGuard):
-            try:
-                modes, trainable, _ = _state_of(part, False)
-            except ValueError:
-                continue
-            guard.states.append((modes, trainable, is_compiled))
+            with contextlib.suppress(ValueError):  # on several devices, or none
+                guard.states = [*guard.states * as_well, (*_state_of(part, False)[:2], is_compiled)]
 
 
 class _Check:
-    """One measured step."""
+    """One step of a model that has changed. After a few forwards without a backward, it only waits for one."""
 
-    under_way: "dict[PlanGuard, _Check]" = {}  # noqa: RUF012
-
-    def __init__(self, guard: PlanGuard, module: nn.Module, state: State) -> None:
-        self._guard, self._state, self._module = guard, state, weakref.ref(module)
+    def __init__(self, guard: PlanGuard, module: nn.Module, state: State, size: float) -> None:
+        self._state, self._size, self._module = state, size, weakref.ref(module)
         self._step = LiveStep(ModelIndex.of(module), self)
-        self._step.measure()
+        if guard.steps_without_backward < _MOST_WITHOUT_BACKWARD:
+            self._step.measure()
 
     def begin(self) -> "_Check | None":
         if self._step.running is not None:  # on another thread
@@ -141,29 +158,40 @@ class _Check:
     def after_backward(self, calls: list[Any]) -> None:
         self.settle()
 
+    def on_stop(self, step: LiveStep) -> None:
+        pass
+
     def settle(self) -> None:
-        step, guard = self._step, self._guard
+        step, module = self._step, self._module()
         if step.running is not None:
             return
-        step.take_finished()
+        # In a loop of forwards alone, one is always in flight. So one that is dropped unused ends the step.
+        if any(not call.is_reached for call in step.take_finished()):
+            step.take_finished(abandon=True)
         if step.calls:
             return
-        del self.under_way[guard]
         step.close()
-        if step.has_failed or step.meter is None:
+        if module is not None and isinstance(guard := behaviour_of(module), PlanGuard) and guard.check is self:
+            guard.check = None
+            guard.steps_without_backward = 0 if step.has_backward else guard.steps_without_backward + 1
+            if step.has_backward and not step.has_failed and step.meter is not None:
+                self._judge(guard, module, step.meter.finish())
+
+    def _judge(self, guard: PlanGuard, module: nn.Module, peak: int) -> None:
+        state, excess = self._state, peak - guard.budget_bytes
+        if excess <= 0:  # then so does a batch for which that is still true if memory grows with its square
+            size = self._size * math.sqrt(guard.budget_bytes / max(peak, 1))
+            remember(guard.fitting_sizes, state, size, _MOST_STATES)
             return
-        peak, module = step.meter.finish(), self._module()
-        if not step.has_backward or peak <= guard.budget_bytes or module is None:
-            guard.states.append(self._state)
+        is_again = state in guard.warned_of
+        guard.warned_of.add(state)
+        count = _replay_more(module, guard, sum(guard.held_bytes.values()) if is_again else _CAUTION * excess)
+        if not count:  # there is no more to be done
+            remember(guard.fitting_sizes, state, math.inf, _MOST_STATES)
+        if is_again:
             return
-        if self._state == guard.tightened_for:  # and still over
-            _replay_more(module, guard, sum(guard.held_bytes.values()))
-            guard.states.append(self._state)
-            return
-        guard.tightened_for = self._state
-        changes = [change for change, then, now in zip(_CHANGES, guard.states[0], self._state) if then != now]
-        if not (count := _replay_more(module, guard, _CAUTION * (peak - guard.budget_bytes))):
-            guard.states.append(self._state)
+        changes = [change for change, then, now in zip(_CHANGES, guard.states[0], state) if then != now]
+        changes = ["run without compiling" if each == "compiled" and not state[2] else each for each in changes]
         warnings.warn(
             f"a step of {type(module).__name__} peaked at {format_bytes(peak)}, over its plan's budget of "
             f"{format_bytes(guard.budget_bytes)}. Since planning, the model has been {' and '.join(changes)}. "

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ckptwrap import _compat
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import ChunkedHead
 from ckptwrap.errors import PlanError
-from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module, self_checkpointed_parts
+from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module
+from ckptwrap.modules.own_checkpointing import has_own_checkpointing, self_checkpointed_parts
 from ckptwrap.modules.routing import Behaviour
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning import plan_file, printing, wording
@@ -99,7 +99,7 @@ class Plan:
         for module in model.modules():
             wrap(module, behaviours.get(id(module)))
         share_warnings(parts[block.name] for block in self.blocks)
-        accept_state(model)
+        accept_state(model, is_compiled=False)
         return model
 
     def _warn_of_left_out_blocks(self, parts: dict[str, nn.Module]) -> None:
@@ -158,16 +158,20 @@ def behaviours_of(
 ) -> dict[int, Behaviour]:
     """By the id of each module that needs one."""
     # A library's own checkpointing gives way only to a wrapper, if need be one that does nothing.
-    has_own = any(hasattr(part, _compat.OWN_CHECKPOINT_FLAG) for part in parts.values())
+    has_own = has_own_checkpointing(parts)
     wrappers = {block.name: block.wrapper() for block in blocks if block.wrapped or has_own}
     behaviours: dict[str, Behaviour] = {**wrappers, **{name: ChunkedHead() for name in heads}}
-    if behaviours:
+    # A model that needs nothing stays plain, unless it can come to hold more.
+    can_grow = not all(
+        part.training and all(w.requires_grad for w in part.parameters(False)) for part in parts.values()
+    )
+    if behaviours or can_grow:
         variant, held = hash(tuple(behaviours.items())), {block.name: block.held_bytes for block in blocks}
         # A compiled block brings its dropped results back sooner than an eager one does.
         kept = max((block.held_bytes for block in blocks if block.keep), default=0)
         reserve = kept // 2 - (budget_bytes - peak_bytes)
         behaviours |= {
-            name: PlanGuard(name, budget_bytes, held, reserve, variant, []) for name in enclosing_parts(parts, held)
+            name: PlanGuard(name, budget_bytes, held, reserve, variant) for name in enclosing_parts(parts, held)
         }
         behaviours |= dict.fromkeys(self_checkpointed_parts(parts, held), Wrapper(UNWRAPPED))
     return {id(parts[name]): behaviour for name, behaviour in behaviours.items()}

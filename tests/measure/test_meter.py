@@ -56,3 +56,17 @@ def test_meters_see_a_kernels_own_scratch_memory(make_meter):
         output = convolution(x)
         meter.mark()
     assert meter.finish() == yardstick.peak_of(lambda: convolution(x)) > output.nbytes == meter.levels[0]
+
+
+def test_on_an_accelerator_scratch_is_what_an_operator_requests_and_frees(monkeypatch):
+    counts = {"current_bytes": 0, "peak_bytes": 100 * MIB, "total_bytes": 0, "failures": 0}
+    monkeypatch.setattr(_compat, "allocator_counts", lambda _: _compat.allocator.AllocatorCounts(**counts))
+    x, meter = torch.ones(MIB // 4), StorageMeter(torch.device("cpu"))
+
+    def kernel(tensor, dim):  # its result, 2 MiB of scratch, and a workspace of 8 that stays
+        counts["current_bytes"] += 9 * MIB
+        counts["total_bytes"] += 11 * MIB
+        return tensor.cumsum(dim)
+
+    result = meter.run(torch.ops.aten.cumsum.default, (x, 0), {}, kernel)
+    assert meter.finish() == result.nbytes + 2 * MIB

@@ -1,6 +1,7 @@
 """A plan from `fit` holds after its model has changed, or says that it does not."""
 
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -42,8 +43,29 @@ def test_layers_unfrozen_after_planning_are_warned_of_also_by_a_pickled_model():
     model.blocks[3:].requires_grad_(True)
     fit(model, step_for(model), 0.6)
     model = pickle.loads(pickle.dumps(model)).requires_grad_(True)
+    for _ in range(3):
+        step_for(model)()
+    step_for(model, 8)().backward()
+    step_for(model, 8)().backward()
     with pytest.warns(UserWarning, match="other trainable weights"):
         step_for(model)().backward()
+
+
+def test_a_plan_that_wraps_nothing_is_guarded_if_its_model_can_grow():
+    model = Net().requires_grad_(False)
+    model.head.requires_grad_(True)
+    assert not any(block.wrapped for block in fit(model, step_for(model), 1.0).blocks)
+    with pytest.warns(UserWarning, match="other trainable weights"):
+        step_for(model.requires_grad_(True))().backward()
+
+
+def test_a_planned_model_is_freed_without_the_collector(no_gc):
+    model = Net()
+    fit(model, step_for(model), 0.6).apply(other := Net())
+    step_for(other)().backward()
+    weight = weakref.ref(other.head.weight)
+    del other
+    assert weight() is None
 
 
 def test_a_change_that_the_plan_survives_gets_no_warning():

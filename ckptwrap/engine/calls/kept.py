@@ -36,7 +36,7 @@ class KeptResults:
         known: list[Any] = [value and _ref(value) for value in slots]
         for slot in template.sources:
             if known[slot] is None:
-                known[slot] = tensors[slot], _version(tensors[slot])
+                known[slot] = tensors[slot].detach(), _version(tensors[slot])  # its `.data` may be replaced
         self._calls.append((template, known, order))
 
     def drop(self, weights: list[weakref.ref]) -> int:
@@ -76,5 +76,5 @@ class KeptResults:
 
 def _weight(tensor: Tensor, version: int) -> Value:
     value = Value()
-    value.tensor, value.layout, value.version, value.is_activation = tensor.detach(), layout_of(tensor), version, False
+    value.tensor, value.layout, value.version, value.is_activation = tensor, layout_of(tensor), version, False
     return value

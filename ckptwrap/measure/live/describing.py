@@ -63,8 +63,8 @@ class ModelIndex:
 
     def __init__(self, model: nn.Module) -> None:
         parts = list(model.modules())
-        routed = [part for part in parts if routing.behaviour_of(part) is not None]
-        self._routed = [vars(part) for part in routed]
+        # Without the model's own, which holds this.
+        self._routed = [vars(part) for part in parts[1:] if routing.behaviour_of(part) is not None]
         above = [part for part in parts if any(routing.behaviour_of(child) for child in _descendants(part, 2))]
         self._children = [table for part in above if isinstance(table := _compat.children_of(part), dict)]
         self._known = [table.copy() for table in self._children]
@@ -102,12 +102,12 @@ class ModelIndex:
         """Or the first weight, if none is."""
         return self._tables[self._first_trained].get(self._keys[self._first_trained]) if self._tables else None
 
-    def state(self) -> ModelState:
-        kind = self.device.type
+    def state(self, model: nn.Module) -> ModelState:
+        kind, routed = self.device.type, [vars(model), *self._routed]
         return ModelState(
-            bytes(map(_training, self._routed)),
+            bytes(map(_training, routed)),
             self._trainable,
-            self._has_compiled_wrapper or any(map(_compat.compiled_call_in, self._routed)),
+            self._has_compiled_wrapper or any(map(_compat.compiled_call_in, routed)),
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
             self.device,
         )

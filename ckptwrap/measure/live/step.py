@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -20,6 +21,7 @@ from ckptwrap.snapshot import memory, optimizers
 
 # Under any dispatch mode these take another route, with other rounding.
 _MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
+_MARK = "ckptwrap output"
 _NOTHING = nullcontext()
 _MOST_OUTSIDE_NODES = 64  # a loss is near backward's roots
 
@@ -71,6 +73,9 @@ class Listener(Protocol):
     def after_backward(self, calls: list[Any]) -> None:
         """It has ended, and has reached these."""
 
+    def on_stop(self, step: "LiveStep") -> None:
+        """No backward can come any more. It may be called from a finaliser, and more than once."""
+
 
 class LiveStep:
     """The calls in flight, and a meter once `measure()` is called. Until `close()`, every backward goes through it.
@@ -86,7 +91,10 @@ class LiveStep:
         self.running: LiveCall | None = None
         self.meter: StorageMeter | None = None
         self.is_whole = self.has_backward = self.is_out_of_memory = self.has_failed = False
+        self.allocator_bytes = 0  # a lower bound on the peak, from the allocator's own if that has risen
         self._counts = _compat.allocator_counts(self.device)
+        self._failures = 0 if self._counts is None else self._counts.failures
+        self._thread, self._handled = threading.get_ident(), id(sys.exc_info()[1])
         self._weight = index.first_trained()
         self._version, self._interval = 0, optimizers.now()
         self._measuring: ExitStack
@@ -139,10 +147,12 @@ class LiveStep:
         """Have the call last as long as the graph behind the tensors in `result`. Returns those."""
         outputs = [tensor for tensor in tensors_in([result]) if tensor.requires_grad]
         # A write to a view replaces the view's node.
-        for node in filter(None, {_compat.base(output).grad_fn or output.grad_fn for output in outputs}):
+        nodes: set[Any] = {_compat.base(output).grad_fn or output.grad_fn for output in outputs}
+        for node in nodes - {None}:
             if (token := call.token()) is None:
                 call.token = weakref.ref(token := _Token(call, self), self._on_graph_freed)
             node.register_prehook(token)
+            node.metadata[_MARK, id(self)] = True
         return outputs
 
     def end(self, call: LiveCall, result: Any) -> None:
@@ -152,6 +162,8 @@ class LiveStep:
             if type(output) is Tensor and output.layout is torch.strided:
                 storage = output.untyped_storage()
                 call.outputs[weakref.ref(storage)] = storage.nbytes()
+        if self._counts is not None:  # a library that tries out kernels survives some failures
+            self._failures = _compat.allocator_counts(self.device).failures
         if self.meter is not None:
             self.meter.account = None
 
@@ -159,9 +171,11 @@ class LiveStep:
         self.running, self.has_failed = None, True
         self.is_out_of_memory |= is_out_of_memory(error)
 
-    def take_finished(self) -> list[Any]:
-        """Remove the calls whose backward has run or can no longer run."""
-        if self.has_failed or self._has_been_updated():
+    def take_finished(self, *, abandon: bool = False) -> list[Any]:
+        """Remove the calls whose backward has run or can no longer run, or with `abandon`, all."""
+        if not all(call.is_reached for call in self.calls) and self._ran_out_of_memory():
+            self.has_failed = self.is_out_of_memory = True
+        if abandon or self.has_failed or self._has_been_updated():
             finished = self.calls[:]
         else:
             finished = [call for call in self.calls if call.is_done or call.token() is None]
@@ -180,23 +194,25 @@ class LiveStep:
         is_stepped = bool(updated) and not updated.isdisjoint(memory.storages_of(self._weight))
         return is_stepped or _compat.version(self._weight) != self._version
 
-    def close(self) -> int:
-        """Returns a lower bound on the peak, from the allocator's own if that has risen."""
-        self._stop()
-        if not self.has_backward:  # the loss, outside any call, may have been what failed
-            self.is_out_of_memory |= is_out_of_memory(sys.exc_info()[1])
-        if self._counts is None:
-            return 0
-        before, after = self._counts, _compat.allocator_counts(self.device)
-        self.is_out_of_memory |= not self.has_backward and after.failures > before.failures
-        # What stays allocated is gradients and workspaces, which a budget leaves out.
-        has_risen = after.peak_bytes > before.peak_bytes
-        return after.peak_bytes - max(before.current_bytes, after.current_bytes) if has_risen else 0
+    def _ran_out_of_memory(self) -> bool:
+        """Since the last call ended, as in the loss. On a CPU only an error that is being handled tells."""
+        if id(error := sys.exc_info()[1]) != self._handled and is_out_of_memory(error):
+            return True
+        return self._counts is not None and _compat.allocator_counts(self.device).failures > self._failures
 
-    def _stop(self) -> None:
+    def _read_allocator(self) -> None:
+        before, after = self._counts, _compat.allocator_counts(self.device)
+        self._failures = after.failures
+        if after.peak_bytes > before.peak_bytes:
+            # What stays allocated is gradients and workspaces, which a budget leaves out.
+            risen = after.peak_bytes - max(before.current_bytes, after.current_bytes)
+            self.allocator_bytes = max(self.allocator_bytes, risen)
+
+    def close(self) -> None:
         _compat.surround_backward(self._around_backward, False)
+        self._listener.on_stop(self)
         if self.meter is not None:
-            self.meter.mode.meter = type(None)
+            self.meter.mode.stop()
             self._measuring.close()
             _remove_stopped_modes()
 
@@ -204,29 +220,37 @@ class LiveStep:
     def _on_graph_freed(self, _: weakref.ref) -> None:
         """It may be called anywhere, so the rest waits until the owner next looks."""
         if not (self.running or self._is_in_backward) and all(call.token() is None for call in self.calls):
-            self._stop()
+            self.close()
 
     def _around_backward(self, roots: tuple, retains_graph: bool, run: Callable[[], Any]) -> Any:
         if self.running is not None:  # part of forward
             return run()
         nodes = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
+        if threading.get_ident() != self._thread and not any(
+            (_MARK, id(self)) in n.metadata for n in nodes_behind(nodes)
+        ):
+            return run()
+        calls, outside = self._outside_of(nodes)
         self._is_in_backward, self.reached = True, []
         try:
-            self._listener.before_backward(*self._outside_of(nodes), retains_graph)
+            self._listener.before_backward(calls, outside, retains_graph)
             with _NOTHING if self.meter is None else self._watching_nodes(self.meter, nodes):
-                del nodes
+                del nodes, outside
                 result = run()
         except BaseException as error:
-            self.fail(error)
-            self._listener.after_backward([])
+            if calls or self.reached:
+                self.fail(error)
+                self._listener.after_backward([])
             raise
         finally:
             self._is_in_backward = False
         for call in self.reached:
             self.has_backward = call.is_reached = True
             call.is_done = not retains_graph
-        if self.reached and not retains_graph:
+        if self.reached:  # an optimizer's step may follow, though calls are still in flight
             self._set_mode(False)
+            if self._counts is not None:
+                self._read_allocator()
         self._listener.after_backward(self.reached)
         return result
 

@@ -1,6 +1,8 @@
 """A meter that follows storages, for where the allocator cannot be asked or its peak is not ours to reset."""
 
 import concurrent.futures
+import functools
+import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -38,7 +40,7 @@ class StorageMeter(Meter):
         super().__init__()
         self._device, self._has_counters = device, _compat.allocator_counts(device) is not None
         self._live: dict[int, _Followed] = {}
-        self._scratch: dict[Hashable, int] = {}
+        self._peaks: dict[Hashable, int] = {}
         self.mode = CountingMode(self)
         self.account: Meter | None = None
         self.latest: Meter | None = None
@@ -105,21 +107,39 @@ class StorageMeter(Meter):
         if (account := self.account) is None:
             largest = max(filter(None, map(self._live.get, own)), key=lambda followed: followed.nbytes, default=None)
             account = self.latest = self.latest if largest is None else largest.account
-        key = func, *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs)
-        if key not in self._scratch and self._has_counters:
-            before = _compat.allocator_counts(self._device).total_bytes
+        if self._has_counters and _may_need_scratch(func, facts, inputs):
+            before = _compat.allocator_counts(self._device)
             result = kernel(*args, **kwargs)
-            self._scratch[key] = _compat.allocator_counts(self._device).total_bytes - before
+            after = _compat.allocator_counts(self._device)
+            # Its requests need not all be alive at once, and what stays allocated is results or a workspace.
+            requested = after.total_bytes - before.total_bytes - (after.current_bytes - before.current_bytes)
+            self._count(result, own, account, min(requested, after.peak_bytes - after.current_bytes))
         else:
-            if key not in self._scratch:
-                is_probed = _may_need_scratch(func, facts, args, kwargs, inputs)
-                self._scratch[key] = _prober.submit(_peak_of_operator, func, args, kwargs).result() if is_probed else 0
-            result = kernel(*args, **kwargs)
-        if scratch := self._scratch[key]:
-            self.add(account, scratch)
-            self.add(account, -scratch)
-        self.notice([tensor for tensor in _plain_parts(result) if id(tensor.untyped_storage()) not in own], account)
+            peak = 0 if self._has_counters else self._probe(func, facts, args, kwargs, inputs)
+            result, level = kernel(*args, **kwargs), self.level
+            self._count(result, own, account, 0)
+            self._spike(account, level + peak - self.level if peak else 0)
         return result
+
+    def _count(self, result: Any, inputs: set[int], account: Meter | None, scratch_bytes: int) -> None:
+        self.notice([tensor for tensor in _plain_parts(result) if id(tensor.untyped_storage()) not in inputs], account)
+        self._spike(account, scratch_bytes)
+
+    def _spike(self, account: Meter | None, nbytes: int) -> None:
+        if nbytes > 0:
+            self.add(account, nbytes)
+            self.add(account, -nbytes)
+
+    def _probe(self, func: Any, facts: operators.Facts, args: Any, kwargs: dict, inputs: list[Tensor]) -> int:
+        """A CPU operator's own peak, from running it a second time where that is safe and may tell something."""
+        if not (_may_need_scratch(func, facts, inputs) and facts.is_builtin and all(t.is_cpu for t in inputs)):
+            return 0
+        if facts.written(args, kwargs) or facts.draws(args, kwargs):
+            return 0
+        key = func, *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs)
+        if key not in self._peaks:
+            self._peaks[key] = _prober().submit(_peak_of_operator, func, args, kwargs).result()
+        return self._peaks[key]
 
 
 def _plain_parts(value: Any) -> list[Tensor]:
@@ -135,6 +155,10 @@ class CountingMode(_compat.DispatchMode):
     def __init__(self, meter: StorageMeter) -> None:
         super().__init__()
         self.meter: Callable[[], StorageMeter | None] = weakref.ref(meter)
+        _modes.add(self)
+
+    def stop(self) -> None:
+        self.meter = type(None)
 
     @_compat.skipped_by_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -149,21 +173,35 @@ class CountingMode(_compat.DispatchMode):
             return meter.run(func, args, kwargs or {}, func)
 
 
-_prober = concurrent.futures.ThreadPoolExecutor(1, "ckptwrap-scratch")
+_modes: "weakref.WeakSet[CountingMode]" = weakref.WeakSet()
 
 
-def _may_need_scratch(func: Any, facts: operators.Facts, args: Any, kwargs: dict, inputs: list[Tensor]) -> bool:
-    """Whether an operator may allocate more than its results, and can safely run a second time to find out."""
-    if not facts.is_builtin or facts.allocates or facts.written(args, kwargs) or facts.draws(args, kwargs):
-        return False
-    if sum(map(memory.size_of, inputs)) < 2**12 or not all(tensor.is_cpu for tensor in inputs):
+@functools.cache
+def _prober() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(1, "ckptwrap-scratch")
+
+
+def _after_fork() -> None:
+    """A child, such as a data loader's worker, inherits the modes that are on but not the prober's thread."""
+    _prober.cache_clear()
+    for mode in _modes:
+        mode.stop()
+
+
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _may_need_scratch(func: Any, facts: operators.Facts, inputs: list[Tensor]) -> bool:
+    """Whether an operator may allocate much more than its results."""
+    if facts.allocates or sum(map(memory.size_of, inputs)) < 2**12:
         return False
     dtypes = {tensor.dtype for tensor in inputs}
     if facts.kind == "matmul" and dtypes == {torch.float32}:
         return not all(
             tensor.dim() < 2 or (1 in tensor.stride()[-2:] and 0 not in tensor.stride()) for tensor in inputs
         )
-    return torch.Tag.pointwise not in func.tags or len(dtypes) > 1
+    return torch.Tag.pointwise not in getattr(func, "tags", ()) or len(dtypes) > 1
 
 
 def _peak_of_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> int:

@@ -22,8 +22,8 @@ from ckptwrap.modules.blocks import (
     enclosing_parts,
     named_parts,
     require_module,
-    self_checkpointed_parts,
 )
+from ckptwrap.modules.own_checkpointing import self_checkpointed_parts
 from ckptwrap.modules.routing import Behaviour, call_in_own_frame
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning.auto.call import PlannedCall

@@ -11,15 +11,14 @@ from ckptwrap import _compat
 from ckptwrap.block_strategy import REPLAYED, BlockStrategy
 from ckptwrap.engine.calls.region import RecordedRegion
 from ckptwrap.engine.counting import call_counting_saves
-from ckptwrap.engine.options import CallOptions
+from ckptwrap.engine.options import NO_OPTIONS, CallOptions
 from ckptwrap.measure.live.describing import Batch
 from ckptwrap.measure.live.step import LiveCall, LiveStep, UnseenSpan
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import Tracer
 from ckptwrap.planning.auto.evidence import Evidence, Outlook
 from ckptwrap.planning.auto.kinds import Choice, KindPlanner
-from ckptwrap.planning.model import footprint
-from ckptwrap.planning.model.forecast import BlockFigures, CallFigures, volume
+from ckptwrap.planning.model.forecast import BlockFigures, CallFigures, figures_of
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Load, Room
 from ckptwrap.wrapper import Wrapper
@@ -43,7 +42,7 @@ class PlannedCall(LiveCall):
     def __init__(self, step: LiveStep, batch: Batch, arguments: tuple[tuple, dict[str, Any]]) -> None:
         super().__init__()
         self.step, self.batch, self.position = step, batch, len(step.calls)
-        self.arguments = arguments  # until it has a plan
+        self.arguments = arguments  # emptied once it has a plan
         self.has_plan = False
         self.strategies: dict[str, BlockStrategy] = {}  # those of the choice, unless it has reacted
         self.wrappers: dict[str, Wrapper] = {}
@@ -67,6 +66,7 @@ class PlannedCall(LiveCall):
     def start_with(self, planner: KindPlanner, shapes: Shapes, room: Room, choice: Choice) -> None:
         self.planner, self.evidence, self.shapes, self.room = planner, planner.evidence, shapes, room
         self.choice, self.outlook, self.has_plan = choice, choice.outlook, True
+        self.arguments = (), {}
         self.strategies, self.wrappers = choice.solution.strategies, choice.wrappers
 
     def run_block(self, name: str, module: nn.Module, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -121,8 +121,8 @@ class PlannedCall(LiveCall):
         self._be_surprised(cause, is_in_doubt=growth > _WORTH_A_TRACE * evidence.growth)
         if growth <= evidence.growth and self._reactions:
             return
-        evidence.growth, self._reactions = max(evidence.growth, _HEADROOM * growth), self._reactions + 1
-        evidence.note_change()
+        self._reactions += 1
+        evidence.note_growth(_HEADROOM * growth)
         table, done = evidence.table(self.shapes), {name for name, *_ in self._ran}
         rest = replace(table, rows={name: rows for name, rows in table.rows.items() if name not in done})
         if (
@@ -148,8 +148,7 @@ class PlannedCall(LiveCall):
         """Whether it will take more than was foreseen."""
         evidence, is_first = self.evidence, not self.is_reached
         if retains_graph and not evidence.retains_graph:
-            evidence.retains_graph = True
-            evidence.note_change()
+            evidence.note_retained_graph()
             if self.outlook is not None:
                 self._be_surprised("backward retained the graph, as earlier ones had not", is_in_doubt=True)
                 return True
@@ -164,12 +163,8 @@ class PlannedCall(LiveCall):
     def before_computing_logits(self, nbytes: int) -> bool:
         """Whether they are more than was foreseen. The meter cannot start here, inside an operator."""
         self.figures = self.figures._replace(logits_bytes=(total := self.figures.logits_bytes + nbytes))
-        if self.outlook is None:
+        if self.outlook is None or not self.evidence.note_logits(self.shapes, total):
             return False
-        size = volume(self.shapes)
-        if total <= _HEADROOM * max(self.outlook.forecast.bound.call().logits_bytes, self.evidence.logits_bytes * size):
-            return False
-        self.evidence.logits_bytes, self.evidence.is_in_doubt = total / size, True
         self.cause = self.cause or "the step read all the logits of a chunked head, as earlier steps had not"
         self._logits_bytes += nbytes
         return True
@@ -253,26 +248,14 @@ class PlannedCall(LiveCall):
         self.figures = self.figures._replace(resting_bytes=max(self.figures.resting_bytes, self.account.level))
 
     def take_trace(self) -> tuple[Trace, dict[str, BlockFigures], CallFigures]:
-        """Of a traced call whose backward has run. Its levels are those of the baseline, as if all were replayed."""
+        """Of a traced call whose backward has run."""
         if self.tracer is None:
             assert self.trial is not None
             return self.trial(), {}, self.figures
-        self.evidence.retains_graph |= self.tracer.retains_graph
-        trace, level, total = self.tracer.finish(), self.figures.start_bytes, 0
-        blocks: dict[str, BlockFigures] = {}
-        for call, after in zip(trace.calls, self._levels):
-            total += (held := 0 if call.is_dropped else footprint.unwrapped(call).at(trace.backward_start))
-            own = blocks.get(call.block, BlockFigures())
-            blocks[call.block] = BlockFigures(
-                own.calls + 1,
-                self._inputs[call.block],
-                own.saved_elements + call.saved_elements,
-                own.weight_elements + call.weight_elements,
-                own.added_bytes + after - level - held,
-            )
-            level = after
-        end, resting = self.figures.end_bytes - total, self.figures.resting_bytes - total
-        return trace, blocks, self.figures._replace(end_bytes=end, resting_bytes=resting)
+        if self.tracer.retains_graph:
+            self.evidence.note_retained_graph()
+        trace = self.tracer.finish()
+        return trace, *figures_of(trace, self._levels, self._inputs, self.figures)
 
     def release(self) -> None:
         """Its graph may outlive it, and holds on to it."""
@@ -280,8 +263,7 @@ class PlannedCall(LiveCall):
             self.tracer.is_open = False
         self.tracer = self.trial = None
         self._regions.clear()
-        for name in ("_options", "step", "arguments"):
-            vars(self).pop(name, None)
+        self._options, self.arguments = NO_OPTIONS, ((), {})
 
 
 def _may_count_saves() -> bool:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.measure.trace import Trace
@@ -15,6 +15,7 @@ from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Load
 from ckptwrap.planning.model.table import Solution, Table, TierModel
 from ckptwrap.planning.model.tabulation import table_for
+from ckptwrap.planning.recent import remember
 
 UNEVEN_GROWTH = 1.5  # kept results may grow by more than the average of what a block saves
 TOLERANCE = 0.005  # a smaller share of a peak is not worth a new plan
@@ -26,15 +27,6 @@ _STALE_CANDIDATES = 1.5  # what is worth keeping shifts as batches grow
 _NOTICED = 1.02
 _BYTES_PER_OUTSIDE_ELEMENT = 6  # a result in fp32, and temporaries that leave no node
 _STEPS_TO_AWAIT_LOSS = 64
-
-
-def remember(table: MutableMapping, key: Hashable, value: Any, most: int) -> Any:
-    """Add to a table of limited size, from which the oldest entry goes."""
-    table.pop(key, None)
-    if len(table) >= most:
-        del table[next(iter(table))]
-    table[key] = value
-    return value
 
 
 class Outlook(NamedTuple):
@@ -66,7 +58,7 @@ class Evidence:
         self.has_fixed_candidates = False
         self.retains_graph = False
         self.growth = 1.0  # the most by which a block has passed its forecast
-        self.outside_elements = self.logits_bytes = 0.0  # the most that was seen, for each element of the batch
+        self.outside_elements = self._logits_bytes = 0.0  # the most that was seen, for each element of the batch
         self.shortfall: float | None = None  # of predicted peaks, as a share of the floor's
         self.steps_to_await_loss = 0  # in which a larger loss, so far only estimated, may recur and be measured
         self.unplanned: set[str] = set()  # blocks that have run, but not in a traced call
@@ -85,7 +77,7 @@ class Evidence:
         """
         return self.retains_graph or self._is_compiled
 
-    def note_change(self) -> None:
+    def _note_change(self) -> None:
         self.changes += 1
         self._tables.clear()
         self._outlooks.clear()
@@ -106,7 +98,7 @@ class Evidence:
         else:
             self.batches = [*(known for known in self.batches if known.shapes != shapes), batch]
         self.is_in_doubt = False
-        self.note_change()
+        self._note_change()
 
     def _traced_table(self, number: int, analysis: Analysis) -> Table:
         if number not in self._traced_tables:
@@ -127,7 +119,7 @@ class Evidence:
         ]
         self.growth = max(self.growth / max(ratios, default=1) / _NOTICED, 1.0)
         is_explained = self.outside_elements * size <= _NOTICED * batch.call.outside_elements
-        if is_explained and self.logits_bytes * size <= _NOTICED * batch.call.logits_bytes:
+        if is_explained and self._logits_bytes * size <= _NOTICED * batch.call.logits_bytes:
             self.shortfall, self.steps_to_await_loss = None, 0
         elif self.shortfall is not None:
             self.shortfall = max((1 + self.shortfall) * before[0].peak_bytes / now[0].peak_bytes - 1, 0)
@@ -157,7 +149,7 @@ class Evidence:
         else:
             mix = mix.times(excess)
             self.batches.append(TracedBatch(shapes, mix.table, mix.blocks(), mix.call(), is_scaled=True))
-        self.note_change()
+        self._note_change()
 
     def nearest_traced(self, shapes: Shapes) -> TracedBatch:
         traced = (batch for batch in self.batches if not batch.is_scaled)
@@ -169,7 +161,22 @@ class Evidence:
         shortfall = (error_bytes + outlook.added_bytes) / max(sum(outlook.floor) - outlook.added_bytes, 1)
         if (may_lower and self.shortfall is None) or shortfall > (self.shortfall or 0) + TOLERANCE:
             self.shortfall = shortfall
-            self.note_change()
+            self._note_change()
+
+    def note_growth(self, growth: float) -> None:
+        self.growth = max(self.growth, growth)
+        self._note_change()
+
+    def note_retained_graph(self) -> None:
+        self.retains_graph = True
+        self._note_change()
+
+    def note_logits(self, shapes: Shapes, nbytes: float) -> bool:
+        """Whether they are more than any call has computed."""
+        foreseen = max(self.outlook(shapes).forecast.bound.call().logits_bytes, self._logits_bytes * volume(shapes))
+        if is_more := nbytes > _NOTICED * foreseen:
+            self._logits_bytes, self.is_in_doubt = nbytes / volume(shapes), True
+        return is_more
 
     def note_larger_loss(self, shapes: Shapes, elements: float, *, is_measured: bool) -> None:
         excess = elements - self.outlook(shapes).forecast.bound.call().outside_elements
@@ -177,7 +184,7 @@ class Evidence:
             self.correct(shapes, _BYTES_PER_OUTSIDE_ELEMENT * excess - self.outlook(shapes).added_bytes)
             self.steps_to_await_loss = _STEPS_TO_AWAIT_LOSS
         self.outside_elements = elements / volume(shapes)
-        self.note_change()
+        self._note_change()
 
     def note_measured_loss(self, shapes: Shapes, elements: float, error_bytes: float) -> None:
         """If it is the one that was estimated, the error of its step's peak replaces the estimate."""
@@ -185,7 +192,7 @@ class Evidence:
         if _NOTICED * elements >= self.outside_elements * volume(shapes):
             error_bytes += self.outlook(shapes).added_bytes
             self.shortfall, self.steps_to_await_loss = None, 0
-            self.note_change()
+            self._note_change()
         self.correct(shapes, error_bytes)
 
     def rounded(self, shapes: Shapes) -> Shapes:

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
-from ckptwrap.planning.auto.evidence import TOLERANCE, UNEVEN_GROWTH, Evidence, Outlook, remember
+from ckptwrap.planning.auto.evidence import TOLERANCE, UNEVEN_GROWTH, Evidence, Outlook
 from ckptwrap.planning.fit import tier_model
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.forecast import volume
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Room
 from ckptwrap.planning.model.table import Solution
+from ckptwrap.planning.recent import remember
 from ckptwrap.wrapper import Wrapper
 
 _MOST_TRACES = 32

@@ -3,15 +3,18 @@
 import collections
 import logging
 import warnings
+from collections.abc import Hashable
 
 from ckptwrap.planning.auto.evidence import Outlook
 from ckptwrap.planning.model.table import Solution
 from ckptwrap.planning.plan import BlockPlan
+from ckptwrap.planning.recent import remember
 from ckptwrap.planning.sizes import format_bytes
 
 _logger = logging.getLogger("ckptwrap")
 
 _SAME_PEAK = 1.02
+_MOST_WARNINGS = 256
 
 
 class Record:
@@ -23,7 +26,7 @@ class Record:
         self.last: tuple[Solution, Outlook] | None = None
         self.lowered_bytes: int | None = None
         self._has_warned_of_draws = False
-        self._warned: dict[str | None, float] = {}  # by cause, the highest peak
+        self._warned: dict[Hashable, float] = {}  # by cause and kind of call, the highest peak
 
     def note_plan(self, solution: Solution, outlook: Outlook) -> None:
         is_new = self.last is None or self.last[0].strategies != solution.strategies
@@ -59,7 +62,7 @@ class Record:
             stacklevel=2,
         )
 
-    def note_step(self, measured_bytes: int | None, known_bytes: int | None, cause: str | None) -> None:
+    def note_step(self, measured_bytes: int | None, known_bytes: int | None, cause: str | None, kind: Hashable) -> None:
         """`known_bytes` were measured on a step just like it. A `cause` of None says that no plan can fit."""
         self.steps += 1
         self.peak_bytes = self.peak_bytes if measured_bytes is None else measured_bytes
@@ -67,9 +70,9 @@ class Record:
         if self.budget_bytes is None or peak <= self.budget_bytes:
             return
         self.steps_over_budget += 1
-        if peak <= self._warned.get(cause, 0):
+        if peak <= self._warned.get(key := cause and (cause, kind), 0):
             return
-        self._warned[cause] = float("inf") if cause is None else _SAME_PEAK * peak
+        remember(self._warned, key, float("inf") if cause is None else _SAME_PEAK * peak, _MOST_WARNINGS)
         if cause is None:
             rest = "no plan fits it. Such steps run at the floor. Raise the budget, shorten them, or try exact=False"
         else:

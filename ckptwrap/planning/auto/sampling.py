@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 
 from ckptwrap.measure.live.describing import Batch
-from ckptwrap.planning.auto.evidence import remember
+from ckptwrap.planning.recent import remember
 
 _STEPS_PER_SAMPLE = 256
 _SAMPLES_PER_TRACE = 4  # of batches that have not been measured since
 _MOST_BATCHES = 256
-_TRACES_WITHOUT_BACKWARD = 2  # after these, calls of that kind are taken for inference until a backward comes
+_MOST_WITHOUT_BACKWARD = 2  # after these measured calls, a kind is taken for inference until a backward comes
 
 
 class Sampling:
@@ -16,12 +16,12 @@ class Sampling:
 
     def __init__(self) -> None:
         self._measured: dict[Batch, None] = {}  # the first calls of steps, since the last trace
-        self._unanswered: dict[Hashable, int] = {}  # by kind, traces without a backward
+        self._unanswered: dict[Hashable, int] = {}  # by kind, measured calls without a backward
         self._samples = self._unmeasured_steps = 0
         self._is_due = False
 
     def is_inference(self, kind: Hashable) -> bool:
-        return self._unanswered.get(kind, 0) >= _TRACES_WITHOUT_BACKWARD
+        return self._unanswered.get(kind, 0) >= _MOST_WITHOUT_BACKWARD
 
     def wants(self, batch: Batch, *, is_new: bool, is_first: bool) -> bool:
         """For a call that is about to begin. `is_first` of its step."""

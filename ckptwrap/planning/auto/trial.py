@@ -23,7 +23,7 @@ from ckptwrap.modules.routing import behaviour_of
 def trial_of(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Trace]:
     """A function to call after the real backward. A loss outside the module is not in its trace."""
     args, kwargs = _compat.tree_map_only(Tensor, _cut_off, (args, kwargs))
-    state = ModelIndex.of(module).state()
+    state = ModelIndex.of(module).state(module)
 
     def step() -> Tensor:
         with torch.autocast(state.device.type, state.autocast, enabled=state.autocast is not None):

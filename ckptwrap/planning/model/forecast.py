@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptwrap.planning.model import growth
+from ckptwrap.measure.trace import Trace
+from ckptwrap.planning.model import footprint, growth
 from ckptwrap.planning.model.costs import Cost
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.table import Row, Table
@@ -36,6 +37,26 @@ class CallFigures(NamedTuple):
     resting_bytes: float = 0  # when backward or another call begins
     outside_elements: float = 0  # of the results that lead from the model's outputs to the loss
     logits_bytes: float = 0  # of a chunked head, that were computed whole after all
+
+
+def figures_of(
+    trace: Trace, levels: list[int], input_elements: dict[str, int], seen: CallFigures
+) -> tuple[dict[str, BlockFigures], CallFigures]:
+    """From the `levels` after each block of a traced call and what was `seen` outside, less what its blocks held."""
+    blocks: dict[str, BlockFigures] = {}
+    level, total = seen.start_bytes, 0
+    for call, after in zip(trace.calls, levels):
+        total += (held := 0 if call.is_dropped else footprint.unwrapped(call).at(trace.backward_start))
+        own = blocks.get(call.block, BlockFigures())
+        blocks[call.block] = BlockFigures(
+            own.calls + 1,
+            input_elements[call.block],
+            own.saved_elements + call.saved_elements,
+            own.weight_elements + call.weight_elements,
+            own.added_bytes + after - level - held,
+        )
+        level = after
+    return blocks, seen._replace(end_bytes=seen.end_bytes - total, resting_bytes=seen.resting_bytes - total)
 
 
 @dataclass
@@ -71,7 +92,8 @@ class Mix(NamedTuple):
         def mixed(x: BlockFigures, y: BlockFigures) -> BlockFigures:
             weights = max(x.weight_elements, y.weight_elements)
             saved = self.a * (x.saved_elements - x.weight_elements) + self.b * (y.saved_elements - y.weight_elements)
-            inputs, added = (self.a * x[field] + self.b * y[field] for field in (1, 4))
+            inputs = self.a * x.input_elements + self.b * y.input_elements
+            added = self.a * x.added_bytes + self.b * y.added_bytes
             return BlockFigures(max(x.calls, y.calls), inputs, saved + weights, weights, added)
 
         others = self.second.blocks

@@ -54,9 +54,7 @@ def test_another_error_changes_nothing(fail):
 def test_a_retry_from_the_handler_of_an_error_in_the_loss():
     model, peak = settled()
     try:
-        loss = loss_of(model)
-        del loss
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+        raise torch.OutOfMemoryError("CUDA out of memory.", loss_of(model))  # which stays alive
     except torch.OutOfMemoryError:
         assert run(model, [one_call])[0].peak < 0.8 * peak
 

@@ -2,6 +2,7 @@ import copy
 import gc
 import json
 import logging
+import threading
 import weakref
 
 import pytest
@@ -90,6 +91,48 @@ def test_a_step_leaves_nothing_switched_on_however_it_ends():
     assert ckptwrap.status(model).steps == 1
 
 
+def test_a_loop_of_forwards_alone_soon_stops_being_measured():
+    model = ckptwrap.autofit(net(), 0.5)
+    for _ in range(6):
+        output = model(tokens())
+    assert output.requires_grad and not _compat.count_dispatch_modes()
+    assert run(model, [one_call] * 3)[-1].status.steps == 3
+
+
+def test_a_forked_worker_is_not_measured():
+    model = ckptwrap.autofit(net(), 0.5)
+    output = model(tokens())
+    rows = torch.utils.data.DataLoader(
+        torch.ones(4, 4096), 2, num_workers=1, timeout=30, multiprocessing_context="fork"
+    )
+    assert len(list(rows)) == 2 and output.requires_grad
+
+
+def test_the_optimizers_state_is_not_counted_after_a_retained_backward():
+    model = ckptwrap.autofit(net(width=128), "2 MiB")
+    optimizer, loss = torch.optim.Adam(model.parameters()), loss_of(model, 16)
+    loss.backward(retain_graph=True)
+    optimizer.step()
+    assert ckptwrap.status(model).to_dict() | {"peak_bytes": 0} == {
+        "steps": 1,
+        "budget_bytes": 2**21,
+        "peak_bytes": 0,
+        "steps_over_budget": 0,
+    }
+
+
+def test_another_models_backward_is_left_alone():
+    model, other, modes = ckptwrap.autofit(net(), 0.5), net(), []
+    loss = loss_of(model)
+    thread = threading.Thread(target=lambda: (one_call(other), modes.append(_compat.count_dispatch_modes())))
+    thread.start()
+    thread.join()
+    with other.head.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        one_call(other)
+    loss.backward()
+    assert modes == [0] and ckptwrap.status(model).steps == 1
+
+
 def test_a_graph_that_dies_in_inference_mode():
     model = ckptwrap.autofit(net(), 0.5)
     loss = loss_of(model)
@@ -109,6 +152,7 @@ def test_a_model_is_freed_and_a_copy_starts_afresh():
     model = ckptwrap.autofit(net(), 0.5)
     run(model, [one_call] * 3)
     assert ckptwrap.status(copy.deepcopy(model)).steps == 0
+    loss_of(model)
     weight = weakref.ref(model.blocks[0].qkv.weight)
     del model
     gc.collect()
