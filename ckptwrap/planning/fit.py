@@ -24,6 +24,7 @@ from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
 from ckptwrap.planning.model.candidates import Candidates, candidates_for
+from ckptwrap.planning.model.compiling import adjust_for_compiler
 from ckptwrap.planning.model.table import Solution, Table, TierModel, worst_case
 from ckptwrap.planning.model.tabulation import table_for
 from ckptwrap.planning.modes import in_training_mode, is_in_eval_mode, plan_in_either_mode
@@ -163,6 +164,8 @@ class _Planner:
         trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
         if any(trials.ranks.gather(trials.first_call_findings() != findings)):
             trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
+        if trials.is_compiled:
+            adjust_for_compiler(trace)
         analysis = Analysis(trace)
         reasons = trials.ranks.gather(why_unchunked(report) if heads else None)
         return _TracedStep(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]

@@ -135,7 +135,7 @@ def test_the_loss_stays_chunked(plan):
 def test_an_eager_plan_that_compiling_takes_over_its_budget_warns_and_then_holds():
     model = Net(depth=4)
     plan = fit(model, step_for(model), 0.6, minimize="flops")
-    budget = int(0.7 * plan.peak_bytes)
+    budget = int(0.78 * plan.peak_bytes)
     dataclasses.replace(plan, budget_bytes=budget, peak_bytes=budget).apply(model)
     with pytest.warns(UserWarning, match="has been compiled. From now on"):
         peaks = [peak(model, step_for(runner)) for runner in [whole(model)] * 3]

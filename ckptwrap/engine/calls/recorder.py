@@ -206,7 +206,7 @@ class Recorder(TorchFunctionMode):
                     self.storages.drop_operator(tensor)
             if sources is not None and template.is_reusable and not retain and _compat.default_devices() is not None:
                 if len(_templates) >= _MOST_TEMPLATES:
-                    _templates.clear()
+                    _templates.pop(next(iter(_templates)), None)
                 _templates[sources.signature] = template
             if kept is None:
                 is_shared = template.draws_on and threads.share_generator(template.draws_on)

@@ -10,6 +10,7 @@ from ckptwrap.measure.trace import Trace
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
 from ckptwrap.planning.model.candidates import Candidates, candidates_for
+from ckptwrap.planning.model.compiling import adjust_for_compiler
 from ckptwrap.planning.model.forecast import BlockFigures, CallFigures, Forecast, Mix, TracedBatch, forecast, volume
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Load
@@ -86,6 +87,8 @@ class Evidence:
         self, shapes: Shapes, trace: Trace, blocks: dict[str, BlockFigures], call: CallFigures, is_partial: bool
     ) -> None:
         self.traces += 1
+        if self._is_compiled:
+            adjust_for_compiler(trace)
         self.reads_values |= {each.block for each in trace.calls if each.reads_values}
         if volume(shapes) > _STALE_CANDIDATES * self._candidates_volume and not self.has_fixed_candidates:
             self._candidates = candidates_for(trace, [self._objective.of_operator])
