@@ -78,10 +78,11 @@ def autofit(
 class _ThreadsCall(threading.local):
     """The call that this thread is in."""
 
-    is_inside = False
-    call: PlannedCall | None = None  # None if every block is simply replayed
-    module: Any = None
-    wrappers: dict[str, Wrapper] | None = None  # for a compiled graph, once the call has a plan
+    def __init__(self) -> None:  # torch 2.11's compiler would take a default on the class for the value
+        self.is_inside = False
+        self.call: PlannedCall | None = None  # None if every block is simply replayed
+        self.module: Any = None
+        self.wrappers: dict[str, Wrapper] | None = None  # for a compiled graph, once the call has a plan
 
 
 @pickled_as("autofit")
