@@ -138,6 +138,7 @@ from ckptwrap._compat.settings import (
 )
 from ckptwrap._compat.tensors import (
     JAGGED_VALUES,
+    address_of_storage,
     after_collective,
     base,
     flatten_subclass,
@@ -147,6 +148,7 @@ from ckptwrap._compat.tensors import (
     is_wrapper_subclass,
     negated_view,
     set_versions,
+    storage_address,
     storageless,
     tensors_on,
     tree_leaves,

@@ -114,3 +114,8 @@ def with_offsets_of(jagged: Tensor) -> Callable[[Any], Tensor]:
     parts, assemble = flatten_subclass(jagged)
     del parts[JAGGED_VALUES]
     return lambda other: assemble({**parts, JAGGED_VALUES: other._values.detach()})
+
+
+# A number for a tensor's storage, for as long as that lives. Unlike `untyped_storage()`, it makes no Python object.
+storage_address = private("torch._C:_storage_address")
+address_of_storage = operator.attrgetter("_cdata")

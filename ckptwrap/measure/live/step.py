@@ -1,6 +1,5 @@
 """Follows a step that nobody surrounds, from a model's first call to the end of the last backward through it."""
 
-import functools
 import sys
 import threading
 import weakref
@@ -9,18 +8,17 @@ from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.errors import is_out_of_memory
 from ckptwrap.measure.graph import nodes_behind
+from ckptwrap.measure.live.backward import BackwardWatch
 from ckptwrap.measure.live.describing import ModelIndex, tensors_in
 from ckptwrap.measure.meter import Meter, StorageMeter
 from ckptwrap.measure.meter.storages import CountingMode
 from ckptwrap.snapshot import memory, optimizers
 
-# Under any dispatch mode these take another route, with other rounding.
-_MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
 _MARK = "ckptwrap output"
 _NOTHING = nullcontext()
 _MOST_OUTSIDE_NODES = 64  # a loss is near backward's roots
@@ -46,6 +44,7 @@ class LiveCall:
         self.unseen_bytes = 0
         self.outputs: dict[weakref.ref, int] = {}  # the bytes of each storage
         self.is_reached = self.is_done = False  # by a backward; by one that frees its graph
+        self.times_overtaken = 0  # by a later call's backward
         self.token: Callable[[], Any] = type(None)  # alive for as long as its graph
 
     def estimate_unseen(self) -> None:
@@ -133,8 +132,7 @@ class LiveStep:
 
     def _set_mode(self, is_on: bool) -> None:
         if self.meter is not None:
-            mode = self.meter.mode
-            _compat.set_lowest_mode(mode if is_on else None, lambda other: other is mode)
+            self.meter.mode.set_lowest(is_on)
 
     def begin(self, call: LiveCall) -> None:
         self.calls.append(call)
@@ -247,6 +245,8 @@ class LiveStep:
         for call in self.reached:
             self.has_backward = call.is_reached = True
             call.is_done = not retains_graph
+        for call in self.calls[: min(map(self.calls.index, self.reached), default=0)] if not retains_graph else ():
+            call.times_overtaken += 1
         if self.reached:  # an optimizer's step may follow, though calls are still in flight
             self._set_mode(False)
             if self._counts is not None:
@@ -270,48 +270,25 @@ class LiveStep:
         return [*calls], [*outside]
 
     def _watching_nodes(self, meter: StorageMeter, roots: list[Any]) -> ExitStack:
-        """Each node starts with the mode on, and its hooks may switch that off until it ends."""
-        self._set_mode(True)
-        is_sharded, stack = self._index.is_sharded, ExitStack()
-        for node in nodes_behind(roots):
-            if not hasattr(node, "variable"):
-                is_sensitive = node.name().startswith(_MODE_SENSITIVE)
-                before = functools.partial(self._before_node, meter, _compat.sequence_number_of(node), is_sensitive)
-                stack.enter_context(node.register_prehook(before))
-                stack.enter_context(node.register_hook(self._after_node))
-            elif isinstance(weight := node.variable, nn.Parameter) and weight.requires_grad and not is_sharded:
-                hook = functools.partial(_exempt_gradient, meter)
-                stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
-        if is_sharded:  # what backward accumulates into is a temporary
-            stack.callback(self._exempt_shards, meter)
-        return stack
+        # Under FSDP, what backward accumulates into is a temporary.
+        watch = BackwardWatch(meter, roots, self._before_node, exempts_gradients=not self._index.is_sharded)
+        if self._index.is_sharded:
+            watch.callback(self._exempt_shards, meter)
+        return watch
 
     def _exempt_shards(self, meter: StorageMeter) -> None:
         for weight in self._index.weights():
             if weight.grad is not None:
                 meter.exempt_from_birth(weight.grad)
 
-    @_compat.skipped_by_compiler
-    def _before_node(self, meter: StorageMeter, sequence_number: int, is_sensitive: bool, gradients: tuple) -> None:
-        meter.mark()
+    def _before_node(self, sequence_number: int) -> None:
+        assert self.meter is not None
+        self.meter.mark()  # for `exempt_from_birth`
         for call in self.calls:
-            if call.unseen_bytes:
+            if call.unseen_bytes and sequence_number < sys.maxsize:  # a leaf's node has a higher one
                 self.update_unseen(call, sequence_number)
             if call.start <= sequence_number < call.stop:
-                meter.latest = call.account
-        meter.notice(gradients)  # the engine's sums
-        if is_sensitive:
-            self._set_mode(False)
-
-    @_compat.skipped_by_compiler
-    def _after_node(self, *_: tuple) -> None:
-        self._set_mode(False)  # under a mode the engine does not sum gradients in place
-
-
-@_compat.skipped_by_compiler
-def _exempt_gradient(meter: StorageMeter, weight: Tensor) -> None:
-    if weight.grad is not None:
-        meter.exempt(weight.grad, 0)
+                self.meter.latest = call.account
 
 
 def _remove_stopped_modes() -> None:

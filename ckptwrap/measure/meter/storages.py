@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +18,15 @@ from ckptwrap.measure.meter.allocator import LogMeter
 from ckptwrap.measure.meter.base import Meter
 from ckptwrap.snapshot import memory
 
+_EVERY_ADDRESS = range(2**64)
+
 
 @dataclass(slots=True)
 class _Followed:
     """A storage that is being counted."""
 
-    reference: weakref.ref
+    references: list[weakref.ref]  # to it, or with `by_tensors` to each tensor on it
+    by_tensors: bool
     nbytes: int
     account: Meter | None
     born: tuple[int, int]  # the interval, of the meter and of the account
@@ -34,6 +37,9 @@ class StorageMeter(Meter):
 
     Each storage also counts for an account, which is a meter of its own: `account` if that is set, or else that of the
     largest tensor that it was made from, or else `latest`.
+
+    Gradients are followed by their tensors. Autograd does not sum into one in place once its storage has a Python
+    object, so asking for that would raise the peak that is being measured.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -55,19 +61,25 @@ class StorageMeter(Meter):
         if account is not None:
             account.change(nbytes)
 
-    def notice(self, tensors: Iterable[Any], account: Meter | None = None) -> None:
-        """Count these tensors, unless they are being counted."""
+    def notice(self, tensors: Iterable[Any], account: Meter | None = None, *, known: Container[int] = ()) -> None:
+        """Count these tensors, unless they are being counted or lie on a storage whose address is `known`."""
+        by_tensors = _compat.backward_id() != -1 and not torch.is_grad_enabled()
         for tensor in _plain_parts(tensors):
-            if tensor.device == self._device and id(storage := tensor.untyped_storage()) not in self._live:
-                self._follow(storage, storage.nbytes(), account or self.latest)
+            if (followed := self._live.get(key := _compat.storage_address(tensor))) is not None:
+                if followed.by_tensors and all(tensor is not reference() for reference in followed.references):
+                    followed.references.append(weakref.ref(tensor, self._on_death(key)))
+            elif key not in known and tensor.device == self._device:
+                owner = tensor if by_tensors else tensor.untyped_storage()
+                nbytes = _extent_of(tensor) if by_tensors else tensor.untyped_storage().nbytes()
+                self._follow(key, owner, nbytes, account or self.latest)
 
     def resize(self, storage: torch.UntypedStorage, before: int) -> None:
         """As FSDP does to gather and free its weights."""
-        if (followed := self._live.get(id(storage))) is not None:
+        if (followed := self._live.get(key := _compat.address_of_storage(storage))) is not None:
             self.add(followed.account, storage.nbytes() - followed.nbytes)
             followed.nbytes = storage.nbytes()
         elif storage.device == self._device and storage.nbytes() > before:
-            self._follow(storage, storage.nbytes() - before, self.account or self.latest)
+            self._follow(key, storage, storage.nbytes() - before, self.account or self.latest)
 
     def exempt(self, gradient: Tensor, nbytes: int) -> None:
         for followed in self._forget(gradient):
@@ -84,30 +96,42 @@ class StorageMeter(Meter):
                     meter.change(-followed.nbytes)
 
     def _forget(self, tensor: Tensor) -> list[_Followed]:
-        found = (self._live.pop(id(part.untyped_storage()), None) for part in _plain_parts(tensor))
+        found = (self._live.pop(_compat.storage_address(part), None) for part in _plain_parts(tensor))
         return [followed for followed in found if followed is not None]
 
-    def _follow(self, storage: torch.UntypedStorage, nbytes: int, account: Meter | None) -> None:
-        key, meter = id(storage), weakref.ref(self)
-
-        def freed(_: weakref.ref) -> None:
-            if (alive := meter()) is not None and (followed := alive._live.pop(key, None)) is not None:
-                alive.add(followed.account, -followed.nbytes)
-
+    def _follow(self, key: int, owner: Any, nbytes: int, account: Meter | None) -> None:
         born = self.now, 0 if account is None else account.now
-        self._live[key] = _Followed(weakref.ref(storage, freed), nbytes, account, born)
+        followed = self._live[key] = _Followed([], isinstance(owner, Tensor), nbytes, account, born)
+        followed.references.append(weakref.ref(owner, self._on_death(key)))
         self.add(account, nbytes)
+
+    def _on_death(self, key: int) -> Callable[[weakref.ref], None]:
+        meter = weakref.ref(self)
+
+        def died(reference: weakref.ref) -> None:
+            if (alive := meter()) is not None and (followed := alive._live.get(key)) is not None:
+                followed.references = [other for other in followed.references if other is not reference]
+                if not followed.references:
+                    del alive._live[key]
+                    alive.add(followed.account, -followed.nbytes)
+
+        return died
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], kernel: Callable[..., Any]) -> Any:
         facts = operators.facts_of(func)
         if facts.is_view and facts.name != "lift_fresh":
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if _compat.backward_id() != -1:
+                self.notice([result], known=_EVERY_ADDRESS)
+            return result
         inputs = [] if facts.is_view else [t for t in memory.tensor_arguments(args, kwargs) if memory.is_dense(t)]
-        own = {id(tensor.untyped_storage()) for tensor in inputs}
+        own = {*map(_compat.storage_address, inputs)}
         if (account := self.account) is None:
             largest = max(filter(None, map(self._live.get, own)), key=lambda followed: followed.nbytes, default=None)
             account = self.latest = self.latest if largest is None else largest.account
-        if self._has_counters and _may_need_scratch(func, facts, inputs):
+        if facts.name == "set_":  # it moves a tensor to a storage that exists
+            self.notice([result := kernel(*args, **kwargs)], known=_EVERY_ADDRESS)
+        elif self._has_counters and _may_need_scratch(func, facts, inputs):
             before = _compat.allocator_counts(self._device)
             result = kernel(*args, **kwargs)
             after = _compat.allocator_counts(self._device)
@@ -118,14 +142,14 @@ class StorageMeter(Meter):
             peak = 0 if self._has_counters else self._probe(func, facts, args, kwargs, inputs)
             result, level = kernel(*args, **kwargs), self.level
             self._count(result, own, account, 0)
-            self._spike(account, level + peak - self.level if peak else 0)
+            self.spike(account, level + peak - self.level if peak else 0)
         return result
 
     def _count(self, result: Any, inputs: set[int], account: Meter | None, scratch_bytes: int) -> None:
-        self.notice([tensor for tensor in _plain_parts(result) if id(tensor.untyped_storage()) not in inputs], account)
-        self._spike(account, scratch_bytes)
+        self.notice([result], account, known=inputs)
+        self.spike(account, scratch_bytes)
 
-    def _spike(self, account: Meter | None, nbytes: int) -> None:
+    def spike(self, account: Meter | None, nbytes: int) -> None:
         if nbytes > 0:
             self.add(account, nbytes)
             self.add(account, -nbytes)
@@ -145,8 +169,15 @@ class StorageMeter(Meter):
 def _plain_parts(value: Any) -> list[Tensor]:
     if type(value) is Tensor:
         return [value] if memory.is_dense(value) else []
-    tensors = memory.tensor_arguments((tuple(value) if type(value) is list else value,), {})
-    return [part for tensor in tensors for part in _compat.inner_tensors(tensor) if memory.is_dense(part)]
+    if isinstance(value, (list, tuple)):
+        return [part for each in value for part in _plain_parts(each)]
+    return [part for part in _compat.inner_tensors(value) if memory.is_dense(part)] if isinstance(value, Tensor) else []
+
+
+def _extent_of(tensor: Tensor) -> int:
+    """The bytes from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 class CountingMode(_compat.DispatchMode):
@@ -156,6 +187,10 @@ class CountingMode(_compat.DispatchMode):
         super().__init__()
         self.meter: Callable[[], StorageMeter | None] = weakref.ref(meter)
         _modes.add(self)
+
+    def set_lowest(self, is_on: bool) -> None:
+        """On this thread."""
+        _compat.set_lowest_mode(self if is_on else None, lambda other: other is self)
 
     def stop(self) -> None:
         self.meter = type(None)
@@ -194,7 +229,7 @@ if hasattr(os, "register_at_fork"):  # not on Windows
 
 def _may_need_scratch(func: Any, facts: operators.Facts, inputs: list[Tensor]) -> bool:
     """Whether an operator may allocate much more than its results."""
-    if facts.allocates or sum(map(memory.size_of, inputs)) < 2**12:
+    if facts.allocates or sum(tensor.nbytes for tensor in inputs) < 2**12:
         return False
     dtypes = {tensor.dtype for tensor in inputs}
     if facts.kind == "matmul" and dtypes == {torch.float32}:

@@ -15,7 +15,7 @@ from ckptwrap.measure.tracing.tracer import Tracer
 from ckptwrap.planning.auto.call import PlannedCall
 from ckptwrap.planning.auto.evidence import Outlook
 from ckptwrap.planning.auto.kinds import Choice, KindPlanner
-from ckptwrap.planning.auto.learning import Learner, StepNotes
+from ckptwrap.planning.auto.learning import MORE_CALLS, Learner, StepNotes
 from ckptwrap.planning.auto.trial import trial_of
 from ckptwrap.planning.budget import Limit
 from ckptwrap.planning.model.sharing import Room
@@ -24,6 +24,7 @@ from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper
 
 _MOST_KINDS = 32
+_MOST_OVERTAKEN = 2
 _ROOM_STEPS = 256  # a shared budget is rounded down to one of these, so that solutions can be used again
 _ALL = float("inf")
 _FIRST = "it was the first of its kind, so it ran with every block replayed"
@@ -60,8 +61,8 @@ class Controller:
         index, batch = ModelIndex.of(module), describe_call(args, kwargs)
         batch = Batch((name, index.state(module), batch.kind), batch.shapes)
         self.settle()
-        if self._step is not None and all(self._sampling.is_inference(each.batch.kind) for each in self._step.calls):
-            self.settle(abandon=True)  # in a loop of forwards alone, one is always in flight
+        if self._step is not None and all(map(self._awaits_nothing, self._step.calls)):
+            self.settle(abandon=True)
         if not self._has_budget:
             limit, model = self._options.limit, self._model() or module
             self.record.budget_bytes = limit.in_bytes(model, index.device, self._optimizer, assume_adam=True)
@@ -81,6 +82,10 @@ class Controller:
         call.follows_blocks = self._hides_outputs or step.meter is not None
         step.begin(call)
         return call
+
+    def _awaits_nothing(self, call: PlannedCall) -> bool:
+        """As for an output that is left in a variable. In a loop of forwards alone, one always is."""
+        return call.times_overtaken >= _MOST_OVERTAKEN or self._sampling.is_inference(call.batch.kind)
 
     def wrappers_of_last(self, name: str, args: tuple, kwargs: dict[str, Any]) -> dict[str, Wrapper]:
         """Those of the latest call in flight that had such arguments."""
@@ -143,7 +148,7 @@ class Controller:
         gradients = self._learner.gradient_bytes.get(call.batch.kind, 0)
         excess = sharing.peak([*(each.load() for each in earlier), outlook.floor], gradients) - target
         if len(earlier) > sharing.most_earlier_calls or (excess > 0 and any(map(_keeps_anything, earlier))):
-            call.cause = f"{len(earlier) + 1} calls were in flight before backward, and the earlier ones kept too much"
+            call.cause = MORE_CALLS
             self._drop_kept(earlier, excess)
         room = sharing.room(target, [each.load() for each in earlier], outlook.floor, gradients)
         cut = room.held_bytes % max(target // _ROOM_STEPS, 1) if room.held_bytes and room.held_bytes > 0 else 0
@@ -223,6 +228,7 @@ class Controller:
         finally:
             for call in finished:
                 notes.cause = notes.cause or call.cause
+                notes.unanswered += not call.is_reached
                 if call.has_plan and call.choice.is_traced:
                     call.planner.is_being_traced = False
                 if call.is_reached or (step.meter is not None and not step.has_failed):

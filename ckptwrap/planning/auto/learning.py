@@ -12,9 +12,10 @@ from ckptwrap.planning.auto.record import Record
 from ckptwrap.planning.auto.sampling import Sampling
 from ckptwrap.planning.auto.target import Target
 from ckptwrap.planning.budget import Limit
-from ckptwrap.planning.model.sharing import Sharing
+from ckptwrap.planning.model.sharing import Load, Sharing
 from ckptwrap.planning.recent import remember
 
+MORE_CALLS = "{calls} calls were in flight before backward, and the earlier ones kept too much"
 _MOST_FLOOR_PEAKS = 256
 
 
@@ -24,6 +25,8 @@ class StepNotes:
 
     batch: Batch  # of its first call
     most_calls: int = 0  # in flight, of those that have had a backward
+    unanswered: int = 0  # calls that have had none
+    floors: dict[int, Load] = dataclasses.field(default_factory=dict)  # by how many calls were in flight before
     predicted_bytes: int = 0
     floor_bytes: int = 0
     unmetered_bytes: int = 0  # a peak that the meter has not seen
@@ -77,7 +80,7 @@ class Learner:
                 self._learn_peak(call, is_alone=notes.most_calls == 1 and not step.calls)
             assert call.outlook is not None
             notes.last = call
-            self.sharing.note(call.position, call.outlook.floor)
+            notes.floors[call.position] = Load(*map(max, call.outlook.floor, notes.floors.get(call.position, (0, 0))))
             self.record.note_plan(call.choice.solution, call.outlook)
         if notes.has_trace and calls:
             self._learn_budget([*calls, *step.calls])
@@ -141,11 +144,13 @@ class Learner:
             self.record.note_back_off(self.target_bytes)
         if step.has_failed or not step.has_backward:
             return
-        self.target.is_retry, self.sharing.expected_calls = False, max(notes.most_calls, 1)
+        self.target.is_retry, self.sharing.expected_calls = False, max(notes.most_calls - notes.unanswered, 1)
+        for position, floor in sorted(notes.floors.items()):
+            self.sharing.note(max(position - notes.unanswered, 0), floor)
         measured = None
         if step.meter is not None:
             measured = max(metered := step.meter.finish(), notes.unmetered_bytes)
-            if step.is_whole and notes.most_calls > 1 and notes.predicted_bytes:
+            if step.is_whole and self.sharing.expected_calls > 1 and notes.predicted_bytes:
                 self.sharing.shortfall *= max(metered / notes.predicted_bytes, 1)
         if budget and step.allocator_bytes > max(budget, measured or 0):
             measured = step.allocator_bytes
@@ -158,4 +163,5 @@ class Learner:
         is_next_due = notes.is_next_due or notes.has_trace or is_unforeseen
         self.sampling.note_step(notes.batch, is_whole=step.is_whole, is_next_due=is_next_due)
         cause = None if notes.is_over else notes.cause or "it held more than its plan was predicted to"
+        cause = MORE_CALLS.format(calls=notes.most_calls) if cause == MORE_CALLS else cause
         self.record.note_step(measured, known, cause, None if last is None else id(last.planner))

@@ -1,5 +1,6 @@
 """Steps whose memory does not follow from the shapes of one call."""
 
+import copy
 import functools
 import re
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckptwrap
+from benchmarks import yardstick
 from ckptwrap.planning.sizes import parse_bytes
 from tests.planning.auto.loops import (
     assert_holds,
@@ -187,7 +189,27 @@ def test_logits_of_a_chunked_head_that_come_to_be_read():
     assert_holds(*compare(Chunked(classes=1024), works, share=0.9, exact=False, tolerance=1e-4), may_pass=[4])
 
 
-def test_a_gradient_penalty_and_a_retained_graph():
+@pytest.mark.parametrize("is_head", [False, True], ids=["summed in place", "summed into a third"])
+def test_measuring_neither_adds_nor_misses_a_sum_of_two_gradients(is_head):
+    class Tied(Net):
+        def forward(self, batch):
+            hidden = functools.reduce(lambda x, block: block(x), self.blocks, self.embed(batch))
+            return (F.linear(hidden[:, 0], self.embed.weight) if is_head else hidden * self.embed(batch)).mean()
+
+    work, model = with_backward(lambda model: model(tokens())), Tied(classes=16384)
+    (plain,) = run(ckptwrap.apply_checkpointing(copy.deepcopy(model)), [work])
+    (ours,) = run(ckptwrap.autofit(model, "1 GiB"), [work])
+    assert ours.peak == pytest.approx(plain.peak, rel=0.01) == ours.status.peak_bytes
+
+
+def test_an_output_that_is_left_in_a_variable_is_soon_given_up_on():
+    model = ckptwrap.autofit(net(), "3 MiB", minimize="flops")
+    output = model(tokens(8))
+    peaks = [yardstick.peak_bytes(model, lambda: loss_of(model)) for _ in range(6)]
+    assert output.requires_grad and ckptwrap.status(model).steps == 5 and 0.9 < peaks[-1] / (3 * 2**20) <= 1
+
+
+def test_a_retained_graph():
     def work(model):
         loss = loss_of(model)
         loss.backward(retain_graph=True)

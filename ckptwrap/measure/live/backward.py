@@ -1,0 +1,104 @@
+"""Measures one backward with a `StorageMeter`, without changing what it allocates or computes."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.measure.graph import nodes_behind
+from ckptwrap.measure.meter import Meter, StorageMeter
+
+# Under any dispatch mode these take another route, with other rounding.
+_MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
+
+_Edge = tuple[int, int]  # the id of a node, and the number of one of its inputs
+
+
+class _Term(NamedTuple):
+    """A gradient that has gone to an edge."""
+
+    tensor: weakref.ref
+    version: int
+    nbytes: int
+
+    def has_been_added_to(self) -> bool:
+        return (tensor := self.tensor()) is not None and _compat.version(tensor) != self.version
+
+
+class BackwardWatch(ExitStack):
+    """Hooks on every node behind `roots`, until it is closed. `before_node` is told each one's sequence number.
+
+    Each node starts with the meter's mode on. The mode is switched off as the node ends, since under one the engine
+    never sums gradients in place. So the engine's sums go unseen, and are worked out from their terms.
+    """
+
+    def __init__(
+        self, meter: StorageMeter, roots: list[Any], before_node: Callable[[int], None], *, exempts_gradients: bool
+    ) -> None:
+        super().__init__()
+        self._meter, self._notify = meter, before_node
+        self._waiting: dict[_Edge, _Term] = {}
+        self._summed: list[tuple[_Edge, _Term, _Term]] = []  # since the last node ended
+        self._sums: dict[_Edge, tuple[Meter | None, int]] = {}  # made out of place, and not yet seen
+        nodes = self._nodes = nodes_behind(roots)  # held, so that their ids stay theirs
+        edges = {node: [(id(following), number) for following, number in node.next_functions] for node in nodes}
+        terms = collections.Counter(edge for own in edges.values() for edge in own if edge[0] != id(None))
+        for node in nodes:
+            number, is_sensitive = _compat.sequence_number_of(node), node.name().startswith(_MODE_SENSITIVE)
+            self.enter_context(node.register_prehook(functools.partial(self._before, id(node), number, is_sensitive)))
+            if not hasattr(node, "variable"):
+                shared = [(position, edge) for position, edge in enumerate(edges[node]) if terms[edge] > 1]
+                self.enter_context(node.register_hook(functools.partial(self._after, shared)))
+            elif exempts_gradients and isinstance(weight := node.variable, nn.Parameter) and weight.requires_grad:
+                self.enter_context(weight.register_post_accumulate_grad_hook(self._exempt))
+        self.callback(self._forget)
+        meter.mode.set_lowest(True)
+
+    def _forget(self) -> None:
+        for account, nbytes in self._sums.values():
+            self._meter.add(account, -nbytes)
+        self._nodes.clear()
+
+    @_compat.skipped_by_compiler
+    def _before(self, node: int, sequence_number: int, is_sensitive: bool, gradients: tuple) -> None:
+        meter = self._meter
+        self._count_sums()
+        self._notify(sequence_number)
+        for edge in ((node, number) for number in range(len(gradients))):
+            self._waiting.pop(edge, None)
+            account, nbytes = self._sums.pop(edge, (None, 0))
+            meter.add(account, -nbytes)
+        meter.notice(gradients)
+        if is_sensitive:
+            meter.mode.set_lowest(False)
+
+    @_compat.skipped_by_compiler
+    def _after(self, shared: list[tuple[int, _Edge]], gradients: tuple, _: tuple) -> None:
+        self._meter.mode.set_lowest(False)
+        for position, edge in shared:
+            if type(gradient := gradients[position]) is not Tensor or gradient.layout is not torch.strided:
+                continue
+            term = _Term(weakref.ref(gradient), _compat.version(gradient), gradient.numel() * gradient.itemsize)
+            if (earlier := self._waiting.setdefault(edge, term)) is not term and edge not in self._sums:
+                self._summed.append((edge, earlier, term))
+
+    def _count_sums(self) -> None:
+        meter, summed, self._summed = self._meter, self._summed, []
+        for edge, *terms in summed:
+            if (target := next(filter(_Term.has_been_added_to, terms), None)) is not None:
+                self._waiting[edge] = target._replace(version=_compat.version(target.tensor()))  # type: ignore[arg-type]
+            elif edge not in self._sums:
+                self._sums[edge] = meter.latest, terms[1].nbytes
+                meter.add(*self._sums[edge])
+                meter.spike(meter.latest, sum(term.nbytes for term in terms if term.tensor() is None))
+
+    @_compat.skipped_by_compiler
+    def _exempt(self, weight: Tensor) -> None:
+        if weight.grad is not None:
+            self._meter.exempt(weight.grad, 0)
