@@ -1,5 +1,6 @@
 """Follows a step that nobody surrounds, from a model's first call to the end of the last backward through it."""
 
+import functools
 import sys
 import threading
 import weakref
@@ -232,7 +233,7 @@ class LiveStep:
         self._is_in_backward, self.reached = True, []
         try:
             self._listener.before_backward(calls, outside, retains_graph)
-            with _NOTHING if self.meter is None else self._watching_nodes(self.meter, nodes):
+            with _NOTHING if self.meter is None else self._watching_nodes(self.meter, nodes, retains_graph):
                 del nodes, outside
                 result = run()
         except BaseException as error:
@@ -269,9 +270,10 @@ class LiveStep:
                 pending += [following for following, _ in node.next_functions]
         return [*calls], [*outside]
 
-    def _watching_nodes(self, meter: StorageMeter, roots: list[Any]) -> ExitStack:
+    def _watching_nodes(self, meter: StorageMeter, roots: list[Any], retains_graph: bool) -> ExitStack:
+        before_node = functools.partial(self._before_node, retains_graph)
         # Under FSDP, what backward accumulates into is a temporary.
-        watch = BackwardWatch(meter, roots, self._before_node, exempts_gradients=not self._index.is_sharded)
+        watch = BackwardWatch(meter, roots, before_node, exempts_gradients=not self._index.is_sharded)
         if self._index.is_sharded:
             watch.callback(self._exempt_shards, meter)
         return watch
@@ -281,11 +283,11 @@ class LiveStep:
             if weight.grad is not None:
                 meter.exempt_from_birth(weight.grad)
 
-    def _before_node(self, sequence_number: int) -> None:
+    def _before_node(self, retains_graph: bool, sequence_number: int) -> None:
         assert self.meter is not None
         self.meter.mark()  # for `exempt_from_birth`
         for call in self.calls:
-            if call.unseen_bytes and sequence_number < sys.maxsize:  # a leaf's node has a higher one
+            if call.unseen_bytes and not retains_graph and sequence_number < sys.maxsize:  # a leaf's is higher
                 self.update_unseen(call, sequence_number)
             if call.start <= sequence_number < call.stop:
                 self.meter.latest = call.account

@@ -228,11 +228,16 @@ class Evidence:
         outlook = outlook._replace(unwrapped=outlook.load(unwrapped._replace(peak_bytes=unwrapped.peak_bytes + added)))
         return remember(self._outlooks, shapes, outlook, _MOST_OUTLOOKS)
 
+    def unfreed_bytes(self, shapes: Shapes) -> int:
+        """Under a retained graph, a block that is not replayed whole frees nothing during its own backward."""
+        rows = self.table(shapes).rows.values() if self.retains_graph else ()
+        return max((own[UNWRAPPED].held_bytes for own in rows), default=0)
+
     def predict(self, shapes: Shapes, strategies: Mapping[str, BlockStrategy]) -> Solution:
         solution, outlook = self.table(shapes).predict(strategies), self.outlook(shapes)
-        peak = solution.peak_bytes + outlook.added_bytes
+        peak, held = solution.peak_bytes + outlook.added_bytes, sum(solution.held_bytes.values())
         if self.holds_to_the_end and not any(strategy.chain or strategy.offload for strategy in strategies.values()):
-            peak = max(peak, sum(outlook.floor) + sum(solution.held_bytes.values()))
+            peak = max(peak, sum(outlook.floor) + held + bool(held) * self.unfreed_bytes(shapes))
         return solution._replace(peak_bytes=peak)
 
 

@@ -156,7 +156,7 @@ class KindPlanner:
         elif spare >= 0 and evidence.holds_to_the_end:
             table = table.without_chains_or_offload()
         if spare >= 0 and evidence.holds_to_the_end:
-            held = spare if held is None else min(held, spare)
+            held = max((spare if held is None else min(held, spare)) - evidence.unfreed_bytes(shapes), 0)
         if held is not None:
             table = table.holding_at_most(held, target)
         solution = table.solve(target, self.objective, rough=True)

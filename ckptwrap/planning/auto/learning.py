@@ -34,6 +34,7 @@ class StepNotes:
     last: PlannedCall | None = None  # that has had a backward
     is_over: bool = False  # no plan fits it
     has_trace: bool = False
+    has_new_plan: bool = False  # for its batch, from now on
     is_next_due: bool = False
 
 
@@ -77,7 +78,9 @@ class Learner:
             if call.cause or call.choice.is_traced:
                 self._predict_again(call)
             if step.meter is not None and (call.is_whole or evidence.is_in_doubt):
+                changes = evidence.changes
                 self._learn_peak(call, is_alone=notes.most_calls == 1 and not step.calls)
+                notes.has_new_plan |= evidence.changes != changes
             assert call.outlook is not None
             notes.last = call
             notes.floors[call.position] = Load(*map(max, call.outlook.floor, notes.floors.get(call.position, (0, 0))))
@@ -161,7 +164,9 @@ class Learner:
             remember(self._floor_peaks, key, measured, _MOST_FLOOR_PEAKS)
         is_unforeseen = notes.cause is not None or ((measured or 0) > budget and not notes.is_over)
         is_next_due = notes.is_next_due or notes.has_trace or is_unforeseen
-        self.sampling.note_step(notes.batch, is_whole=step.is_whole, is_next_due=is_next_due)
+        self.sampling.note_step(
+            notes.batch, is_whole=step.is_whole, is_next_due=is_next_due, is_repeat_due=notes.has_new_plan
+        )
         cause = None if notes.is_over else notes.cause or "it held more than its plan was predicted to"
         cause = MORE_CALLS.format(calls=notes.most_calls) if cause == MORE_CALLS else cause
         self.record.note_step(measured, known, cause, None if last is None else id(last.planner))

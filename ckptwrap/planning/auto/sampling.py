@@ -19,6 +19,7 @@ class Sampling:
         self._unanswered: dict[Hashable, int] = {}  # by kind, measured calls without a backward
         self._samples = self._unmeasured_steps = 0
         self._is_due = False
+        self._due_batch: Batch | None = None
 
     def is_inference(self, kind: Hashable) -> bool:
         return self._unanswered.get(kind, 0) >= _MOST_WITHOUT_BACKWARD
@@ -27,7 +28,8 @@ class Sampling:
         """For a call that is about to begin. `is_first` of its step."""
         if self.is_inference(batch.kind):
             return False
-        if is_new or (is_first and (self._is_due or self._unmeasured_steps >= _STEPS_PER_SAMPLE)):
+        is_due = self._is_due or batch == self._due_batch or self._unmeasured_steps >= _STEPS_PER_SAMPLE
+        if is_new or (is_first and is_due):
             return True
         if is_first and self._samples and batch not in self._measured:
             self._samples -= 1
@@ -44,7 +46,8 @@ class Sampling:
         else:
             remember(self._unanswered, kind, self._unanswered.get(kind, 0) + 1, _MOST_BATCHES)
 
-    def note_step(self, batch: Batch, *, is_whole: bool, is_next_due: bool) -> None:
+    def note_step(self, batch: Batch, *, is_whole: bool, is_next_due: bool, is_repeat_due: bool) -> None:
+        self._due_batch = batch if is_repeat_due else None
         self._is_due, self._unmeasured_steps = is_next_due, 0 if is_whole else self._unmeasured_steps + 1
         if is_whole:
             remember(self._measured, batch, None, _MOST_BATCHES)

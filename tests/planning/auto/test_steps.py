@@ -209,16 +209,19 @@ def test_an_output_that_is_left_in_a_variable_is_soon_given_up_on():
     assert output.requires_grad and ckptwrap.status(model).steps == 5 and 0.9 < peaks[-1] / (3 * 2**20) <= 1
 
 
-def test_a_retained_graph():
-    def work(model):
-        loss = loss_of(model)
-        loss.backward(retain_graph=True)
-        (0.5 * loss).backward()
-        return loss
+def retaining(model):
+    loss = loss_of(model)
+    loss.backward(retain_graph=True)
+    (0.5 * loss).backward()
+    return loss
 
-    steps, budget = compare(net(), [work] * 4)
-    assert_holds(steps, budget)
-    assert steps[-1].status.steps == 4
+
+@pytest.mark.parametrize("share", [0.35, 0.5])
+@pytest.mark.parametrize("works", [[retaining] * 5, [one_call] * 3 + [retaining, one_call] * 3 + [retaining]])
+def test_a_retained_graph(works, share):
+    steps, budget = compare(net(), works, share=share)
+    assert_holds(steps, budget, may_pass=[3] * (works[0] is one_call))
+    assert steps[-1].status.steps == len(works)
 
 
 def test_a_checkpoint_around_the_whole_model():
