@@ -3,6 +3,7 @@
 import argparse
 import copy
 import gc
+import itertools
 import random
 import statistics
 import time
@@ -80,9 +81,9 @@ def mixed(seed: int, share: float) -> None:
     )
 
 
-def host_time(share: float, rounds: int = 1024) -> None:
+def host_time(depth: int, share: float, rounds: int = 520) -> None:
     """On a model so narrow that kernels take no time. The mean includes the steps that are measured."""
-    model, kind = build(8), Kind((8,), False, 0)
+    model, kind = build(8, depth), Kind((8,), False, 0)
     fixed, step = copy.deepcopy(model), step_for(model, kind)
     ckptwrap.autofit(model, int(share * yardstick.peak_bytes(model, step)), minimize="flops")
     for _ in range(5):
@@ -96,7 +97,7 @@ def host_time(share: float, rounds: int = 1024) -> None:
             seconds[which].append(time.perf_counter() - start)
     median = statistics.median(ours / theirs for ours, theirs in zip(*seconds))
     print(
-        f"budget {share:g} of the unwrapped peak, {sum(block.wrapped for block in plan.blocks)} blocks wrapped: "
+        f"budget {share:g} of the unwrapped peak, {sum(b.wrapped for b in plan.blocks)} of {depth} blocks wrapped: "
         f"{median:.3f} of the plan's host time in the median, {sum(seconds[0]) / sum(seconds[1]):.3f} in the mean",
         flush=True,
     )
@@ -125,8 +126,8 @@ def main() -> None:
         for seed, share in enumerate((1.0, 0.75, 0.5)):
             mixed(seed, share)
     if only in (None, "host"):
-        for share in (0.5, 0.8, 1.5, 20):
-            host_time(share)
+        for depth, share in itertools.product((8, 16, 32), (0.6, 1.5)):
+            host_time(depth, share)
     if only in (None, "growth"):
         growth()
 

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -37,16 +37,23 @@ class UnseenSpan(NamedTuple):
 class LiveCall:
     """One call of a model, from its forward until its backward has run or its graph is gone."""
 
+    # Defaults, since most calls set few of these and every line here shows in a step's time.
+    stop = sys.maxsize  # like `start`, a sequence number of its autograd nodes
+    is_whole = False  # measured from its start
+    unseen: Sequence[UnseenSpan] = ()
+    unseen_bytes = 0
+    is_reached = is_done = False  # by a backward; by one that frees its graph
+    times_overtaken = 0  # by a later call's backward
+    token: Callable[[], Any] = type(None)  # alive for as long as its graph
+
     def __init__(self) -> None:
-        self.start, self.stop = _compat.next_sequence_number(), sys.maxsize  # of its autograd nodes
-        self.account = Meter()  # its share of the step's memory, while that is measured
-        self.is_whole = False  # measured from its start
-        self.unseen: list[UnseenSpan] = []
-        self.unseen_bytes = 0
+        self.start = _compat.next_sequence_number()
         self.outputs: dict[weakref.ref, int] = {}  # the bytes of each storage
-        self.is_reached = self.is_done = False  # by a backward; by one that frees its graph
-        self.times_overtaken = 0  # by a later call's backward
-        self.token: Callable[[], Any] = type(None)  # alive for as long as its graph
+
+    @functools.cached_property
+    def account(self) -> Meter:
+        """Its share of the step's memory, while that is measured."""
+        return Meter()
 
     def estimate_unseen(self) -> None:
         """Set `unseen`, as the meter starts."""
@@ -246,13 +253,15 @@ class LiveStep:
         for call in self.reached:
             self.has_backward = call.is_reached = True
             call.is_done = not retains_graph
-        for call in self.calls[: min(map(self.calls.index, self.reached), default=0)] if not retains_graph else ():
-            call.times_overtaken += 1
+        if len(self.calls) > len(self.reached) > 0 and not retains_graph:
+            for call in self.calls[: min(map(self.calls.index, self.reached))]:
+                call.times_overtaken += 1
         if self.reached:  # an optimizer's step may follow, though calls are still in flight
             self._set_mode(False)
             if self._counts is not None:
                 self._read_allocator()
-        self._listener.after_backward(self.reached)
+        reached, self.reached = self.reached, []
+        self._listener.after_backward(reached)
         return result
 
     def _outside_of(self, roots: list[Any]) -> tuple[list[LiveCall], list[Any]]:

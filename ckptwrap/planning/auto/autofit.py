@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -82,7 +82,7 @@ class _ThreadsCall(threading.local):
         self.is_inside = False
         self.call: PlannedCall | None = None  # None if every block is simply replayed
         self.module: Any = None
-        self.wrappers: dict[str, Wrapper] | None = None  # for a compiled graph, once the call has a plan
+        self.wrappers: Mapping[str, Wrapper] | None = None  # for a compiled graph, once the call has a plan
 
 
 @pickled_as("autofit")

@@ -1,7 +1,7 @@
 """One call of a model under `autofit`: runs its blocks by the plan, and reacts if they pass the forecast."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,7 @@ _WORTH_A_TRACE = 1.15  # growth beyond the last that was allowed for
 _HEADROOM = 1.02  # so that noise does not raise the forecast step after step
 _MOST_SOLUTIONS = 2  # within one call. After that the remaining blocks are replayed
 _NOTHING_KEPT = BlockStrategy(keep=frozenset())
-_NO_FIGURES, _NO_CALL_FIGURES = BlockFigures(calls=1), CallFigures()
+_NO_FIGURES = BlockFigures(calls=1)
 
 
 class PlannedCall(LiveCall):
@@ -38,29 +38,29 @@ class PlannedCall(LiveCall):
     shapes: Shapes
     room: Room
     choice: Choice
+    has_plan = False
+    outlook: Outlook | None = None
+    cause: str | None = None  # of memory that the plan did not allow for
+    tracer: Tracer | None = None
+    trial: Callable[[], Trace] | None = None  # traces it afterwards, in place of a tracer
+    follows_blocks = False  # since the model's own outputs may not be found
+    figures = CallFigures()
+    strategies: Mapping[str, BlockStrategy] = {}  # those of the choice, unless it has reacted
+    wrappers: Mapping[str, Wrapper] = {}
+    _levels: tuple[int, ...] = ()  # of a traced call, after each block
+    _dropped: Mapping[str, int] = {}  # bytes
+    _logits_bytes = 0  # real ones that were not foreseen
+    _reactions = _unseen_blocks = _unseen_stop = 0
+    _report: tuple[int, Any] | None = None
 
     def __init__(self, step: LiveStep, batch: Batch, arguments: tuple[tuple, dict[str, Any]]) -> None:
         super().__init__()
         self.step, self.batch, self.position = step, batch, len(step.calls)
         self.arguments = arguments  # emptied once it has a plan
-        self.has_plan = False
-        self.strategies: dict[str, BlockStrategy] = {}  # those of the choice, unless it has reacted
-        self.wrappers: dict[str, Wrapper] = {}
-        self.outlook: Outlook | None = None
-        self.cause: str | None = None  # of memory that the plan did not allow for
-        self.tracer: Tracer | None = None
-        self.trial: Callable[[], Trace] | None = None  # traces it afterwards, in place of a tracer
-        self.follows_blocks = False  # since the model's own outputs may not be found
-        self.figures = _NO_CALL_FIGURES
         self.saved: dict[str, int] = collections.defaultdict(int)  # elements, by block
         self._inputs: dict[str, int] = collections.defaultdict(int)
         self._ran: list[tuple[str, int, int]] = []  # each block's name, and the sequence numbers of its nodes
-        self._levels: list[int] = []  # of a traced call, after each block
         self._regions: list[tuple[str, RecordedRegion]] = []
-        self._dropped: dict[str, int] = {}  # bytes
-        self._logits_bytes = 0  # real ones that were not foreseen
-        self._reactions = self._unseen_blocks = self._unseen_stop = 0
-        self._report: tuple[int, Any] | None = None
         self._options = CallOptions(on_saved=self._on_saved)
 
     def start_with(self, planner: KindPlanner, shapes: Shapes, room: Room, choice: Choice) -> None:
@@ -82,7 +82,7 @@ class PlannedCall(LiveCall):
         if self.tracer is not None:
             self.figures = self.figures if self._ran else CallFigures(self.account.level)
             result = self.tracer.run_live_block(wrapper, module, forward, args, kwargs)
-            self._levels.append(self.account.level)
+            self._levels += (self.account.level,)
         elif wrapper.strategy.wrapped:
             result = wrapper.run(module, forward, args, kwargs, self._options)
         elif limits and (limits.is_watched or self.step.meter) and _may_count_saves():
@@ -186,8 +186,8 @@ class PlannedCall(LiveCall):
         while self._regions and freed < nbytes:
             name, region = self._regions.pop()
             if dropped := region.drop_kept():
-                self.strategies = self.strategies | {name: _NOTHING_KEPT}
-                self._dropped[name] = self._dropped.get(name, 0) + dropped
+                self.strategies = {**self.strategies, name: _NOTHING_KEPT}
+                self._dropped = {**self._dropped, name: self._dropped.get(name, 0) + dropped}
                 freed += dropped
         if self.unseen and self._unseen_stop:
             self.unseen = self._spans()

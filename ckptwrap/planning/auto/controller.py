@@ -1,6 +1,6 @@
 """Steers the steps of one model under `autofit`: gives each call its plan, and follows it to its end."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +87,7 @@ class Controller:
         """As for an output that is left in a variable. In a loop of forwards alone, one always is."""
         return call.times_overtaken >= _MOST_OVERTAKEN or self._sampling.is_inference(call.batch.kind)
 
-    def wrappers_of_last(self, name: str, args: tuple, kwargs: dict[str, Any]) -> dict[str, Wrapper]:
+    def wrappers_of_last(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Mapping[str, Wrapper]:
         """Those of the latest call in flight that had such arguments."""
         wanted, calls = (name, describe_call(args, kwargs).shapes), [] if self._step is None else self._step.calls
         return next((call.wrappers for call in calls[::-1] if (call.batch.kind[0], call.batch.shapes) == wanted), {})

@@ -59,7 +59,9 @@ class Learner:
 
     def note_prediction(self, calls: list[PlannedCall]) -> None:
         """Of calls that are in flight together."""
-        if floors := [call.outlook.floor for call in calls if call.outlook is not None]:
+        if len(calls) == 1 and not self.notes.predicted_bytes and (outlook := calls[0].outlook) is not None:
+            self.notes.predicted_bytes, self.notes.floor_bytes = calls[0].choice.solution.peak_bytes, sum(outlook.floor)
+        elif floors := [call.outlook.floor for call in calls if call.outlook is not None]:
             notes, gradients = self.notes, self.gradient_bytes.get(calls[0].batch.kind, 0)
             predicted = self.sharing.peak([call.load() for call in calls], gradients)
             notes.predicted_bytes = max(notes.predicted_bytes, predicted)
@@ -83,7 +85,9 @@ class Learner:
                 notes.has_new_plan |= evidence.changes != changes
             assert call.outlook is not None
             notes.last = call
-            notes.floors[call.position] = Load(*map(max, call.outlook.floor, notes.floors.get(call.position, (0, 0))))
+            if call.position:
+                known = notes.floors.get(call.position, (0, 0))
+                notes.floors[call.position] = Load(*map(max, call.outlook.floor, known))
             self.record.note_plan(call.choice.solution, call.outlook)
         if notes.has_trace and calls:
             self._learn_budget([*calls, *step.calls])

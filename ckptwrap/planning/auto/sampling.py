@@ -1,11 +1,11 @@
-"""Which steps are measured. One takes a few times the host time of another, so most are only watched."""
+"""Which steps are measured. One takes several times the host time of another, so most are only watched."""
 
 from collections.abc import Hashable
 
 from ckptwrap.measure.live.describing import Batch
 from ckptwrap.planning.recent import remember
 
-_STEPS_PER_SAMPLE = 256
+_STEPS_PER_SAMPLE = 512
 _SAMPLES_PER_TRACE = 4  # of batches that have not been measured since
 _MOST_BATCHES = 256
 _MOST_WITHOUT_BACKWARD = 2  # after these measured calls, a kind is taken for inference until a backward comes

@@ -1,7 +1,7 @@
 """A table for a batch that has not been traced, from those of batches that have, by one of the bounds of `growth`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ class CallFigures(NamedTuple):
 
 
 def figures_of(
-    trace: Trace, levels: list[int], input_elements: dict[str, int], seen: CallFigures
+    trace: Trace, levels: Sequence[int], input_elements: dict[str, int], seen: CallFigures
 ) -> tuple[dict[str, BlockFigures], CallFigures]:
     """From the `levels` after each block of a traced call and what was `seen` outside, less what its blocks held."""
     blocks: dict[str, BlockFigures] = {}
