@@ -61,7 +61,10 @@ def main() -> None:
     restart_with_steady_malloc()
     for name in options.workloads:
         for share in options.shares:
-            race(name, share, options)
+            try:
+                race(name, share, options)
+            except EOFError:
+                print(f"{name}, budget {share}: a rival's process died", flush=True)
 
 
 if __name__ == "__main__":
