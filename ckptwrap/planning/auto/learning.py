@@ -173,4 +173,6 @@ class Learner:
         )
         cause = None if notes.is_over else notes.cause or "it held more than its plan was predicted to"
         cause = MORE_CALLS.format(calls=notes.most_calls) if cause == MORE_CALLS else cause
+        if not (step.is_whole or notes.cause) and notes.most_calls > 1 and (measured or 0) <= budget:
+            measured = None  # mostly an estimate of its earlier calls, and of nothing new
         self.record.note_step(measured, known, cause, None if last is None else id(last.planner))
