@@ -162,3 +162,23 @@ def test_a_compiled_function_that_calls_the_model(fullgraph):
     else:
         peaks = [peak(model, step) for _ in range(3)]
         assert peaks[0] < peaks[2] <= ckptwrap.status(model).budget_bytes
+
+
+class Convolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), nn.ReLU(), nn.Conv1d(8, 8, 1))
+        self.last = nn.ReLU()
+
+    def forward(self, x):
+        return self.last(x + self.body(x))
+
+
+def test_a_compiled_block_never_keeps_its_output():
+    """Inductor would store the ReLU's mask beside it, which on a CPU costs more than the block's convolutions."""
+    model, batch = nn.Sequential(*(Convolutional() for _ in range(4))), torch.randn(16, 8, 512)
+    for block in model:
+        block.compile(backend="aot_eager")
+    plan = fit(model, lambda: model(batch).sum(), 0.8, minimize="flops")
+    assert any(block.wrapped for block in plan.blocks)
+    assert not any(name.startswith("last:") for block in plan.blocks for name in block.keep or ())

@@ -14,5 +14,7 @@ def adjust_for_compiler(trace: Trace) -> None:
         for result in call.results.values():
             if result.packed_bytes or call.operators[result.operator].kind == "random":
                 result.packed_bytes, result.is_keepable = 0, False
+            elif result.is_output:  # the compiler, unaware that the next block holds it, would store a mask beside it
+                result.is_keepable = False
     # No region runs in Python.
     trace.host = HostCosts._make([*trace.host[:2], *[0.0] * (len(trace.host) - 3), trace.host.is_queued])
