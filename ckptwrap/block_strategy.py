@@ -5,6 +5,14 @@ from typing import NamedTuple
 from ckptwrap._pickling import pickled_as
 
 
+@pickled_as("tiles")
+class Tiles(NamedTuple):
+    """Which of a block's submodules run a tile of tokens at a time, and in how many tiles."""
+
+    count: int
+    modules: tuple[str, ...]
+
+
 @pickled_as("block strategy")
 class BlockStrategy(NamedTuple):
     """What a block does with the tensors that its backward needs. The default replays its whole forward."""
@@ -14,6 +22,7 @@ class BlockStrategy(NamedTuple):
     offload: str | None = None  # the tier that inputs and kept results wait on
     chain: int = 0  # the longest run of chained calls that this one may end; see `engine.forward.chain`
     copy_inputs: bool = False  # for a caller that changes them in place afterwards
+    tiles: Tiles | None = None  # then `keep` is None
 
 
 UNWRAPPED, REPLAYED = BlockStrategy(wrapped=False), BlockStrategy()

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from ckptwrap.block_strategy import Tiles
+
 
 class _State(threading.local):
     """This thread's switches."""
@@ -12,6 +14,7 @@ class _State(threading.local):
     checkpointing = False
     recomputing = False
     recording = False  # inside a call that keeps single results, which covers the wrapped modules within it
+    tiles: tuple[str, Tiles] | None = None  # the name and the tiles of the block whose forward is running
 
 
 state = _State()

@@ -13,7 +13,7 @@ from torch import nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
-from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy
+from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy, Tiles
 from ckptwrap.engine import compiled, regions
 from ckptwrap.engine.calls import keep as keeping
 from ckptwrap.engine.options import NO_OPTIONS, CallOptions
@@ -40,6 +40,15 @@ class Wrapper:
     @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         is_wrapped = self.strategy.wrapped and torch.is_grad_enabled() and (module.training or not self.training_only)
+        if self.strategy.tiles is not None and not contexts.state.disabled:
+            if torch.compiler.is_compiling() and _compat.may_break_graph():
+                _compat.break_graph()
+            if not torch.compiler.is_compiling():
+                run = functools.partial(self.run, module, forward, args, kwargs)
+                return _compat.call_uncompiled(
+                    run if is_wrapped else functools.partial(self.in_tiles(forward), module, *args, **kwargs)
+                )
+            _warn_of_full_graph()
         if torch.compiler.is_compiling():
             if is_wrapped and (self.strategy.offload or self.strategy.chain) and not contexts.state.disabled:
                 if _compat.may_break_graph():
@@ -76,6 +85,7 @@ class Wrapper:
         options: CallOptions = NO_OPTIONS,
     ) -> Any:
         """The eager half of `call`, which the compiler never enters."""
+        forward = self.in_tiles(forward)
         if must_run_unwrapped():
             if self.strategy.keep and contexts.state.recording:
                 regions.warn_of_unused_keep(self.name_for(module), module, "the `keep` of an enclosing module decides")
@@ -84,6 +94,12 @@ class Wrapper:
             _count_forward(module, +1)
             options = options._replace(on_done=functools.partial(_count_forward, module, -1))
         return regions.run(self.name_for(module), self.strategy, options, forward, (module, *args), kwargs, module)
+
+    def in_tiles(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """`forward`, made to tell the block's submodules of its tiles, in a replay as well."""
+        if self.strategy.tiles is None or contexts.state.disabled:
+            return forward
+        return functools.partial(_call_in_tiles, (self.path, self.strategy.tiles), forward)
 
     def name_for(self, module: nn.Module) -> str:
         return f"'{self.path}' ({type(module).__name__})" if self.path else type(module).__name__
@@ -99,6 +115,15 @@ def must_run_unwrapped() -> bool:
     """Whether a wrapped call has to run plainly just now."""
     state = contexts.state
     return state.disabled or state.recording or torch.is_inference_mode_enabled() or _compat.in_transform()
+
+
+def _call_in_tiles(tiles: tuple[str, Tiles], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    state, earlier = contexts.state, contexts.state.tiles
+    try:
+        state.tiles = tiles
+        return forward(*args, **kwargs)
+    finally:
+        state.tiles = earlier
 
 
 def _count_forward(module: nn.Module, change: int) -> None:
@@ -132,8 +157,8 @@ def _compiled_forward(callback: Any, frame: Callable, forward: Callable) -> Call
 def _warn_of_full_graph() -> None:
     if not _compat.is_exporting():
         warnings.warn(
-            "offload and chains have no effect inside a graph that is compiled with fullgraph=True, so the step holds "
-            "more memory. Compile each block on its own, or allow graph breaks.",
+            "tiles, offload and chains have no effect inside a graph that is compiled with fullgraph=True, so the step "
+            "holds more memory. Compile each block on its own, or allow graph breaks.",
             stacklevel=1,
         )
 

@@ -29,6 +29,11 @@ def node_unpacks_once() -> bool:
     return "CppNode" not in (name := node.name()) and "CopySlices" not in name
 
 
+def is_accumulating_gradient() -> bool:
+    """Whether backward is in the node that sets a leaf's `.grad`."""
+    return type(current_node()).__name__ == "AccumulateGrad"
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

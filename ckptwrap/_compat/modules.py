@@ -72,7 +72,9 @@ compiled_call_in = operator.methodcaller("get", "_compiled_call_impl")
 
 
 def has_output_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+    """Apart from FSDP2's."""
+    hooks = (*module._forward_hooks.values(), *module._backward_hooks.values(), *module._backward_pre_hooks.values())
+    return any(not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
 
 
 children_of = operator.attrgetter("_modules")

@@ -1,9 +1,11 @@
-"""Finds a model's output heads, and says when one cannot be chunked."""
+"""Finds a model's output heads and says when one cannot be chunked, and finds the modules that tiles might help."""
 
+import torch
 from torch import nn
 
 from ckptwrap import _compat
-from ckptwrap.chunked.head import is_ordinary
+from ckptwrap.chunked.lazy import is_ordinary
+from ckptwrap.modules.blocks import is_callable, named_parts
 
 
 def find_heads(model: nn.Module) -> dict[str, nn.Module]:
@@ -21,26 +23,38 @@ def why_not(model: nn.Module, name: str) -> str | None:
     head = model.get_submodule(name)
     parts = name.split(".") if name else []
     path = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
-    units = sum(_compat.is_sharding(type(module)) for module in path)
-    if _compat.is_sharding(type(head)) or units > 1:
+    units = [module for module in path if _compat.is_sharding(type(module))]
+    inner = [part for part in head.modules() if part is not head and _compat.is_sharding(type(part))]
+    if inner or (len(units) > 1 and not _compat.is_fsdp2(type(head))):
         return (
-            f"'{name}' is sharded on its own, so its weight is gone by the time of the loss. "
-            "Leave it in the root FSDP group."
+            f"'{name}' is in an FSDP unit that frees its weight before the loss. "
+            "Leave it in the root group, or with FSDP2 make the head itself the unit."
         )
-    if not isinstance(head, nn.Linear):
-        return (
-            f"'{name}' ({type(head).__module__}.{type(head).__name__}) is not a plain linear map. Only an nn.Linear "
-            "can be chunked; with peft, leave the head out of target_modules."
-        )
+    if not (linears := _linears(head)):
+        return f"'{name}' ({type(head).__module__}.{type(head).__name__}) is no nn.Linear, and holds none."
     # Between steps, a sharded root holds only pieces of the weight that its forward will see.
-    if not units and not is_ordinary(head.weight):
+    if not units and not all(is_ordinary(linear.weight) for linear in linears):
         return (
             f"the weight of '{name}' is quantised, distributed or not loaded. "
             "Keep the head as an ordinary floating-point tensor."
         )
-    if _compat.has_output_hooks(head):
+    if any(map(_compat.has_output_hooks, head.modules())):
         return f"'{name}' has hooks that may read its whole output or gradient. Remove them."
     return None
+
+
+def find_tileable(block: nn.Module) -> dict[str, nn.Module]:
+    """The submodules, by name, that have weights and may make more than their output. Running them shows the rest."""
+    return {
+        name: part
+        for name, part in named_parts(block).items()
+        if name
+        and is_callable(part)
+        and not isinstance(part, torch.jit.ScriptModule)
+        and "parametrizations" not in name
+        and any(True for _ in part.parameters())
+        and (isinstance(part, nn.Sequential | nn.RMSNorm) or not type(part).__module__.startswith("torch.nn."))
+    }
 
 
 def _declared_head(module: nn.Module) -> nn.Module | None:

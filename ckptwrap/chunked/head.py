@@ -1,58 +1,85 @@
-"""The behaviour that makes a head return lazy logits, and the head's node in the autograd graph."""
+"""The behaviour that makes a head return lazy logits."""
 
+import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
-from ckptwrap.chunked.lazy import FLOATS, Gradient, Memory
-from ckptwrap.chunked.loss import Logits
-from ckptwrap.chunked.projection import Projection
-from ckptwrap.chunked.recipe import NO_TOKEN, Recipe, Rows
+from ckptwrap.chunked import cross_entropy, evaluation
+from ckptwrap.chunked.deferring import Deferring
+from ckptwrap.chunked.lazy import is_ordinary
+from ckptwrap.chunked.logits import Logits
+from ckptwrap.chunked.report import place_of
+from ckptwrap.chunked.scope import Memory, Scope, View
+from ckptwrap.modules.routing import cache_of
 
-# Every chunk streams the whole weight and its gradient through memory, so with fewer tokens the loop is slow.
-MIN_CHUNK_TOKENS = 128
 # More tokens gain no speed, and use up the range of fp16.
 MAX_CHUNK_TOKENS = 4096
+_NARROW_SHARE = 4  # a result with this many times fewer columns than there are classes is computed at once
 
 
 @pickled_as("chunked head")
 @dataclass(frozen=True)
 class ChunkedHead:
-    """Makes a linear head return lazy logits, whose cross-entropy runs a chunk of tokens at a time.
+    """Makes a linear head return lazy logits, from which losses are computed a chunk of tokens at a time.
 
-    `chunk_bytes` is the size of one chunk's fp32 logits; a chunk has between 128 and 4096 tokens whatever it says.
+    A chunk takes `chunk_bytes`, unless that is under `least_tokens` or over 4096 tokens. Every chunk streams the whole
+    weight and its gradient through memory, so with few tokens the loop is slow.
     """
 
     chunk_bytes: int = 16 * 2**20
+    least_tokens: int = 128
     exact = False  # it changes the order of sums, which `verify` allows for
 
     def __post_init__(self) -> None:
-        if type(self.chunk_bytes) is not int or self.chunk_bytes <= 0:
-            raise ValueError(f"chunk_bytes must be a positive integer, got {self.chunk_bytes!r}")
+        for name in ("chunk_bytes", "least_tokens"):
+            if type(value := getattr(self, name)) is not int or value <= 0:
+                raise ValueError(f"{name} must be a positive integer, got {value!r}")
 
     @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or contexts.state.disabled:
+        if contexts.state.disabled:
             return forward(module, *args, **kwargs)
         if torch.compiler.is_compiling() and not _compat.may_break_graph():
-            _warn_of_full_graph()
+            if torch.is_grad_enabled():
+                _warn_of_full_graph()
             return forward(module, *args, **kwargs)
         return self._defer(module, forward, args, kwargs)
 
+    def in_force(self) -> "ChunkedHead":
+        """The one whose sizes hold for a call just now."""
+        return self
+
     @_compat.never_compiled
     def _defer(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if _compat.in_transform() or not isinstance(module, nn.Linear) or _compat.is_fsdp2(type(module)):
+        input = next(iter((*args, *kwargs.values())), None)
+        linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
+        classes = max((part.out_features for part in linears), default=0)
+        if _compat.in_transform() or classes < 2 or not (is_ordinary(input) and input.dim()):
             return forward(module, *args, **kwargs)
-        with _Deferring(self.chunk_bytes):
+        # Without a backward to come, nothing says that the weight will stay as it is. So it is copied, if that is less.
+        is_scoring = not torch.is_grad_enabled()
+        if is_scoring and input.numel() <= input.shape[-1] ** 2:
             return forward(module, *args, **kwargs)
+        scope = _HeadScope(self.in_force(), classes, input.device, cache_of(module))
+        mode = Deferring(scope, lifts_inputs=True)
+        if args and not isinstance(module, nn.Linear):  # its layers then share one pass in backward
+            args = mode.enter(module, input, [], is_saved=False), *args[1:]
+            scope.outlasts_steps()
+        try:
+            with mode:
+                return forward(module, *args, **kwargs)
+        finally:
+            is_freed = _compat.is_fsdp2(type(module)) or any(_compat.is_fsdp2(type(part)) for part in linears)
+            scope.close(copy=is_scoring or is_freed)
 
 
 @_compat.run_while_compiling
@@ -65,84 +92,93 @@ def _warn_of_full_graph() -> None:
         )
 
 
-class _Deferring(TorchFunctionMode):
-    """Defers `linear` and leaves the rest of a forward alone, so a subclass that does more is still right."""
+class _HeadScope(Scope):
+    """One call of a head. `history` is the head's, and outlasts the call."""
 
-    def __init__(self, chunk_bytes: int) -> None:
-        super().__init__()
-        self.chunk_bytes = chunk_bytes
+    tensor_type = Logits
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if func is F.linear and (logits := self._defer(*args, **(kwargs or {}))) is not None:
-            return logits
-        return func(*args, **(kwargs or {}))
+    def __init__(self, head: ChunkedHead, classes: int, device: torch.device, history: dict) -> None:
+        super().__init__("the logits of a chunked head", device)
+        self._head, self.classes, self._history = head, classes, history
+        self.narrow_width = max(classes // _NARROW_SHARE, 1)
+        self.fused: weakref.WeakSet[cross_entropy.Loss] = weakref.WeakSet()
+        self._losses = 0
 
-    def _defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        operands = [t for t in (input, weight, bias) if t is not None]
-        if not all(is_ordinary(t) and t.device == weight.device for t in operands):
-            return None
-        if weight.dim() != 2 or len(weight) < 2 or input.shape[-1:] != weight.shape[1:]:
-            return None
-        dtypes = {_product_dtype(t) for t in operands}
-        if len(dtypes) > 1 or (bias is not None and bias.shape != weight.shape[:1]):
-            return None
-        chunk = min(max(self.chunk_bytes // (4 * len(weight)), MIN_CHUNK_TOKENS), MAX_CHUNK_TOKENS)
-        return _Head.apply(input, weight, bias, Projection(input, weight, bias, dtypes.pop(), chunk))
+    def chunk_size(self, rows: int, row_bytes: float) -> int:
+        tokens = min(max(int(self._head.chunk_bytes / max(row_bytes, 1)), self._head.least_tokens), MAX_CHUNK_TOKENS)
+        for report in self.reports:
+            if (nbytes := int(min(tokens, rows) * row_bytes)) > report.chunk_bytes:
+                report.chunk_tokens, report.chunk_bytes = min(tokens, rows), nbytes
+        return tokens
 
-
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether this is a dense floating-point tensor with values, and not a quantised or distributed stand-in."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype in FLOATS
-        and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_nested)
-        and tensor.numel() > 0
-    )
-
-
-def _product_dtype(tensor: Tensor) -> torch.dtype:
-    if torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(tensor.device.type)
-    return tensor.dtype
-
-
-class _Head(torch.autograd.Function):
-    """The head's node in the autograd graph. Its forward computes nothing, and returns lazy logits."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection) -> Tensor:
-        ctx.key, ctx.dtype = projection.key, projection.dtype
-        # DDP sends an undefined gradient to outputs that the loss did not use. As zeros it would be logits-sized.
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight)
-        shape = hidden.shape[:-1]
-        like = torch.empty(*shape, len(weight), dtype=projection.dtype, device="meta")
-        rows = Rows(len(shape), torch.arange(shape.numel(), device="cpu").view(shape))
-        return Logits(Memory(Recipe.laid_out(like, rows, projection.logits, projection, ())), like)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is None:
-            return None, None, None, None
-        if isinstance(gradient, Gradient) and _is_untouched(gradient, ctx.key):
-            loss, upstream = gradient.memory.recipe.loss
-            return *loss.head_gradients(upstream), None
-        hidden, weight = ctx.saved_tensors
-        flat, needs = gradient.reshape(-1, len(weight)), ctx.needs_input_grad
+    def is_narrow(self, view: View) -> bool:
+        node = view.memory.node
+        if view.memory.values is not None:
+            return False
         return (
-            (flat @ weight.to(ctx.dtype)).view(hidden.shape) if needs[0] else None,
-            flat.T @ hidden.reshape(len(flat), -1).to(ctx.dtype) if needs[1] else None,
-            flat.sum(0) if needs[2] else None,
-            None,
+            self.classes not in view.like.shape
+            if node.is_uniform
+            else node.rows == 1 or node.width <= self.narrow_width
         )
 
+    def note_result(self, needs_grad: bool, *, is_fused: bool = False) -> bool:
+        """One is about to be computed. Returns whether it is likely to be the only one that has a gradient."""
+        if _compat.backward_id() == -1 or contexts.state.recomputing:
+            for report in self.reports:
+                report.chunked += 1
+        self._losses += needs_grad
+        if self._losses > 1:  # backward takes all in one pass, so a fused loss has summed in vain
+            for loss in self.fused:
+                loss.sums = None
+        if not is_fused or self._losses > 1:
+            self.outlasts_steps()
+        if not needs_grad:
+            return False
+        had_several, self._history[_HeadScope] = self._history.get(_HeadScope, False), self._losses > 1
+        return self._losses == 1 and not had_several
 
-def _is_untouched(gradient: Gradient, key: object) -> bool:
-    """Whether backward undid every recorded step, and brought each row of the loss home to its own token."""
-    recipe, rows = gradient.memory.recipe, gradient.rows()
-    if recipe.projection.key is not key or recipe.steps or not rows or rows.axis != gradient.dim() - 1:
-        return False
-    tokens = rows.tokens.reshape(-1)
-    places = (tokens != NO_TOKEN).nonzero()[:, 0]
-    return len(places) == recipe.loss.loss.rows.tokens.numel() and torch.equal(tokens[places], places)
+    def known_gradients(self, key: object, gradient: View) -> list[Tensor | None] | None:
+        if (gradients := cross_entropy.fused_gradients(key, gradient) if self.fused else None) is None:
+            for loss in self.fused:
+                loss.sums = None
+        return gradients
+
+    def outlasts_steps(self) -> None:
+        """Have logits that are still alive at an optimizer's step keep a copy of the weights that it is to change."""
+        _watch_optimizers()
+        _outlasting.add(self)
+
+    def may_read_a_part(self, view: View) -> bool:
+        return _NARROW_SHARE * view.like.numel() <= view.memory.size and view.like.numel() <= 128 * self.classes
+
+    def before_reading(self, memory: Memory, operation: str) -> None:
+        if memory.node.rows == 1 or memory.node.width <= self.narrow_width:
+            return
+        nbytes, place = memory.size * memory.node.dtype.itemsize, place_of(operation)
+        for report in self.reports:
+            report.before_computing(nbytes)
+            report.materialised.append(place)
+        if nbytes > self._head.chunk_bytes and not any(report.is_planning for report in self.reports):
+            warnings.warn(
+                f"all the logits of a chunked head, or their whole gradient, are needed for {place}. The values are "
+                "right, but take memory that a chunked loss does not.",
+                stacklevel=1,
+            )
+
+
+_outlasting: "weakref.WeakSet[_HeadScope]" = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_copy_trained_weights)
+
+
+@_compat.never_compiled
+def _copy_trained_weights(*_: object) -> None:
+    for scope in list(_outlasting) if _compat.backward_id() == -1 else ():
+        _outlasting.discard(scope)
+        with evaluation.computing(scope.device):
+            for held in list(scope.held):
+                if held.is_trained:
+                    held.copy()

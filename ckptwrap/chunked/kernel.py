@@ -1,14 +1,28 @@
-"""The loop: for each chunk of tokens, its logits, its loss and its share of the head's gradients."""
+"""The fused loop: for each chunk of tokens, its logits, its loss and its share of the head's gradients."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ckptwrap.chunked.projection import Projection
-from ckptwrap.chunked.recipe import Elementwise
+
+class Elementwise(NamedTuple):
+    """An elementwise operation: "mul" or "div" and a number, "cast" and a dtype, or "tanh" and None."""
+
+    name: str
+    operand: Any
+
+
+class Head(NamedTuple):
+    """The operands of a linear map, whether each needs a gradient, and how many tokens to take at a time."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    needs_grad: tuple[bool, ...]
+    chunk_tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +63,7 @@ class Sums(NamedTuple):
 
 
 def run(
-    projection: Projection,
+    head: Head,
     steps: tuple[Elementwise, ...],
     criterion: Criterion,
     tokens: Tensor,
@@ -57,13 +71,13 @@ def run(
     factors: Tensor | None,
 ) -> tuple[Tensor, Sums | None]:
     """The loss of each of `tokens` and, given `factors`, the gradients of the sum of the losses times them."""
-    hidden, weight, bias = operands = projection.operands()
-    flat, size = hidden.reshape(-1, hidden.shape[-1]), max(1, min(projection.chunk_tokens, len(tokens)))
+    hidden, weight, bias = operands = head[:3]
+    flat, size = hidden.reshape(-1, hidden.shape[-1]), max(1, min(head.chunk_tokens, len(tokens)))
     losses = flat.new_empty(len(tokens), dtype=criterion.dtype)
     scratch = flat.new_empty(size, len(weight))
     d_hidden, d_weight, d_bias = gradients = [
         t.new_zeros(t.shape, dtype=criterion.dtype) if t is not None and needed and factors is not None else None
-        for t, needed in zip(operands, projection.needs_grad)
+        for t, needed in zip(operands, head.needs_grad)
     ]
     lift = columns = losses.new_ones(())
     if factors is not None and weight.dtype == torch.float16 and len(tokens):
@@ -87,7 +101,7 @@ def run(
         if d_hidden is not None:
             d_hidden.view(flat.shape).index_add_(0, tokens[chunk], (gradient @ weight).to(criterion.dtype))
         if d_weight is not None:
-            _add_product_(d_weight, gradient.T, (inputs * columns).to(inputs.dtype))
+            add_product_(d_weight, gradient.T, (inputs * columns).to(inputs.dtype))
 
     for start in range(0, len(tokens), size):
         run_chunk(slice(start, start + size))
@@ -104,7 +118,7 @@ def _apply_steps_(logits: Tensor, steps: tuple[Elementwise, ...], with_slope: bo
     slope = None
     for name, operand in steps:
         if name == "cast":
-            logits = logits.to(operand[1])
+            logits = logits.to(operand)
         elif name != "tanh":
             getattr(logits, f"{name}_")(operand)
         else:
@@ -115,7 +129,7 @@ def _apply_steps_(logits: Tensor, steps: tuple[Elementwise, ...], with_slope: bo
     return logits, slope
 
 
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         torch.addmm(total, left, right, out=total)  # FLOP counters overlook `addmm_`
         return

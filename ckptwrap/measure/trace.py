@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckptwrap.block_strategy import Tiles
+
 NEVER = 1 << 60
 
 
@@ -72,6 +74,7 @@ class Call:
     is_recordable: bool = True  # so that single results can be kept
     is_replayable: bool = True  # so that its Python can run again
     has_counters: bool = False  # which a replay would increase again
+    tiles: Tiles | None = None  # that it ran in
     stops_early: bool = True  # a replay, at the last save
     # If its activations were dropped while it was traced: when it was replayed, and how far memory rose meanwhile.
     is_dropped: bool = False

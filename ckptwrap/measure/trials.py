@@ -22,6 +22,8 @@ from ckptwrap.modules.own_checkpointing import self_checkpointed_parts
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Wrapper
 
+_NOTHING_CHUNKED = chunked.Chunking()
+
 
 @dataclass(frozen=True)
 class _Uncompiled:
@@ -51,27 +53,28 @@ class Trials:
         self.on_step: Callable[[], object] = lambda: None
         self._rebuilds_buckets = False
 
-    def trace(self, heads: tuple[str, ...] = ()) -> tuple[Trace, chunked.Report]:
-        """With every block checkpointed and these heads chunked."""
+    def trace(self, chunking: chunked.Chunking = _NOTHING_CHUNKED) -> tuple[Trace, chunked.Report]:
+        """With every block checkpointed and with this chunking."""
         if self._needs_warm_up:  # an accelerator's first step allocates workspaces and tries out kernels
             self._needs_warm_up = False
-            self.trace_with(heads, Meter)
-        return self.trace_with(heads, functools.partial(meter_for, self.device, repeatable=True))
+            self.trace_with(chunking, Meter)
+        return self.trace_with(chunking, functools.partial(meter_for, self.device, repeatable=True))
 
     def first_call_findings(self) -> list[tuple[int, bool]]:
         """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
         return [(len(history.written), bool(history.draws)) for history in map(history_of, self.blocks.values())]
 
-    def trace_with(self, heads: tuple[str, ...], new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
+    def trace_with(self, chunking: chunked.Chunking, new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
         """Eagerly, whatever is compiled around the blocks."""
         while True:
             meter = new_meter()
             tracer = Tracer(self.model, meter, self.device)
             behaviours: dict[int, Any] = {id(part): _Uncompiled(tracer) for part in self.enclosing.values()}
-            behaviours |= {id(self.parts[name]): chunked.ChunkedHead() for name in heads}
+            behaviours |= chunking.behaviours(self.parts)
             behaviours |= {id(p): Wrapper(UNWRAPPED) for p in self_checkpointed_parts(self.parts, self.blocks).values()}
             for name, block in self.blocks.items():
-                behaviours[id(block)] = TracedBlock(tracer, Wrapper(BlockStrategy(copy_inputs=self.copy_inputs), name))
+                strategy = BlockStrategy(copy_inputs=self.copy_inputs, tiles=chunking.tiles.get(name))
+                behaviours[id(block)] = TracedBlock(tracer, Wrapper(strategy, name))
             try:
                 with chunked.watch() as report:
                     self._run(behaviours, meter, tracer.forward())
@@ -96,7 +99,8 @@ class Trials:
         if self.is_compiled:  # compiling and tuning kernels take memory too
             self._run(behaviours, Meter(), contextlib.nullcontext())
         meter = meter_for(self.device)
-        self._run(behaviours, meter, contextlib.nullcontext())
+        with chunked.watch():  # whoever planned it has said what is not chunked
+            self._run(behaviours, meter, contextlib.nullcontext())
         return meter.finish()
 
     def _run(self, behaviours: dict[int, Any], meter: Meter, around_forward: AbstractContextManager) -> None:

@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -11,25 +10,21 @@ from tqdm.auto import tqdm
 
 from ckptwrap import offload as offloading
 from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
+from ckptwrap.chunked import Chunking
 from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.errors import BudgetError
 from ckptwrap.measure.sandbox import Step, is_distributed, without_full_collections
-from ckptwrap.measure.trace import HostCosts, Operator
 from ckptwrap.measure.trials import Trials
 from ckptwrap.modules.blocks import Selector, require_module
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget, resident_bytes
 from ckptwrap.planning.guard import accept_state
-from ckptwrap.planning.heads import chunkable_heads, why_unchunked
 from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.model import costs
-from ckptwrap.planning.model.analysis import Analysis
-from ckptwrap.planning.model.candidates import Candidates, candidates_for
-from ckptwrap.planning.model.compiling import adjust_for_compiler
-from ckptwrap.planning.model.table import Solution, Table, TierModel, worst_case
-from ckptwrap.planning.model.tabulation import table_for
+from ckptwrap.planning.model.table import Solution, Table
 from ckptwrap.planning.modes import in_training_mode, is_in_eval_mode, plan_in_either_mode
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
 from ckptwrap.planning.sizes import format_bytes
+from ckptwrap.planning.traces import TracedStep, Traces, trace
 
 _CORRECTIONS = 3
 _UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheaper to allow for than to correct
@@ -64,7 +59,8 @@ def fit(
         minimize: "time", as measured, or "flops", which gives the same plan on every run.
         offload: "cpu", "disk" or a directory: a tier that inputs and kept results may move to.
         optimizer: Its state, if not yet allocated, is set aside from what is free.
-        exact: False also allows computing the output head and its cross-entropy in chunks, which changes rounding.
+        exact: False also allows computing the output head and its losses in chunks, and per-token submodules in tiles.
+            That changes rounding.
         progress: Show a progress bar.
 
     Raises:
@@ -99,21 +95,6 @@ def fit(
     return plan
 
 
-def tier_model(tier: str | None, device: torch.device) -> TierModel | None:
-    if tier is None or (tier == "cpu" and device.type == "cpu"):
-        return None
-    return TierModel(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
-
-
-@dataclass
-class _TracedStep:
-    """A trace, the heads that were chunked in it, and the peak that it implies for the unwrapped step."""
-
-    analysis: Analysis
-    heads: tuple[str, ...]
-    unwrapped_peak_bytes: int
-
-
 class _Planner:
     """One run of `fit`.
 
@@ -125,27 +106,36 @@ class _Planner:
         self._budgets: list[int] = []
         self._skipped_input_bytes: list[int] = []
         self._notes: list[str] = []
-        self._unchunked: _TracedStep | None = None
-        self._logits_bytes = 0
+        self._unchunked: TracedStep | None = None
+        self._traces: Traces
 
     def plan(self, budget_bytes: int | None, share: float | None, exact: bool) -> Plan:
-        traced = None if exact else self._trace_chunked()
-        if traced is None or share is not None:
-            self._unchunked = self._trace(())[0]
+        if exact or share is not None:
+            self._unchunked = trace(self._trials, Chunking())
         if share is not None:
             assert self._unchunked is not None
             budget_bytes = int(share * self._unchunked.unwrapped_peak_bytes)
         assert budget_bytes is not None
         self._budgets = self._trials.ranks.gather(budget_bytes)
-        traced = traced or self._unchunked
-        assert traced is not None
-        self._allow_for_skipped_blocks(traced)
-        return self._unwrapped_if_it_fits(traced, share) or self._solve(traced, exact)
+        first = self._begin(exact)
+        if not (first.chunking.heads or first.chunking.tiles):
+            self._unchunked = first
+        self._allow_for_skipped_blocks(first)
+        return (None if first.chunking.tiles else self._unwrapped_if_it_fits(share)) or self._solve(exact)
+
+    def _begin(self, exact: bool) -> TracedStep:
+        self._traces = Traces(self._trials, self._objective, self._tier, self._budgets)
+        if exact:
+            assert self._unchunked is not None
+            self._traces.by_count = {1: self._unchunked}
+        else:
+            self._traces.begin_inexact(self._unchunked)
+        return self._traces.first
 
     def unwrapped_peak_bytes(self) -> int:
-        return self._trace(())[0].unwrapped_peak_bytes
+        return trace(self._trials, Chunking()).unwrapped_peak_bytes
 
-    def _allow_for_skipped_blocks(self, traced: _TracedStep) -> None:
+    def _allow_for_skipped_blocks(self, traced: TracedStep) -> None:
         """Under layer drop, a later step may run more blocks than the traced one. Each would hold its input."""
         calls, trials = traced.analysis.trace.calls, self._trials
         ran, inputs = {call.block for call in calls}, {call.block_class: 0 for call in calls}
@@ -158,39 +148,9 @@ class _Planner:
         if skipped:
             self._notes.append(f"{len(skipped)} blocks did not run in this step. They are replayed if they do.")
 
-    def _trace(self, heads: tuple[str, ...]) -> tuple[_TracedStep, list[str]]:
-        """Trace a step with these heads chunked. Also every rank's reason, if any, why the loss was not chunked."""
-        trials, findings = self._trials, self._trials.first_call_findings()
-        trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
-        if any(trials.ranks.gather(trials.first_call_findings() != findings)):
-            trace, report = trials.ranks.in_step(lambda: trials.trace(heads))
-        if trials.is_compiled:
-            adjust_for_compiler(trace)
-        analysis = Analysis(trace)
-        reasons = trials.ranks.gather(why_unchunked(report) if heads else None)
-        return _TracedStep(analysis, heads, int(analysis.memory({}).max())), [reason for reason in reasons if reason]
-
-    def _trace_chunked(self) -> _TracedStep | None:
-        trials = self._trials
-        heads, self._notes = chunkable_heads(trials.model, trials.blocks)
-        if not heads:
-            return None
-
-        def note_size(_module: nn.Module, _args: tuple, logits: torch.Tensor) -> None:
-            self._logits_bytes += 4 * logits.numel()
-
-        hooks = [trials.parts[name].register_forward_hook(note_size) for name in heads]
-        try:
-            traced, reasons = self._trace(heads)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        self._notes += reasons[:1]
-        return None if reasons else traced
-
-    def _unwrapped_if_it_fits(self, traced: _TracedStep, share: float | None) -> Plan | None:
-        unchunked = self._unchunked or traced
-        expected = unchunked.unwrapped_peak_bytes + (0 if self._unchunked else _LOGITS_COPIES * self._logits_bytes)
+    def _unwrapped_if_it_fits(self, share: float | None) -> Plan | None:
+        unchunked = self._unchunked or self._traces.first
+        expected = unchunked.unwrapped_peak_bytes + (not self._unchunked) * _LOGITS_COPIES * self._traces.logits_bytes
         if any(
             peak > _PREDICTION_MARGIN * budget
             for peak, budget in zip(self._trials.ranks.gather(expected), self._budgets)
@@ -198,32 +158,40 @@ class _Planner:
             return None
         held = unchunked.analysis.unwrapped_held()
         solution = Solution(dict.fromkeys(held, UNWRAPPED), expected, costs.Cost(), held)
-        peaks = self._measure(solution, ())
+        peaks = self._measure(solution, Chunking())
         if share == 1:
             self._budgets = peaks
-        self._unchunked = _TracedStep(unchunked.analysis, (), self._own(peaks))
+        self._unchunked = replace(unchunked, chunking=Chunking(), unwrapped_peak_bytes=self._own(peaks))
         return self._finish(self._unchunked, solution, peaks, None) if self._excess(peaks) <= 0 else None
 
-    def _tables(self, traced: _TracedStep) -> tuple[Table, Table]:
-        """A table of all candidates, and one of those that owe nothing to timings, which sets a repeatable floor."""
-        ranks, trace = self._trials.ranks, traced.analysis.trace
+    def _solve(self, exact: bool) -> Plan:
+        """Chunks get smaller and tiles more, for as long as no plan fits."""
+        if exact:
+            return self._search_either_way(self._traces.last, exact)
+        target = self._target()
+        while True:
+            lowest = self._lowered_to(target)
+            try:
+                return self._search_either_way(self._traces.last, exact)
+            except BudgetError:  # although it may have been predicted to fit
+                target = min(target, int(lowest.peak_bytes / _PREDICTION_MARGIN**2))
+                if (lower := self._traces.lower_floor(lowest, target)) is None:
+                    raise
+            lower()
 
-        def candidates_of(*objectives: Callable[[HostCosts, Operator], float]) -> Candidates:
-            return ranks.gather(ranks.in_step(lambda: candidates_for(trace, objectives) if ranks.is_first else {}))[0]
+    def _target(self) -> int:
+        return self._budgets[0] - max(self._skipped_input_bytes) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
 
-        repeatable = candidates = candidates_of(costs.FLOPS.of_operator, costs.bytes_moved)
-        if self._objective is costs.TIME:
-            timed = candidates_of(costs.TIME.of_operator)
-            candidates = {block: list(dict.fromkeys(repeatable[block] + sets)) for block, sets in timed.items()}
-        tier = tier_model(self._tier, self._trials.device)
-        own = ranks.in_step(lambda: table_for(trace, candidates, traced.analysis.baseline, tier))
-        table = worst_case(ranks.gather(own), self._budgets)
-        if self._trials.is_compiled and table.predict({}).peak_bytes <= self._budgets[0]:
-            table = table.without_chains_or_offload()
-        return table, table.only(lambda block, strategy: strategy.keep is None or strategy.keep in repeatable[block])
+    def _lowered_to(self, target: int) -> Solution:
+        """The lowest solution, once that is predicted to be near the target or nothing else would help."""
+        while (lowest := self._traces.tables()[1].lowest()).peak_bytes > _PREDICTION_MARGIN * target:
+            if (lower := self._traces.lower_floor(lowest, target)) is None:
+                break
+            lower()
+        return lowest
 
-    def _solve(self, traced: _TracedStep, exact: bool) -> Plan:
-        tables = self._tables(traced)
+    def _search_either_way(self, traced: TracedStep, exact: bool) -> Plan:
+        tables = self._traces.tables()
         try:
             return self._search(traced, exact, *tables)
         except ChangedInPlace:
@@ -232,13 +200,13 @@ class _Planner:
         self._notes.append("No results are kept, since the step changes one of them in place before backward.")
         return self._search(traced, exact, *(table.only(lambda _, strategy: strategy.keep is None) for table in tables))
 
-    def _search(self, traced: _TracedStep, exact: bool, table: Table, repeatable: Table) -> Plan:
+    def _search(self, traced: TracedStep, exact: bool, table: Table, repeatable: Table) -> Plan:
         """Solve, measure, and lower the target until a plan fits. Failing that, try the floor."""
-        target = self._budgets[0] - max(self._skipped_input_bytes) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
+        target = self._target()
         for correction in range(_CORRECTIONS if target >= repeatable.floor_bytes() else 0):
             if (solution := table.solve(target, self._objective)) is None:
                 break
-            peaks = self._measure(solution, traced.heads)
+            peaks = self._measure(solution, traced.chunking)
             is_lowest = solution.peak_bytes <= table.floor_bytes()  # then there is no room to make for drift
             if (excess := self._excess(peaks) + (0 if is_lowest else solution.drift_bytes)) <= 0:
                 return self._finish(traced, *self._loosened(traced, table, solution, peaks), table)
@@ -251,7 +219,7 @@ class _Planner:
         return self._finish(traced, *self._loosened(traced, table, lowest, peaks), table)
 
     def _loosened(
-        self, traced: _TracedStep, table: Table, solution: Solution, peaks: list[int]
+        self, traced: TracedStep, table: Table, solution: Solution, peaks: list[int]
     ) -> tuple[Solution, list[int]]:
         """A compiler's step holds less than the eager trace predicts. Hand that out, for as long as the plan fits."""
         too_high = math.inf
@@ -263,13 +231,13 @@ class _Planner:
             looser = table.solve(target := int(min(predicted + spare, (predicted + too_high) / 2)), self._objective)
             if looser is None or looser.strategies == solution.strategies:
                 break
-            if self._excess(measured := self._measure(looser, traced.heads)) + looser.drift_bytes <= 0:
+            if self._excess(measured := self._measure(looser, traced.chunking)) + looser.drift_bytes <= 0:
                 solution, peaks = looser, measured
             else:
                 too_high = target
         return solution, peaks
 
-    def _lowest(self, traced: _TracedStep, repeatable: Table) -> tuple[Solution, list[int]]:
+    def _lowest(self, traced: TracedStep, repeatable: Table) -> tuple[Solution, list[int]]:
         """The plan that sets the floor, and its peaks: the first of a few that fits, or else the one that peaks lowest.
 
         They are the same whatever the budget, so a floor that is named is accepted. Beside the one that is predicted
@@ -286,14 +254,14 @@ class _Planner:
             if solution.peak_bytes < _PREDICTION_MARGIN * least and all(
                 solution.strategies != own.strategies for own, _ in measured
             ):
-                measured.append((solution, self._measure(solution, traced.heads)))
+                measured.append((solution, self._measure(solution, traced.chunking)))
                 if self._excess(measured[-1][1]) <= 0:
                     break
         return min(measured, key=lambda pair: self._excess(pair[1]))
 
-    def _measure(self, solution: Solution, heads: tuple[str, ...]) -> list[int]:
+    def _measure(self, solution: Solution, chunking: Chunking) -> list[int]:
         trials = self._trials
-        behaviours = behaviours_of(self._block_plans(solution), heads, trials.parts)
+        behaviours = behaviours_of(self._block_plans(solution), chunking, trials.parts)
         peaks = trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours)))
         return [peak + reserve for peak, reserve in zip(peaks, self._skipped_input_bytes)]
 
@@ -311,27 +279,29 @@ class _Planner:
     def _own(self, values: list[int]) -> int:
         return values[self._trials.ranks.index]
 
-    def _finish(self, traced: _TracedStep, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
+    def _finish(self, traced: TracedStep, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
         analysis, model = traced.analysis, self._trials.model
         times = costs.UnwrappedTimes.of(analysis.trace)
         points = [] if table is None else table.trade_off(self._objective, _TRADE_OFF_POINTS)
         return Plan(
             Identity.of(model),
             self._block_plans(solution),
-            traced.heads,
+            traced.chunking.heads,
             peak_bytes=max(peaks),
             budget_bytes=max(self._budgets),
             unwrapped_peak_bytes=None if self._unchunked is None else self._unchunked.unwrapped_peak_bytes,
             resident_bytes=resident_bytes(model),
             slowdown=times.slowdown(solution.cost),
             replayed_flops=int(solution.cost.flops),
-            notes=tuple(self._notes),
+            notes=(*self._traces.notes, *self._notes),
             memory_before=(self._unchunked or traced).analysis.curve({}),
             memory_after=analysis.curve(solution.strategies),
             trade_off=tuple((max(point.peak_bytes, 0), times.slowdown(point.cost)) for point in points),
+            chunk_bytes=traced.chunking.head.chunk_bytes,
+            least_chunk_tokens=traced.chunking.head.least_tokens,
         )
 
-    def _out_of_reach(self, traced: _TracedStep, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:
+    def _out_of_reach(self, traced: TracedStep, lowest: Solution, peaks: list[int], exact: bool) -> BudgetError:
         ranks = self._trials.ranks
         worst = max(range(len(peaks)), key=lambda rank: peaks[rank] - self._budgets[rank])
         owners = list(ranks.gather(traced.analysis.owners_at_peak(lowest.strategies))[worst].items())
@@ -342,8 +312,13 @@ class _Planner:
             f"{f' on rank {worst}' if len(peaks) > 1 else ''}. "
             f"The smallest needs {format_bytes(peaks[worst])} ({peaks[worst]} bytes), of which {held}."
         )
-        notes = list(self._notes)
-        if exact and (chunked := self._trace_chunked()) is not None:
-            lower = max(self._measure(self._tables(chunked)[1].lowest(), chunked.heads))
-            notes += [f"With exact=False it needs {format_bytes(lower)}."] * (lower < max(peaks))
+        notes = [*self._traces.notes, *self._notes]
+        if exact and (lower := self._inexact_floor()) < max(peaks):
+            notes.append(f"With exact=False it needs {format_bytes(lower)}.")
         return BudgetError(" ".join([message, *notes, "Raise the budget, or use a smaller batch."]), max(peaks))
+
+    def _inexact_floor(self) -> float:
+        """The peak of a plan that fits, or else the lowest. Infinite if nothing can be chunked or tiled."""
+        self._begin(exact=False)
+        lowest, chunking = self._lowered_to(self._target()), self._traces.last.chunking
+        return max(self._measure(lowest, chunking)) if chunking.heads or chunking.tiles else math.inf

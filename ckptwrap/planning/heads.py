@@ -25,8 +25,9 @@ def chunkable_heads(model: nn.Module, blocks: dict[str, nn.Module]) -> tuple[tup
 def why_unchunked(report: chunked.Report) -> str | None:
     """A note if a step with chunked heads needed the full logits all the same."""
     if report.materialised:
-        return _declined(f"the step needs the full logits for {', '.join(dict.fromkeys(report.materialised))}.")
-    return None if report.chunked else _declined("the head's output does not go into a cross-entropy.")
+        return _declined(f"the step needs the full logits for {'; '.join([*dict.fromkeys(report.materialised)][:3])}.")
+    unused = "no loss is computed from the head's output. If a library fuses the head itself, that is left to it."
+    return None if report.chunked else _declined(unused)
 
 
 def _declined(reason: str) -> str:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ckptwrap.errors import BudgetError
 from ckptwrap.measure.trials import Trials
-from ckptwrap.planning.plan import Plan, behaviours_of
+from ckptwrap.planning.plan import Plan, behaviours_of, chunking_of
 
 
 def is_in_eval_mode(trials: Trials) -> bool:
@@ -28,7 +28,7 @@ def plan_in_either_mode(trials: Trials, make_plan: Callable[[], Plan]) -> tuple[
             plan = make_plan()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`keep` has no effect")
-            behaviours = behaviours_of(plan.blocks, plan.chunked_heads, trials.parts)
+            behaviours = behaviours_of(plan.blocks, chunking_of(plan), trials.parts)
             peak = max(trials.ranks.gather(trials.ranks.in_step(lambda: trials.measure(behaviours))))
         if peak <= plan.budget_bytes:
             note = "The model is in eval mode. This plan is for training mode, and holds in both."

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
-from ckptwrap.chunked import ChunkedHead
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy, Tiles
+from ckptwrap.chunked import ChunkedHead, Chunking
 from ckptwrap.errors import PlanError
 from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module
 from ckptwrap.modules.own_checkpointing import has_own_checkpointing, self_checkpointed_parts
@@ -37,23 +37,27 @@ class BlockPlan:
     chain: int = 0  # the solver numbers a chain's blocks from 1
     copy_inputs: bool = False
     held_bytes: int = 0
+    tiles: int = dataclasses.field(default=1, metadata=plan_file.SINCE_VERSION_2)
+    tiled: tuple[str, ...] = dataclasses.field(default=(), metadata=plan_file.SINCE_VERSION_2)  # its submodules
 
     @classmethod
     def of(cls, name: str, strategy: BlockStrategy, held_bytes: int) -> "BlockPlan":
         keep = None if strategy.keep is None else tuple(sorted(strategy.keep))
-        return cls(name, strategy.wrapped, keep, strategy.offload, strategy.chain, strategy.copy_inputs, held_bytes)
+        fields = strategy.wrapped, keep, strategy.offload, strategy.chain, strategy.copy_inputs
+        return cls(name, *fields, held_bytes, *(strategy.tiles or (1, ())))
 
-    def wrapper(self) -> Wrapper:
+    def strategy(self) -> BlockStrategy:
         keep = None if self.keep is None else frozenset(self.keep)
-        return Wrapper(BlockStrategy(self.wrapped, keep, self.offload, self.chain, self.copy_inputs), self.name)
+        tiles = Tiles(self.tiles, self.tiled) if self.tiles > 1 and self.tiled else None
+        return BlockStrategy(self.wrapped, None if tiles else keep, self.offload, self.chain, self.copy_inputs, tiles)
 
     def describe(self) -> str:
-        if not self.wrapped:
-            return "unwrapped"
-        text = "replayed, chained" if self.chain else "replayed"
-        if self.keep:
+        text = "unwrapped" if not self.wrapped else "replayed, chained" if self.chain else "replayed"
+        if self.wrapped and self.keep:
             text += f", keeping {wording.of_kept(self.keep)}"
-        return text + (f"; offloaded to {self.offload}" if self.offload else "")
+        if self.tiled:
+            text += f"; {', '.join(f'`{name}`' for name in self.tiled)} in {self.tiles} tiles"
+        return text + (f"; offloaded to {self.offload}" if self.wrapped and self.offload else "")
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +80,9 @@ class Plan:
     trade_off: tuple[tuple[int, float], ...] = dataclasses.field(default=(), compare=False)
     # False if it comes from a file that does not count its blocks.
     is_counted: bool = dataclasses.field(default=True, compare=False)
+    # The size of a head's chunks, as `ChunkedHead` takes it.
+    chunk_bytes: int = dataclasses.field(default=ChunkedHead.chunk_bytes, metadata=plan_file.SINCE_VERSION_2)
+    least_chunk_tokens: int = dataclasses.field(default=ChunkedHead.least_tokens, metadata=plan_file.SINCE_VERSION_2)
 
     @property
     def total_bytes(self) -> int:
@@ -86,6 +93,8 @@ class Plan:
         require_module(model, "model")
         parts, found = named_parts(model), Identity.of(model)
         missing = [name for name in (*(block.name for block in self.blocks), *self.chunked_heads) if name not in parts]
+        for block in () if missing else self.blocks:
+            missing += [f"{block.name}.{name}" for name in block.tiled if name not in named_parts(parts[block.name])]
         if cause := (f"it has no module {missing[0]!r}" if missing else self.model.difference(found)):
             raise PlanError(f"this plan is for another model ({self.model.name}) than this {found.name}: {cause}.")
         try:
@@ -95,7 +104,7 @@ class Plan:
             raise PlanError(f"this plan offloads to a place that is not there: {error}") from None
         if not self.is_counted:
             self._warn_of_left_out_blocks(parts)
-        behaviours = behaviours_of(self.blocks, self.chunked_heads, parts, self.budget_bytes, self.peak_bytes)
+        behaviours = behaviours_of(self.blocks, chunking_of(self), parts, self.budget_bytes, self.peak_bytes)
         for module in model.modules():
             wrap(module, behaviours.get(id(module)))
         share_warnings(parts[block.name] for block in self.blocks)
@@ -139,7 +148,9 @@ class Plan:
             run = list(group)
             names = run[0].name if len(run) == 1 else f"{run[0].name} .. {run[-1].name}"
             rows.append((names or "(the model)", str(len(run)), format_bytes(max(b.held_bytes for b in run)), how))
-        rows += [(name, "1", "", "chunked with the loss") for name in self.chunked_heads]
+        size = f"{self.least_chunk_tokens} tokens"
+        size = size if self.chunk_bytes == 1 else f"{format_bytes(self.chunk_bytes)}, or at least {size},"
+        rows += [(name, "1", "", f"chunked with the loss, {size} at a time") for name in self.chunked_heads]
         return [summary, rows, *self.notes]
 
     def __repr__(self) -> str:
@@ -149,9 +160,14 @@ class Plan:
         return printing.as_html(self._sections())
 
 
+def chunking_of(plan: Plan) -> Chunking:
+    """Of its heads. Its blocks have their own tiles."""
+    return Chunking(plan.chunked_heads, ChunkedHead(plan.chunk_bytes, plan.least_chunk_tokens))
+
+
 def behaviours_of(
     blocks: tuple[BlockPlan, ...],
-    heads: tuple[str, ...],
+    chunking: Chunking,
     parts: dict[str, nn.Module],
     budget_bytes: int = 0,
     peak_bytes: int = 0,
@@ -159,14 +175,21 @@ def behaviours_of(
     """By the id of each module that needs one."""
     # A library's own checkpointing gives way only to a wrapper, if need be one that does nothing.
     has_own = has_own_checkpointing(parts)
-    wrappers = {block.name: block.wrapper() for block in blocks if block.wrapped or has_own}
-    behaviours: dict[str, Behaviour] = {**wrappers, **{name: ChunkedHead() for name in heads}}
+    strategies = {block.name: block.strategy() for block in blocks}
+    behaviours: dict[str, Behaviour] = {
+        name: Wrapper(own, name) for name, own in strategies.items() if own.wrapped or own.tiles or has_own
+    }
+    tiles = {name: own.tiles for name, own in strategies.items() if own.tiles}
+    chunked = dataclasses.replace(chunking, tiles=tiles).behaviours(parts)
     # A model that needs nothing stays plain, unless it can come to hold more.
     can_grow = not all(
         part.training and all(w.requires_grad for w in part.parameters(False)) for part in parts.values()
     )
-    if behaviours or can_grow:
-        variant, held = hash(tuple(behaviours.items())), {block.name: block.held_bytes for block in blocks}
+    if behaviours or chunked or can_grow:
+        variant, held = (
+            hash((*behaviours.items(), *chunked.values())),
+            {block.name: block.held_bytes for block in blocks},
+        )
         # A compiled block brings its dropped results back sooner than an eager one does.
         kept = max((block.held_bytes for block in blocks if block.keep), default=0)
         reserve = kept // 2 - (budget_bytes - peak_bytes)
@@ -174,4 +197,4 @@ def behaviours_of(
             name: PlanGuard(name, budget_bytes, held, reserve, variant) for name in enclosing_parts(parts, held)
         }
         behaviours |= dict.fromkeys(self_checkpointed_parts(parts, held), Wrapper(UNWRAPPED))
-    return {id(parts[name]): behaviour for name, behaviour in behaviours.items()}
+    return chunked | {id(parts[name]): behaviour for name, behaviour in behaviours.items()}

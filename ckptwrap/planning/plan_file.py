@@ -1,5 +1,6 @@
 """A plan's file: JSON that names its format and version. The dataclasses' annotations are the schema.
 
+A plan is written in the oldest version whose readers would hold its budget. Version 2 adds tiles and the chunks' size.
 Renaming or removing a field changes the format. That needs a new version, and a migration in `read`.
 """
 
@@ -19,20 +20,34 @@ from typing import Any
 from ckptwrap.errors import PlanError
 
 FORMAT = "ckptwrap-plan"
-VERSION = 1
+VERSION = 2
+SINCE_VERSION_2 = {"since": 2}  # a field's metadata. In an older file it has its default
 MAX_BYTES = 16 * 2**20
 
 
 # A file states how many blocks it has, so that the loss of some is seen. That is a last note and not a field, since the
 # first release refuses a field that it does not know.
 _COUNT = re.compile(r"This plan has (\d{1,9}) blocks\.")
+# The same goes for chunks that are larger than the first release's. It reads such a file, and takes less memory.
+_CHUNK = re.compile(r"Its chunks take (\d{1,18}) bytes\.")
 
 
 def to_document(plan: Any) -> dict[str, Any]:
-    fields = dataclasses.asdict(plan)
+    fields, usual = dataclasses.asdict(plan), type(plan)
+    has_smaller_chunks = plan.chunk_bytes < usual.chunk_bytes or plan.least_chunk_tokens != usual.least_chunk_tokens
+    version = 2 if has_smaller_chunks or any(block.tiled for block in plan.blocks) else 1
+    if version == 1:
+        for record, own in ((plan, fields), *zip(plan.blocks, fields["blocks"])):
+            for name in own.keys() - _fields_of(record, version).keys():
+                del own[name]
+        fields["notes"] += (f"Its chunks take {plan.chunk_bytes} bytes.",) * (plan.chunk_bytes != usual.chunk_bytes)
     if fields.pop("is_counted"):
         fields["notes"] += (f"This plan has {len(plan.blocks)} blocks.",)
-    return json.loads(json.dumps({"format": FORMAT, "version": VERSION, **fields}))
+    return json.loads(json.dumps({"format": FORMAT, "version": version, **fields}))
+
+
+def _fields_of(record: Any, version: int) -> dict[str, Any]:
+    return {each.name: each.type for each in dataclasses.fields(record) if each.metadata.get("since", 1) <= version}
 
 
 def write(plan: Any, path: str | os.PathLike) -> None:
@@ -85,7 +100,7 @@ def read(cls: type, path: str | os.PathLike) -> Any:
     if version > VERSION:
         raise PlanError(f"{path} is too new: it has version {version}, and this release reads {VERSION}. Upgrade.")
     try:
-        return _with_all_blocks(_convert({**document, "is_counted": False}, cls, "plan"))
+        return _with_chunks(_with_all_blocks(_convert({**document, "is_counted": False}, cls, "plan", version)))
     except ValueError as error:
         raise PlanError(f"{path} is damaged: {error}. Save the plan again.") from None
 
@@ -101,19 +116,32 @@ def _with_all_blocks(plan: Any) -> Any:
     return dataclasses.replace(plan, notes=plan.notes[:-1], is_counted=True)
 
 
-def _convert(value: Any, hint: Any, where: str) -> Any:
+def _with_chunks(plan: Any) -> Any:
+    if plan.notes and (stated := _CHUNK.fullmatch(plan.notes[-1])):
+        plan = dataclasses.replace(plan, notes=plan.notes[:-1], chunk_bytes=int(stated[1]))
+    if not (plan.chunk_bytes and plan.least_chunk_tokens):
+        raise ValueError("its chunks have the size 0")
+    for block in plan.blocks:
+        if (block.tiles > 1) != bool(block.tiled) or (block.tiled and block.keep is not None):
+            raise ValueError(f"block {block.name!r} needs both `tiles` and `tiled` or neither, and with them no `keep`")
+    return plan
+
+
+def _convert(value: Any, hint: Any, where: str, version: int) -> Any:
     options = typing.get_args(hint)
     if isinstance(hint, types.UnionType):  # always with None
-        return None if value is None else _convert(value, options[0], where)
+        return None if value is None else _convert(value, options[0], where, version)
     if dataclasses.is_dataclass(hint) and isinstance(value, dict):
-        fields = {field.name: field.type for field in dataclasses.fields(hint)}
+        fields = _fields_of(hint, version)
         if odd := sorted(fields.keys() ^ value.keys()):
             raise ValueError(f"{where} {'lacks' if odd[0] in fields else 'has an unknown field'} {odd[0]!r}")
-        return hint(**{name: _convert(value[name], kind, f"{where}.{name}") for name, kind in fields.items()})  # type: ignore[operator]
+        return hint(**{name: _convert(value[name], kind, f"{where}.{name}", version) for name, kind in fields.items()})  # type: ignore[operator]
     if typing.get_origin(hint) is tuple and isinstance(value, list):
         hints = options[:1] * len(value) if options[-1] is Ellipsis else options
         if len(hints) == len(value):
-            return tuple(_convert(item, kind, f"{where}[{i}]") for i, (item, kind) in enumerate(zip(value, hints)))
+            return tuple(
+                _convert(item, kind, f"{where}[{i}]", version) for i, (item, kind) in enumerate(zip(value, hints))
+            )
     elif hint in (int, float):
         if type(value) in (int, hint) and 0 <= value < math.inf:
             return value

@@ -1,13 +1,13 @@
 """`profile`: where a step's memory goes, found without having to fit the unwrapped step."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from ckptwrap.block_strategy import BlockStrategy
-from ckptwrap.chunked import ChunkedHead
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
+from ckptwrap.chunked import Chunking
 from ckptwrap.engine.calls import keep
 from ckptwrap.measure.sandbox import Step
 from ckptwrap.measure.trace import Call
@@ -101,8 +101,9 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
     require_module(model, "model")
     trials = Trials(model, step, blocks)
     current = {id(part): how for part in model.modules() if (how := routing.behaviour_of(part)) is not None}
-    heads = tuple(name for name, part in trials.parts.items() if isinstance(current.get(id(part)), ChunkedHead))
-    analysis = Analysis(trials.trace(heads)[0])
+    strategies = {name: getattr(current.get(id(block)), "strategy", UNWRAPPED) for name, block in trials.blocks.items()}
+    tiles = {name: strategy.tiles for name, strategy in strategies.items() if strategy.tiles}
+    analysis = Analysis(trials.trace(replace(Chunking.of_heads(trials.parts), tiles=tiles))[0])
     calls = analysis.trace.calls
     strategies = {
         call.block: _by_result_names(call, wrapper.strategy)

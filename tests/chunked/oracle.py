@@ -41,6 +41,7 @@ def assert_near(actual, expected, tolerance=1e-5):
     assert (actual is None) == (expected is None)
     if expected is not None:
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        actual, expected = (t.full_tensor() if hasattr(t, "full_tensor") else t for t in (actual, expected))
         assert (actual.double() - expected.double()).norm() <= tolerance * expected.double().norm()
 
 

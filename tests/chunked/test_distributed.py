@@ -74,13 +74,27 @@ def test_wrapper_leaves_the_logits_lazy(name, inside):
     assert_chunked(compare(WithLoss(tied=True), two_steps, 3e-2 if "bf16" in name else 1e-5, WRAPPERS[name]), losses=2)
 
 
-@pytest.mark.parametrize("shard", [fsdp1, fsdp2])
-def test_head_sharded_on_its_own_is_declined(shard):
+def test_head_that_the_first_fsdp_shards_on_its_own_is_declined():
     model = Tiny()
-    model.head = shard(model.head)
-    model = shard(model)
+    model.head = fsdp1(model.head)
+    model = fsdp1(model)
     (name,) = find_heads(model)
-    assert "sharded on its own" in why_not(model, name)
+    assert "frees its weight" in why_not(model, name)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_head_that_fsdp2_shards_on_its_own(is_fused):
+    tokens, labels = batch()
+
+    def shard(model):
+        fsdp2(model.head, reshard_after_forward=True)
+        assert why_not(fsdp2(model), "head") is None
+        return model
+
+    def loss(model):
+        return model(tokens, labels)["loss"] if is_fused else model(tokens, None)["logits"].logsumexp(-1).mean()
+
+    assert_chunked(compare(WithLoss(), loss, wrap=shard))
 
 
 def test_reading_after_fsdp_resharded_is_refused():

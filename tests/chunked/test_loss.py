@@ -184,11 +184,10 @@ def test_backward_frees_the_input_while_the_loss_lives(no_gc):
     assert memory() is None
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, contexts.disable_checkpointing])
-def test_head_is_plain_outside_training(context):
+def test_head_is_plain_while_checkpointing_is_disabled():
     model, (tokens, _) = chunked(Tiny()), batch()
     assert is_lazy(model(tokens))
-    with context():
+    with contexts.disable_checkpointing():
         assert not is_lazy(model(tokens))
 
 

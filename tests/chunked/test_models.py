@@ -44,11 +44,12 @@ def test_lora_on_the_blocks(trained):
     assert_chunked(compare(model, language_step()))
 
 
-def test_lora_on_the_head_is_declined_and_still_right():
-    model = lora(target_modules=["lm_head"])
+@pytest.mark.parametrize("options", [{}, {"lora_dropout": 0.2}, {"use_dora": True}, {"lora_bias": True}])
+def test_lora_on_the_head(options):
+    model = lora(target_modules=["lm_head"], **options)
     (name,) = find_heads(model)
-    assert "not a plain linear map" in why_not(model, name)
-    assert_chunked(compare(model, language_step()), losses=0)
+    assert why_not(model, name) is None
+    assert_chunked(compare(model, language_step()))
 
 
 def test_head_is_found_through_a_wrapper_although_not_the_widest():

@@ -76,7 +76,8 @@ class CallTracer:
     def run(self, wrapper: Wrapper, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Replayed whole, unless the wrapper's strategy is to keep its activations."""
         call, module, args, state = self._call, self._module, (self._module, *args), contexts.state
-        name = wrapper.name_for(module)
+        name, forward, call.tiles = wrapper.name_for(module), wrapper.in_tiles(forward), wrapper.strategy.tiles
+        call.is_recordable &= call.tiles is None
         try:
             state.recording = True  # so that checkpointed calls within stand aside, in the replay too
             region = ReplayedRegion(name, wrapper.strategy, NO_OPTIONS, forward, args, kwargs, module)

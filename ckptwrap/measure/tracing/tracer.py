@@ -242,7 +242,7 @@ class TracedBlock:
 
     def _call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() or must_run_unwrapped() or contexts.state.checkpointing:
-            return forward(module, *args, **kwargs)
+            return self.wrapper.in_tiles(forward)(module, *args, **kwargs)
         return self.tracer.run_block(self.wrapper, module, forward, args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""`autofit`: `fit` for a loop that we do not own. Every plan gives the same bits, so each call can have its own."""
+"""`autofit`: `fit` for a loop that we do not own. No plan changes a result, so each call can have its own."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ from torch import nn
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
 from ckptwrap.block_strategy import UNWRAPPED
-from ckptwrap.chunked import ChunkedHead
+from ckptwrap.chunked import ChunkedHead, Chunking
 from ckptwrap.errors import CheckpointError
 from ckptwrap.modules.blocks import (
     Selector,
@@ -26,6 +26,7 @@ from ckptwrap.modules.blocks import (
 from ckptwrap.modules.own_checkpointing import self_checkpointed_parts
 from ckptwrap.modules.routing import Behaviour, call_in_own_frame
 from ckptwrap.offload import resolve_tier
+from ckptwrap.planning import inexact
 from ckptwrap.planning.auto.call import PlannedCall
 from ckptwrap.planning.auto.controller import AutofitOptions, Controller
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget
@@ -50,23 +51,24 @@ def autofit(
     """Keep each of the training steps that follow within `budget`, and return the model. `status` tells how it goes.
 
     A step is everything from the first call of the model, or of a part that holds blocks, to the end of backward.
-    Calls under `no_grad` pass through. The first step of each kind runs with every block replayed, and is traced. A
+    Calls under `no_grad` are not part of it. The first step of each kind runs with every block replayed, and is traced. A
     step that passes the budget gets a warning, and one that runs out of memory makes later ones keep less.
 
     The options are those of `fit`; there is no progress to show. A share is one of the largest unwrapped peak so far.
     """
     require_module(model, "model")
-    options = AutofitOptions(parse_budget(budget), minimize, resolve_tier(offload))
+    limit, tier = parse_budget(budget), resolve_tier(offload)
     costs.objective_named(minimize)
     check_optimizer(optimizer)
     parts, found = named_parts(model), blocks_to_plan(model, blocks)
-    root = Autofit(options, "" in found, optimizer, weakref.ref(parts[""]))
+    tiles = None if exact else inexact.possible_tiles(found, inexact.MANY_TILES)
+    root = Autofit(AutofitOptions(limit, minimize, tier, tiles), "" in found, optimizer, weakref.ref(parts[""]))
     behaviours: dict[int, Behaviour] = {id(block): AutofitBlock(root, name) for name, block in found.items()}
     behaviours |= {id(part): AutofitEntry(root, name) for name, part in enclosing_parts(parts, found).items()}
     behaviours |= {id(part): Wrapper(UNWRAPPED) for part in self_checkpointed_parts(parts, found).values()}
-    if not exact:
+    if tiles is not None:
         heads, notes = chunkable_heads(model, found)
-        behaviours |= {id(parts[name]): ChunkedHead() for name in heads}
+        behaviours = Chunking(heads, AutofitHead(root=root), tiles).behaviours(parts) | behaviours
         for note in notes:
             warnings.warn(note, stacklevel=2)
     behaviours[id(parts[""])] = root
@@ -224,6 +226,17 @@ class _AsForward:
         return self._entry.call(module, self._forward, args, kwargs)
 
 
+@pickled_as("autofit head")
+@dataclass(frozen=True)
+class AutofitHead(ChunkedHead):
+    """A head's behaviour under `autofit`: chunks of the size that `root` has chosen."""
+
+    root: Any = None
+
+    def in_force(self) -> ChunkedHead:
+        return self.root.controller.head
+
+
 _REPLAYED = Wrapper()
 
 
@@ -242,7 +255,8 @@ class AutofitBlock:
     @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
-            return _REPLAYED.call(module, forward, args, kwargs)
+            tiled = {} if torch.compiler.is_compiling() else self.root.controller.tiled_wrappers
+            return tiled.get(self.name, _REPLAYED).call(module, forward, args, kwargs)
         root, running = self.root, self.root.running
         if torch.compiler.is_compiling():
             if running.is_inside and running.wrappers is None and _compat.may_break_graph():

@@ -27,6 +27,7 @@ _WORTH_A_TRACE = 1.15  # growth beyond the last that was allowed for
 _HEADROOM = 1.02  # so that noise does not raise the forecast step after step
 _MOST_SOLUTIONS = 2  # within one call. After that the remaining blocks are replayed
 _NOTHING_KEPT = BlockStrategy(keep=frozenset())
+_ALL_REPLAYED = Choice().solution
 _NO_FIGURES = BlockFigures(calls=1)
 
 
@@ -67,7 +68,10 @@ class PlannedCall(LiveCall):
         self.planner, self.evidence, self.shapes, self.room = planner, planner.evidence, shapes, room
         self.choice, self.outlook, self.has_plan = choice, choice.outlook, True
         self.arguments = (), {}
-        self.strategies, self.wrappers = choice.solution.strategies, choice.wrappers
+        self.strategies, self.wrappers = (
+            choice.solution.strategies,
+            choice.wrappers or planner.wrappers_for(_ALL_REPLAYED),
+        )
 
     def run_block(self, name: str, module: nn.Module, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         limits = self.choice.limits.get(name)
@@ -86,10 +90,10 @@ class PlannedCall(LiveCall):
         elif wrapper.strategy.wrapped:
             result = wrapper.run(module, forward, args, kwargs, self._options)
         elif limits and (limits.is_watched or self.step.meter) and _may_count_saves():
-            result, count = call_counting_saves(name, forward, (module, *args), kwargs)
+            result, count = call_counting_saves(name, wrapper.in_tiles(forward), (module, *args), kwargs)
             self._report = count, None
         else:
-            result = forward(module, *args, **kwargs)
+            result = wrapper.in_tiles(forward)(module, *args, **kwargs)
         self._ran.append((name, start, _compat.next_sequence_number()))
         if self.follows_blocks:
             self.step.follow(self, result)

@@ -8,16 +8,20 @@ from torch import nn
 
 from ckptwrap import _compat, chunked
 from ckptwrap._pickling import pickled_as
+from ckptwrap.block_strategy import Tiles
 from ckptwrap.measure.live.describing import Batch, ModelIndex, describe_call, describe_input, tensors_in
 from ckptwrap.measure.live.step import LiveStep, UnseenSpan
 from ckptwrap.measure.sandbox import is_distributed
 from ckptwrap.measure.tracing.tracer import Tracer
+from ckptwrap.planning import inexact
 from ckptwrap.planning.auto.call import PlannedCall
 from ckptwrap.planning.auto.evidence import Outlook
 from ckptwrap.planning.auto.kinds import Choice, KindPlanner
 from ckptwrap.planning.auto.learning import MORE_CALLS, Learner, StepNotes
 from ckptwrap.planning.auto.trial import trial_of
 from ckptwrap.planning.budget import Limit
+from ckptwrap.planning.model.forecast import volume
+from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Room
 from ckptwrap.planning.recent import remember
 from ckptwrap.snapshot import memory
@@ -26,6 +30,8 @@ from ckptwrap.wrapper import Wrapper
 _MOST_KINDS = 32
 _MOST_OVERTAKEN = 2
 _ROOM_STEPS = 256  # a shared budget is rounded down to one of these, so that solutions can be used again
+_LEAST_CHUNK_TOKENS = 32
+_INPUTS_IN_A_BLOCK = 28  # a transformer block's own peak without tiles, in inputs
 _ALL = float("inf")
 _FIRST = "it was the first of its kind, so it ran with every block replayed"
 
@@ -38,6 +44,7 @@ class AutofitOptions:
     limit: Limit
     minimize: str
     tier: str | None
+    tiles: Mapping[str, Tiles] | None = None  # to try where nothing else fits. None if results are to be exact
 
 
 class Controller:
@@ -45,14 +52,17 @@ class Controller:
 
     def __init__(self, options: AutofitOptions, optimizer: Any, model: Callable[[], nn.Module | None]) -> None:
         self._options, self._optimizer, self._model = options, optimizer, model
-        self._learner = Learner(options.limit)
+        self._learner = Learner(options.limit, is_exact=options.tiles is None)
         self.record, self._sharing, self._sampling = self._learner.record, self._learner.sharing, self._learner.sampling
         self._step: LiveStep | None = None
         self._planners: dict[Hashable, KindPlanner] = {}
         self._start_per_input_byte: dict[Hashable, float] = {}  # what is held on reaching the first block
         self._has_budget = self._hides_outputs = False
-        self._report = chunked.Report(before_computing=self._before_computing, after_reading=self._after_reading)
+        self._report = chunked.Report()  # of the step
         self._reports: list[chunked.Report] = []
+        # The last call's, which also serve calls without gradients.
+        self.head = self._head_for(is_tiled=False)
+        self.tiled_wrappers: Mapping[str, Wrapper] = {}
 
     def begin(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> PlannedCall | None:
         """For a call of the model's part `name`. None if another thread's is running."""
@@ -70,6 +80,7 @@ class Controller:
         if (step := self._step) is None:
             step = self._step = LiveStep(index, self)
             self._learner.notes, self._reports = StepNotes(batch), chunked.open_reports()
+            self._report = chunked.Report(before_computing=self._before_computing, after_reading=self._after_reading)
             self._reports.append(self._report)
         if is_new := batch.kind not in self._learner.gradient_bytes:
             nbytes = sum(memory.local_bytes(weight) for weight in module.parameters() if weight.requires_grad)
@@ -97,20 +108,17 @@ class Controller:
     ) -> None:
         """`inputs` are the arguments of the first block, unless that is inside a compiled graph."""
         step, first = call.step, Batch(None, ()) if inputs is None else describe_input(*inputs)
-        if (planner := self._planners.get(key := (call.batch.kind, first.kind, is_compiled))) is None:
-            planner = KindPlanner(self._options.minimize, self._options.tier, step.device, is_compiled)
-        remember(self._planners, key, planner, _MOST_KINDS)
-        shapes, room = call.batch.shapes + first.shapes or ((1,),), Room(self._learner.target_bytes)
-        is_inference = self._sampling.is_inference(call.batch.kind)
-        if not planner.evidence.batches:
-            choice = Choice(is_traced=planner.may_trace and not is_inference)
-            call.cause = _FIRST if planner.can_be_traced else None
+        key, shapes = (call.batch.kind, first.kind, is_compiled), call.batch.shapes + first.shapes or ((1,),)
+        is_inference, whole = self._sampling.is_inference(call.batch.kind), self._planner_for(call, key, False)
+        if whole.has_fallback and not whole.evidence.batches and self._needs_tiles(key, shapes, inputs):
+            planner, found = None, None
         else:
-            room = self._room_for(call, planner.evidence.outlook(rounded := planner.evidence.rounded(shapes)))
-            choice = planner.choose(rounded, room, is_whole=call.is_whole)
-            if (self._learner.target.is_retry and not choice.is_over) or (choice.is_traced and is_inference):
-                choice = planner.all_replayed(rounded, is_traced=False)
-            shapes = shapes if choice.is_traced else rounded
+            planner, found = whole, self._choice_of(whole, call, shapes, is_inference)
+        if found is None or (found[0].is_over and whole.has_fallback):
+            planner = self._planner_for(call, key, True)
+            found = self._choice_of(planner, call, shapes, is_inference)
+        assert planner is not None
+        choice, shapes, room = found
         is_unknown = (
             call.cause or choice.is_traced or (choice.is_over and not self._learner.knows_floor(len(step.calls)))
         )
@@ -125,9 +133,50 @@ class Controller:
             else:
                 call.tracer = Tracer(module, call.account, step.device)
         call.start_with(planner, shapes, room, choice)
+        self.head, self.tiled_wrappers = planner.chunking.head, call.wrappers if planner.chunking.tiles else {}
+        self._report.is_trying_tiles |= choice.outlook is None or choice.is_traced
         self._learner.notes.is_over |= choice.is_over and not any(map(_keeps_anything, step.calls[:-1]))
         self._learner.notes.is_next_due |= choice.is_worth_measuring and not call.is_whole
         self._learner.note_prediction(step.calls)
+
+    def _head_for(self, *, is_tiled: bool) -> chunked.ChunkedHead:
+        if (budget := self.record.budget_bytes) is None:
+            return chunked.ChunkedHead()
+        least = _LEAST_CHUNK_TOKENS if is_tiled else chunked.ChunkedHead.least_tokens
+        return chunked.ChunkedHead(
+            inexact.chunk_bytes_for(budget) if is_tiled else inexact.first_head(budget).chunk_bytes, least
+        )
+
+    def _planner_for(self, call: PlannedCall, key: tuple, is_tiled: bool) -> KindPlanner:
+        if (planner := self._planners.get((*key, is_tiled))) is None:
+            options, is_compiled = self._options, key[-1]
+            tiles = options.tiles if options.tiles and is_tiled and not is_compiled else {}
+            chunking = chunked.Chunking((), self._head_for(is_tiled=is_tiled), tiles)
+            planner = KindPlanner(options.minimize, options.tier, call.step.device, is_compiled, chunking)
+            planner.has_fallback = options.tiles is not None and not is_tiled
+        return remember(self._planners, (*key, is_tiled), planner, _MOST_KINDS)
+
+    def _needs_tiles(self, key: tuple, shapes: Shapes, inputs: tuple[tuple, dict] | None) -> bool:
+        """For a kind of call that has never run without them: whether it would be a risk to try."""
+        target = self._learner.target_bytes
+        if (tiled := self._planners.get((*key, True))) is not None and tiled.evidence.batches:
+            floor = sum(tiled.evidence.outlook(tiled.evidence.rounded(shapes)).floor)
+            return floor + tiled.untiled_bytes * volume(shapes) + chunked.ChunkedHead.chunk_bytes > target
+        first = [] if inputs is None else memory.tensor_arguments(*inputs)[:1]
+        usual = (len(self._options.tiles or ()) + _INPUTS_IN_A_BLOCK) * sum(t.numel() * t.itemsize for t in first)
+        return self._learner.target.is_retry or 0 < target < usual
+
+    def _choice_of(
+        self, planner: KindPlanner, call: PlannedCall, shapes: Shapes, is_inference: bool
+    ) -> tuple[Choice, Shapes, Room]:
+        if not planner.evidence.batches:
+            call.cause = _FIRST if planner.can_be_traced else None
+            return Choice(is_traced=planner.may_trace and not is_inference), shapes, Room(self._learner.target_bytes)
+        room = self._room_for(call, planner.evidence.outlook(rounded := planner.evidence.rounded(shapes)))
+        choice = planner.choose(rounded, room, is_whole=call.is_whole)
+        if (self._learner.target.is_retry and not choice.is_over) or (choice.is_traced and is_inference):
+            choice = planner.all_replayed(rounded, is_traced=False)
+        return choice, shapes if choice.is_traced else rounded, room
 
     def _measure_from_first_block(self, call: PlannedCall, inputs: tuple[tuple, dict] | None) -> None:
         """What came before that is taken to be in proportion to its inputs, as in a call that was measured whole."""
@@ -212,7 +261,6 @@ class Controller:
     def on_stop(self, step: LiveStep) -> None:
         if step is self._step and self._report in self._reports:
             self._reports.remove(self._report)
-        self._report.materialised.clear()
 
     def settle(self, *, abandon: bool = False) -> None:
         """Learn from the calls that have ended, and end the step if none is left."""
@@ -228,6 +276,8 @@ class Controller:
         finally:
             for call in finished:
                 notes.cause = notes.cause or call.cause
+                if call.has_plan and call.planner.chunking.tiles and call.is_reached:
+                    call.planner.learn_tiles(self._report, call.shapes, is_traced=call.choice.is_traced)
                 notes.unanswered += not call.is_reached
                 if call.has_plan and call.choice.is_traced:
                     call.planner.is_being_traced = False

@@ -55,6 +55,7 @@ class Evidence:
         self.batches: list[TracedBatch] = []
         self.traces = self.changes = 0
         self.is_in_doubt = False  # a call has shown what no trace has, so the next should be traced
+        self.is_outdated = False  # blocks run in another way now, so the next trace replaces all
         self.is_proportional = True  # memory to size, as far as larger batches have been measured
         self.has_fixed_candidates = False
         self.retains_graph = False
@@ -96,7 +97,9 @@ class Evidence:
             self._traced_tables.clear()
         table = functools.partial(self._traced_table, self.traces, Analysis(trace))
         batch = TracedBatch(shapes, table, blocks, call, is_partial)
-        if self.is_in_doubt and self.batches:
+        if self.is_outdated:
+            self.batches, self.shortfall, self.is_outdated = [batch], None, False
+        elif self.is_in_doubt and self.batches:
             self._settle_doubt(batch)
         else:
             self.batches = [*(known for known in self.batches if known.shapes != shapes), batch]

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
+from ckptwrap.chunked import Chunking, Report
 from ckptwrap.planning.auto.evidence import TOLERANCE, UNEVEN_GROWTH, Evidence, Outlook
-from ckptwrap.planning.fit import tier_model
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.forecast import volume
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Room
 from ckptwrap.planning.model.table import Solution
 from ckptwrap.planning.recent import remember
+from ckptwrap.planning.traces import tier_model
 from ckptwrap.wrapper import Wrapper
 
 _MOST_TRACES = 32
@@ -56,7 +57,12 @@ class Choice:
 class KindPlanner:
     """Plans for the batches of one kind of call, from its `evidence`."""
 
-    def __init__(self, minimize: str, tier: str | None, device: torch.device, is_compiled: bool) -> None:
+    def __init__(
+        self, minimize: str, tier: str | None, device: torch.device, is_compiled: bool, chunking: Chunking
+    ) -> None:
+        self.chunking = chunking  # of all its plans
+        self.has_fallback = False  # a planner with tiles takes over where none of its plans fits
+        self.untiled_bytes = 0.0  # that its tiles save, for each element of the batch
         self.objective, self._tier, self.is_compiled = costs.objective_named(minimize), tier, is_compiled
         self.evidence = Evidence(self.objective, tier_model(tier, device), is_compiled)
         self.is_being_traced, self.can_be_traced = False, True
@@ -163,7 +169,26 @@ class KindPlanner:
         return solution and evidence.predict(shapes, solution.strategies)
 
     def wrappers_for(self, solution: Solution) -> dict[str, Wrapper]:
+        solution = self.with_tiles(solution)
         return {name: Wrapper(solution.strategy_of(name, self._tier), name) for name in solution.strategies}
+
+    def with_tiles(self, solution: Solution) -> Solution:
+        """Its tables and solutions leave them unsaid."""
+        if not (tiles := self.chunking.tiles):
+            return solution
+        tiled = {name: solution.strategies.get(name, REPLAYED)._replace(tiles=own) for name, own in tiles.items()}
+        return solution._replace(strategies=solution.strategies | tiled)
+
+    def learn_tiles(self, report: Report, shapes: Shapes, *, is_traced: bool) -> None:
+        """Stop trying to tile what has run whole. If that took memory, earlier traces no longer count."""
+        self.untiled_bytes = max(self.untiled_bytes, report.untiled_bytes / volume(shapes))
+        chunking = self.chunking.with_modules(lambda *key: key not in report.untiled)
+        if is_traced and report.tiled and not report.has_given_up:
+            chunking = chunking.with_modules(lambda *key: key in report.tiled)
+        if chunking != self.chunking:
+            self.chunking, self._choices = chunking, {}
+            self.evidence.is_in_doubt |= report.has_given_up or not is_traced
+            self.evidence.is_outdated |= report.has_given_up
 
     def _choice(self, shapes: Shapes, solution: Solution, room: Room, **fields: Any) -> Choice:
         evidence, outlook = self.evidence, self.evidence.outlook(shapes)

@@ -43,9 +43,10 @@ class Learner:
 
     notes: StepNotes
 
-    def __init__(self, limit: Limit) -> None:
+    def __init__(self, limit: Limit, is_exact: bool) -> None:
         self._share = limit.share
-        self.record, self.sharing, self.sampling, self.target = Record(limit.nbytes), Sharing(), Sampling(), Target()
+        self.record = Record(limit.nbytes, is_exact)
+        self.sharing, self.sampling, self.target = Sharing(), Sampling(), Target()
         self.gradient_bytes: dict[Hashable, int] = {}  # by the kind of call, which is known once it is here
         self._floor_peaks: dict[tuple[Batch, int], int] = {}  # of steps that no plan fits, by their number of calls
 
@@ -88,7 +89,7 @@ class Learner:
             if call.position:
                 known = notes.floors.get(call.position, (0, 0))
                 notes.floors[call.position] = Load(*map(max, call.outlook.floor, known))
-            self.record.note_plan(call.choice.solution, call.outlook)
+            self.record.note_plan(call.planner.with_tiles(call.choice.solution), call.outlook)
         if notes.has_trace and calls:
             self._learn_budget([*calls, *step.calls])
 
@@ -141,7 +142,7 @@ class Learner:
             self.record.budget_bytes = max(self.record.budget_bytes or 0, int(share * unwrapped))
         saved = sum(outlooks[0].floor) - first.evidence.table(first.shapes).floor_bytes() - outlooks[0].added_bytes
         lowest = self.sharing.peak([outlook.floor for outlook in outlooks], gradients) - len(calls) * saved
-        self.notes.is_over |= lowest > (self.record.budget_bytes or 0)
+        self.notes.is_over |= lowest > (self.record.budget_bytes or 0) and not first.planner.has_fallback
 
     def end_step(self, step: LiveStep) -> None:
         notes, budget = self.notes, self.record.budget_bytes or 0

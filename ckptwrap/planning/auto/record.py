@@ -20,8 +20,8 @@ _MOST_WARNINGS = 256
 class Record:
     """The figures of one model's steps so far."""
 
-    def __init__(self, budget_bytes: int | None) -> None:
-        self.budget_bytes = budget_bytes
+    def __init__(self, budget_bytes: int | None, is_exact: bool) -> None:
+        self.budget_bytes, self._is_exact = budget_bytes, is_exact
         self.steps = self.steps_over_budget = self.peak_bytes = 0
         self.last: tuple[Solution, Outlook] | None = None
         self.lowered_bytes: int | None = None
@@ -74,7 +74,8 @@ class Record:
             return
         remember(self._warned, key, float("inf") if cause is None else _SAME_PEAK * peak, _MOST_WARNINGS)
         if cause is None:
-            rest = "no plan fits it. Such steps run at the floor. Raise the budget, shorten them, or try exact=False"
+            remedy = ", shorten them, or try exact=False" if self._is_exact else ", or shorten them"
+            rest = f"no plan fits it. Such steps run at the floor. Raise the budget{remedy}"
         else:
             rest = f"{cause}. Later steps allow for that"
         warnings.warn(

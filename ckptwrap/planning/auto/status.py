@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ckptwrap.chunked import ChunkedHead
+from ckptwrap.chunked import Chunking
 from ckptwrap.modules.blocks import named_parts, require_module
 from ckptwrap.modules.routing import behaviour_of
 from ckptwrap.planning import printing
@@ -71,7 +71,7 @@ def _plan_of(model: nn.Module, record: Record, tier: str | None) -> Plan | None:
     solution, outlook = record.last
     behaviours = {name: behaviour_of(part) for name, part in named_parts(model).items()}
     blocks = {name: getattr(own, "block_name", None) for name, own in behaviours.items()}
-    lowered = record.lowered_bytes
+    lowered, chunking = record.lowered_bytes, Chunking.of_heads(named_parts(model))
     return Plan(
         Identity.of(model),
         tuple(
@@ -79,7 +79,7 @@ def _plan_of(model: nn.Module, record: Record, tier: str | None) -> Plan | None:
             for name, own in blocks.items()
             if own is not None
         ),
-        tuple(name for name, own in behaviours.items() if isinstance(own, ChunkedHead)),
+        chunking.heads,
         peak_bytes=max(solution.peak_bytes, 0),
         budget_bytes=record.budget_bytes or 0,
         unwrapped_peak_bytes=sum(outlook.unwrapped),
@@ -87,4 +87,6 @@ def _plan_of(model: nn.Module, record: Record, tier: str | None) -> Plan | None:
         slowdown=outlook.times.slowdown(solution.cost),
         replayed_flops=int(solution.cost.flops),
         notes=(f"Since running out of memory, steps aim for {format_bytes(lowered)}.",) if lowered else (),
+        chunk_bytes=chunking.head.chunk_bytes,
+        least_chunk_tokens=chunking.head.least_tokens,
     )

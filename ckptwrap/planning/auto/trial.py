@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.chunked import ChunkedHead
+from ckptwrap.chunked import Chunking
 from ckptwrap.measure.live.backward import BackwardWatch
 from ckptwrap.measure.live.describing import ModelIndex, tensors_in
 from ckptwrap.measure.meter import StorageMeter
@@ -39,8 +39,7 @@ def trial_of(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Callable
         known = {name: getattr(own, "block_name", None) for name, own in behaviours.items()}
         names = {name: block for name, block in known.items() if block is not None}
         trials = Trials(module, step, [part for name, part in named_parts(module).items() if name in names])
-        heads = tuple(name for name, own in behaviours.items() if isinstance(own, ChunkedHead))
-        traced = trials.trace_with(heads, functools.partial(_TrialMeter, state.device))[0]
+        traced = trials.trace_with(Chunking.of_heads(trials.parts), functools.partial(_TrialMeter, state.device))[0]
         for call in traced.calls:
             call.block = names[call.block]
         return traced

@@ -2,15 +2,24 @@
 
 import collections
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
-from ckptwrap.measure.trace import Trace
+from ckptwrap.measure.trace import NEVER, Trace
 from ckptwrap.planning.model import footprint
 from ckptwrap.planning.model.tabulation import footprint_of
 
 _CURVE_POINTS = 200
+
+
+class Peaks(NamedTuple):
+    """A step's highest memory while a block is at work, between blocks, as in the head, and before or after all."""
+
+    inside_bytes: int
+    between_bytes: int
+    outside_bytes: int
 
 
 class Analysis:
@@ -38,6 +47,18 @@ class Analysis:
     def memory(self, strategies: Mapping[str, BlockStrategy]) -> np.ndarray:
         """Bytes in each interval. Blocks that `strategies` leaves out are unwrapped."""
         return self.baseline + footprint.total(self._footprints(strategies), len(self.baseline))
+
+    def peaks(self, strategies: Mapping[str, BlockStrategy]) -> "Peaks":
+        memory, is_inside = self.memory(strategies), np.zeros(len(self.baseline), bool)
+        for call in self.trace.calls:
+            released = [save.released for save in call.saves if save.opened != NEVER and save.released != NEVER]
+            is_inside[call.start : call.end] = True
+            is_inside[footprint.first_opened(call) : max(released, default=0) + 1] = True
+        places = np.flatnonzero(is_inside)
+        is_between = ~is_inside
+        if len(places):
+            is_between[: places[0]] = is_between[places[-1] :] = False
+        return Peaks(*(int(memory[part].max(initial=0)) for part in (is_inside, is_between, ~(is_inside | is_between))))
 
     def owners_at_peak(self, strategies: Mapping[str, BlockStrategy]) -> dict[str, int]:
         """Largest first."""

@@ -9,6 +9,7 @@ from ckptwrap.measure.trace import Call, HostCosts, Operator, Trace
 _MASK_BYTES_PER_SECOND = 4e9
 _FASTER_SIDE_WEIGHT = 0.05  # of device or host, whichever does not set the time
 _BACKWARD_PER_FORWARD = 2  # two products for each of forward's
+_CALLS_PER_TILED = 3  # from Python, in backward, for each of a tile's operators in forward
 
 # Counting FLOPs alone would make every other operator free. This settles ties, the same way on every run.
 _FLOPS_PER_BYTE = 1e-3
@@ -118,6 +119,17 @@ def of_recorded(host: HostCosts, call: Call, replayed: list[Operator], kept: lis
     backward = host.opening + host.recomputing_per_operator * len(replayed)
     packing = Cost(seconds=mask_bytes / _MASK_BYTES_PER_SECOND, moved_bytes=1)
     return _of_operators(replayed).plus(packing._replace(host_forward_seconds=forward, host_backward_seconds=backward))
+
+
+def of_tiles(host: HostCosts, call: Call) -> Cost:
+    """Backward computes a tiled module's activations again, all but its last product, and then their gradients."""
+    cost = Cost()
+    for module in () if call.tiles is None else call.tiles.modules:
+        own = [each for each in call.operators if each.name.startswith(f"{module}:")]
+        last = next((each.flops for each in reversed(own) if each.flops), 0) * call.tiles.count  # type: ignore[union-attr]
+        forward, backward = len(own) * host.forward_per_operator, len(own) * _CALLS_PER_TILED * host.replay_per_operator
+        cost = cost.plus(_of_operators(own)).plus(Cost(0, -last, 0, forward, backward))
+    return cost._replace(flops=max(cost.flops, 0))
 
 
 def of_transfer(nbytes: int, bytes_per_second: float, hidden_seconds: float) -> Cost:

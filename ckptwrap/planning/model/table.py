@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy
+from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy, Tiles
 from ckptwrap.planning.model import costs, slack, solver
 from ckptwrap.planning.model.costs import Cost, Objective, UnwrappedTimes
 
@@ -116,6 +116,23 @@ class Table:
         }
         return replace(self, rows=rows)
 
+    def with_tiles(self, tiles: Mapping[str, Tiles]) -> "Table":
+        """For a table from a trace with these tiles: its strategies say so. A chain's blocks must all have the same."""
+        names = list(self.rows)
+        rows = {
+            block: {
+                strategy._replace(tiles=tiles.get(block)): row
+                for strategy, row in self.rows[block].items()
+                if all(tiles.get(later) == tiles.get(block) for later in names[index : index + strategy.chain])
+            }
+            for index, block in enumerate(names)
+        }
+        return replace(self, rows=rows)
+
+    def joined(self, other: "Table") -> "Table":
+        """With the other's strategies too. Both are of the same step, whose blocks hold the same inputs either way."""
+        return replace(self, rows={block: other.rows.get(block, {}) | own for block, own in self.rows.items()})
+
     def without_chains_or_offload(self) -> "Table":
         """Those break a compiler's graph."""
         return self.only(lambda _, strategy: not (strategy.chain or strategy.offload))
@@ -185,9 +202,8 @@ class Table:
 
     def trade_off(self, objective: Objective, points: int) -> list[Solution]:
         """Rough solutions from the floor up to the unwrapped peak. Fewer for a deep model, as each takes longer."""
-        unwrapped = [
-            solver.Option(row.held_bytes, row.peak_bytes, 0) for row in (own[UNWRAPPED] for own in self.rows.values())
-        ]
+        rows = (max(row for strategy, row in own.items() if not strategy.wrapped) for own in self.rows.values())
+        unwrapped = [solver.Option(row.held_bytes, row.peak_bytes, 0) for row in rows]
         floor, options = self.floor_bytes(), sum(map(len, self.rows.values())) * len(objective.weights(self.times))
         count = min(points, max(1, _OPTIONS_IN_TRADE_OFF // max(options, 1)))
         budgets = np.linspace(floor, max(floor, solver.peak_of(unwrapped)), count)

@@ -112,6 +112,7 @@ class _CallIntervals:
             cost = costs.of_replayed(self.host, call, own.replayed)
         else:
             cost = costs.of_recorded(self.host, call, own.replayed, own.kept)
+        cost = cost.plus(costs.of_tiles(self.host, call))
         movable = [call.results[index].kept_bytes for index in own.kept if call.results[index].died <= call.end]
         return _RelativeFigures._make([max(own.at(self._forward.stop), own.at(self._waiting)), *peaks, cost, movable])
 
@@ -207,7 +208,7 @@ class _ChainPart(NamedTuple):
             intervals.measure(REPLAYED),
             call.linked_bytes,
             filled,
-            costs.of_replayed(intervals.host, call, call.operators),
+            costs.of_replayed(intervals.host, call, call.operators).plus(costs.of_tiles(intervals.host, call)),
         )
 
 

@@ -1,0 +1,86 @@
+"""The autograd nodes between real tensors and lazy ones.
+
+Where a lazy result is computed, its gradient becomes lazy. Where real tensors come in, their lazy gradients arrive
+together and are computed in one pass. So each is returned once, and no backward runs inside another.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.chunked import rowwise
+from ckptwrap.chunked.lazy import Lazy, is_ordinary, wrap
+from ckptwrap.chunked.scope import Scope, values_of
+
+
+def enter(scope: Scope, tensors: Sequence[Tensor], *, lifted: int = 0, saved: Sequence[Tensor] = ()) -> list[Any]:
+    """A lazy tensor for each of the first `lifted`, with rows along its last dimension, and an alias for each other.
+
+    `saved` are handed to autograd, so that whatever watches its saved tensors knows that backward needs them.
+    """
+    return [*_Enter.apply(scope, lifted, [tensor.data for tensor in saved], *tensors)]
+
+
+def leave(tensors: Sequence[Any]) -> list[Any]:
+    """These, with real tensors in place of the lazy ones."""
+    lazies = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
+    with _compat.without_subclass_functions():
+        results = iter(_Leave.apply(*lazies) if lazies else ())
+    return [next(results) if isinstance(tensor, Lazy) else tensor for tensor in tensors]
+
+
+def has_left(tensor: Tensor) -> bool:
+    """Whether it comes straight from `leave`."""
+    return hasattr(tensor.grad_fn, "layouts")
+
+
+def _pass_on_requirements(ctx: Any, results: Sequence[Tensor], needs_grad: Sequence[bool]) -> tuple[Tensor, ...]:
+    ctx.set_materialize_grads(False)  # as zeros, an unused result's gradient would have its whole size
+    ctx.mark_non_differentiable(*(result for result, is_needed in zip(results, needs_grad) if not is_needed))
+    return tuple(results)
+
+
+class _Enter(torch.autograd.Function):
+    """The node at which the gradients of real operands are computed."""
+
+    @staticmethod
+    def forward(ctx: Any, scope: Scope, lifted: int, saved: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*saved)
+        views: list[Any] = [rowwise.lifted(scope, tensor, range(tensor.dim() - 1)) for tensor in tensors[:lifted]]
+        results = [*map(wrap, views), *(tensor.detach() for tensor in tensors[lifted:])]
+        return _pass_on_requirements(ctx, results, ctx.needs_input_grad[3:])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.saved_tensors  # noqa: B018
+        return None, None, None, *leave(gradients)
+
+
+class _Leave(torch.autograd.Function):
+    """The node at which lazy tensors are computed."""
+
+    @staticmethod
+    def forward(ctx: Any, *lazies: Lazy) -> tuple[Tensor, ...]:
+        views = [rowwise.covering(lazy.source) if lazy.source.memory.values is None else None for lazy in lazies]
+        wanted = [view for view in views if view is not None]
+        values = iter(values_of(wanted) if wanted else ())
+        ctx.layouts = [view and (view.memory.scope, view.like, view.window()) for view in views]
+        results = [lazy.read("clone").clone() if view is None else next(values) for lazy, view in zip(lazies, views)]
+        return _pass_on_requirements(ctx, results, ctx.needs_input_grad)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(
+            _lazily(gradient, *layout) if layout else gradient for gradient, layout in zip(gradients, ctx.layouts)
+        )
+
+
+def _lazily(gradient: Any, scope: Scope, like: Tensor, window: Any) -> Any:
+    # With `create_graph`, autograd must see every step from one gradient to the next.
+    if window is None or torch.is_grad_enabled() or not (is_ordinary(gradient) and scope.defers()):
+        return gradient
+    view = rowwise.lifted(scope, gradient, window.tokens, like)
+    return gradient if view is None else wrap(view)

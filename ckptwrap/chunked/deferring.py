@@ -1,0 +1,74 @@
+"""Runs a module's own forward, once and at full size, on a lazy tensor in place of its input."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ckptwrap import _compat
+from ckptwrap.chunked import boundary, linear
+from ckptwrap.chunked.lazy import Lazy, is_ordinary
+from ckptwrap.chunked.scope import Scope
+from ckptwrap.engine.calls import known
+from ckptwrap.snapshot import memory
+
+
+def with_operands(func: Any, args: tuple, kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> Any:
+    """The arguments of a torch call, with a `change` to each real tensor whose gradient the call passes on."""
+    about = known.remembered.get(func) or known.lookup(func)
+    if not torch.is_grad_enabled() or about.effect not in (known.Effect.OPERATORS, known.Effect.VIEW):
+        return args, kwargs
+
+    def changed(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(changed, value))
+        return change(value) if is_ordinary(value) and value.requires_grad else value
+
+    written = int(about.may_write or bool(kwargs.get("inplace")))
+    return (*args[:written], *map(changed, args[written:])), {name: changed(value) for name, value in kwargs.items()}
+
+
+class Deferring(TorchFunctionMode):
+    """Defers `linear`, and has gradients of weights come back to where the input came in."""
+
+    def __init__(self, scope: Scope, *, lifts_inputs: bool) -> None:
+        """With `lifts_inputs`, `linear` is deferred on real tensors too."""
+        super().__init__()
+        self._scope, self._lifts_inputs = scope, lifts_inputs
+        self._aliases: dict[int, Tensor] = {}
+        self._start: int | None = None  # the number of the first autograd node inside
+
+    def enter(self, module: nn.Module, input: Tensor, others: list[Tensor], *, is_saved: bool) -> Lazy:
+        """The lazy tensor to call `module` with, in place of `input`."""
+        tensors = [tensor for tensor in (*module.parameters(), *others) if tensor.requires_grad and is_ordinary(tensor)]
+        self._start = _compat.next_sequence_number()
+        saved = [input, *others] if is_saved else []
+        lazy, *aliases = boundary.enter(self._scope, [input, *tensors], lifted=1, saved=saved)
+        self._aliases = dict(zip(map(id, tensors), aliases))
+        return lazy
+
+    def _alias_of(self, tensor: Tensor) -> Tensor:
+        if (alias := self._aliases.get(id(tensor))) is not None:
+            return alias
+        assert self._start is not None
+        if tensor.grad_fn is not None and _compat.sequence_number_of(tensor.grad_fn) >= self._start:
+            return tensor
+        return boundary.enter(self._scope, [tensor])[0]  # from a closure, say. Its gradient takes a pass of its own
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if self._start is not None and self._scope.defers():
+            args, kwargs = with_operands(func, args, kwargs, self._alias_of)
+        if func is F.linear and (result := self._linear(*args, **kwargs)) is not None:
+            return result
+        return func(*args, **kwargs)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        operands = memory.tensor_arguments((input, weight, bias), {})
+        if self._lifts_inputs and is_ordinary(input) and linear.product_dtype(*operands) is not None:
+            is_wide = len(weight) == self._scope.classes
+            operands = boundary.enter(self._scope, operands, lifted=1) if is_wide else operands
+        return linear.linear(*operands) if isinstance(operands[0], Lazy) else None  # type: ignore[arg-type]

@@ -1,0 +1,174 @@
+"""Computes expressions a chunk of rows at a time. Those that are asked for together share one pass."""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.chunked.held import Constants
+from ckptwrap.chunked.layout import Rows, as_index
+from ckptwrap.chunked.nodes import Node, Total
+
+# From the rows in all, and the bytes that each takes while it is computed: how many rows a chunk may have.
+ChunkSize = Callable[[int, float], int]
+
+_FIRST_TRY = 4096  # rows
+
+
+@contextmanager
+def computing(device: torch.device) -> Iterator[None]:
+    """Casts are part of an expression, and its gradient is the business of the autograd graph above it."""
+    with torch.inference_mode(False), torch.no_grad(), _compat.no_function_modes():  # noqa: SIM117
+        with torch.autocast(device.type, enabled=False):
+            yield
+
+
+class _Sink:
+    """Where the rows of `node` go."""
+
+    node: Node
+
+    def take(self, rows: range, values: Any) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        pass
+
+
+class _Filling(_Sink):
+    """Puts a node's rows in memory of their own."""
+
+    def __init__(self, node: Node, inner: int, is_unowned: Callable[[Tensor], bool]) -> None:
+        self.node, self._inner, self._is_unowned = node, inner, is_unowned
+        self.memory: Any = None
+
+    def take(self, rows: range, values: Tensor) -> None:
+        node, inner = self.node, self._inner
+        if self.memory is None:
+            is_all = len(rows) == node.rows and inner == 1 and values.dtype == node.dtype and values.is_contiguous()
+            if is_all and self._is_unowned(values):
+                self.memory = values.view(-1)
+                return
+            self.memory = values.new_empty(node.rows * node.width, dtype=node.dtype)
+        if inner == 1:
+            self.memory.view(-1, node.width)[rows.start : rows.stop] = values
+        else:
+            outer, within = (as_index(part, values.device) for part in np.divmod(np.array(rows), inner))
+            self.memory.view(-1, node.width, inner)[outer, :, within] = values.to(node.dtype)
+
+
+class _Summing(_Sink):
+    """Adds up a total, in fp32 at least."""
+
+    def __init__(self, total: Total) -> None:
+        assert total.terms is not None
+        self.node, self._total = total.terms, total
+        self._sum: Any = None
+
+    def take(self, rows: range, values: Any) -> None:
+        total = self._total
+        if self._sum is None:
+            dtype = torch.promote_types(total.dtype, torch.float32) if total.dtype.is_floating_point else total.dtype
+            self._sum = values[0].new_zeros(total.shape, dtype=dtype)
+        total.add(self._sum, *values)
+
+    def finish(self) -> None:
+        self._total.value, self._total.terms, self._sum = self._sum.to(self._total.dtype), None, None
+
+
+class _Operation(NamedTuple):
+    """One line of a chunk's schedule: a node to compute, or a sink to hand a result to."""
+
+    target: Any
+    rows: Rows
+    needed: list[int]  # earlier lines
+    freed: list[int]
+
+
+def _schedule(sinks: Sequence[_Sink], rows: range) -> list[_Operation]:
+    """Each node is computed once for the same rows, and freed after its last use."""
+    lines: list[_Operation] = []
+    known: dict[tuple, int] = {}
+    for sink in sinks:
+        lines.append(_Operation(sink, rows, [_visit(sink.node, rows, lines, known)], []))
+    last_uses = {needed: line for line in lines for needed in line.needed}
+    for needed, line in last_uses.items():
+        line.freed.append(needed)
+    return lines
+
+
+def _visit(node: Node, rows: Rows, lines: list[_Operation], known: dict[tuple, int]) -> int:
+    if (key := (node, rows if isinstance(rows, range) else rows.tobytes())) not in known:
+        needed = [_visit(*need, lines, known) for need in node.needs(rows)]
+        known[key] = len(lines)
+        lines.append(_Operation(node, rows, needed, []))
+    return known[key]
+
+
+def _peak_bytes(lines: list[_Operation]) -> int:
+    """Of what grows with the chunk."""
+    sizes = [len(rows) * node.row_bytes if isinstance(node, Node) and node.rows > 1 else 0 for node, rows, *_ in lines]
+    level = peak = 0
+    for line, size in zip(lines, sizes):
+        peak = max(peak, level + size)
+        level += size - sum(sizes[index] for index in line.freed)
+    return peak
+
+
+def _run(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None, constants: Constants) -> None:
+    start, size = 0, count if chunk_size is None else min(count, _FIRST_TRY)
+    while start < count:
+        lines = _schedule(sinks, rows := range(start, min(start + size, count)))
+        if chunk_size is not None:
+            allowed = chunk_size(count, _peak_bytes(lines) / len(rows))
+            if allowed < len(rows) or (allowed > size == _FIRST_TRY and not start):
+                size = allowed
+                continue
+        values: list[Any] = [None] * len(lines)
+        for index, (target, own_rows, needed, freed) in enumerate(lines):
+            if isinstance(target, Node):
+                values[index] = target.compute(own_rows, [values[line] for line in needed], constants)
+            else:
+                target.take(own_rows, values[needed[0]])
+            for line in freed:
+                values[line] = None
+        start = rows.stop
+    for sink in sinks:
+        sink.finish()
+
+
+def evaluate(wanted: Sequence[tuple[Node, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:
+    """For each node and its layout's `inner`, its values as flat memory that nothing else uses.
+
+    Without a `chunk_size`, all rows are one chunk.
+    """
+    constants, taken = Constants(), set()
+
+    def is_unowned(values: Tensor) -> bool:
+        address = _compat.storage_address(values)
+        is_free = address not in taken and address not in constants.storages()
+        taken.add(address)
+        return is_free
+
+    fillings = [_Filling(node, inner, is_unowned) for node, inner in wanted]
+    waiting: list[_Sink] = [*fillings]
+    found: set[Total] = set()
+    for sink in waiting:  # which grows meanwhile
+        new = [total for total in sink.node.totals() if total.terms is not None and total not in found]
+        found.update(new)
+        waiting += map(_Summing, new)
+    with computing(device):
+        while waiting:
+            ready = collections.defaultdict(list)
+            for sink in waiting:
+                if all(total.terms is None for total in sink.node.totals()):
+                    ready[sink.node.rows].append(sink)
+            for count, sinks in ready.items():
+                _run(sorted(sinks, key=lambda sink: sink.node.depth), count, chunk_size, constants)
+                waiting = [sink for sink in waiting if sink not in sinks]
+    return [filling.memory for filling in fillings]

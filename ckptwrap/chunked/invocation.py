@@ -1,0 +1,99 @@
+"""One call of an operator that has lazy arguments: its operands, its results' layouts, and itself as a function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.chunked import rowwise
+from ckptwrap.chunked.nodes import Shared
+from ckptwrap.chunked.scope import Scope, View
+from ckptwrap.engine import operators
+
+_MOST_REMEMBERED = 4096
+_layouts: dict[tuple, Any] = {}  # meta kernels are written in Python, and slow
+_OPERAND = object()
+
+
+def _replaced(value: Any, replace: Any) -> Any:
+    if isinstance(value, Tensor | View):
+        return replace(value)
+    return [_replaced(each, replace) for each in value] if isinstance(value, list | tuple) else value
+
+
+class Bound:
+    """An operator with all its arguments but the tensors. It changes none of those, even if it works in place."""
+
+    def __init__(self, facts: operators.Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.facts, self.kwargs = facts, kwargs
+        self.args = _replaced(args, lambda _: _OPERAND)
+        self.numbers = [value for value in self.args if isinstance(value, int | float)]
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        rest = iter((tensors[0].clone(), *tensors[1:]) if self.facts.writes else tensors)
+        args = [
+            next(rest)
+            if arg is _OPERAND
+            else [next(rest) if a is _OPERAND else a for a in arg]
+            if type(arg) is list
+            else arg
+            for arg in self.args
+        ]
+        return self.facts.call(*args, **self.kwargs)
+
+
+class Invocation:
+    """An operator and its arguments, of which the lazy ones are views. `name` is that of its functional form."""
+
+    def __init__(self, scope: Scope, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.scope, self.facts, self.args, self.kwargs = scope, operators.facts_of(operator), args, kwargs
+        self.name = self.facts.name.removesuffix("_")
+        self.known_likes: Any = None
+
+    def argument(self, name: str) -> Any:
+        """None if the operator has no such argument."""
+        position = self.facts.positions.get(name, len(self.args))
+        return (
+            self.args[position] if position < len(self.args) else self.kwargs.get(name, self.facts.defaults.get(name))
+        )
+
+    def with_arguments(self, **changes: Any) -> "Invocation":
+        args = [changes.get(name, value) for name, value in zip(self.facts.positions, self.args)]
+        return Invocation(self.scope, self.facts.operator, args, self.kwargs)
+
+    def operands(self, shared: Sequence[Any] = ()) -> list[Any]:
+        """Its tensors, in the order in which `function` takes them."""
+        found: list[Any] = []
+        _replaced(self.args, found.append)
+        return [Shared(self.scope.hold(each)) if any(each is other for other in shared) else each for each in found]
+
+    def function(self) -> Bound:
+        return Bound(self.facts, self.args, self.kwargs)
+
+    def likes(self) -> Any:
+        """A dense meta tensor for each result. None for wrong arguments, which the real operator will explain."""
+        if self.known_likes is None:
+            key = self.facts.operator, torch.get_default_dtype(), repr((_replaced(self.args, _describe), self.kwargs))
+            if key not in _layouts:
+                if len(_layouts) >= _MOST_REMEMBERED:
+                    _layouts.clear()
+                _layouts[key] = self._run_on_meta()
+            self.known_likes = _layouts.get(key)
+        return self.known_likes
+
+    def _run_on_meta(self) -> Any:
+        args = _replaced(self.args, lambda operand: rowwise.meta(*_describe(operand)))
+        kwargs = {**self.kwargs, "device": "meta"} if "device" in self.kwargs else self.kwargs
+        try:
+            with _compat.no_dispatch_modes(), _compat.no_function_modes(), _compat.no_autocast():
+                result = self.facts.operator(*args, **kwargs)
+        except Exception:
+            return None
+        return rowwise.dense_like(result) if isinstance(result, Tensor) else tuple(map(rowwise.dense_like, result))
+
+
+def _describe(operand: View | Tensor) -> tuple:
+    like = operand.like if isinstance(operand, View) else operand
+    return tuple(like.shape), like.dtype, like.stride()

@@ -1,0 +1,112 @@
+"""Lazy logits: a torch call on them that removes the classes gives a real result, computed a chunk at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.chunked import boundary, cross_entropy
+from ckptwrap.chunked.cross_entropy import LossKeywords
+from ckptwrap.chunked.deferring import with_operands
+from ckptwrap.chunked.lazy import Lazy, is_ordinary
+from ckptwrap.snapshot import memory
+
+
+class Logits(Lazy):
+    """What a chunked head returns, what row-wise calls make of that, and their gradients."""
+
+    @classmethod
+    @_compat.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs, given = kwargs or {}, memory.tensor_arguments(args, kwargs or {})
+        memories = [tensor.source.memory for tensor in given if isinstance(tensor, Lazy)]
+        deferred = [each for each in memories if each.values is None and not each.scope.is_open]
+        if not deferred or getattr(func, "__name__", "") == "__get__":
+            return super().__torch_function__(func, types, args, kwargs)
+        scope: Any = deferred[0].scope
+        with _compat.without_subclass_functions():
+            args, kwargs = with_operands(func, args, kwargs, functools.partial(_entered, scope))
+            rewrite = _REWRITES.get(func)
+            if rewrite is None or (result := rewrite(scope, *args, **kwargs)) is None:
+                result = super().__torch_function__(func, types, args, kwargs)
+            parts = result if isinstance(result, tuple) else (result,)
+            is_new = [isinstance(part, Logits) and part.source.memory not in memories for part in parts]
+            narrow = [part for part, new in zip(parts, is_new) if new and scope.is_narrow(part.source)]
+            if not narrow:
+                return result
+            scope.note_result(any(part.requires_grad for part in narrow))
+            real = dict(zip(map(id, narrow), boundary.leave(narrow)))
+            return _compat.tree_map_only(Logits, lambda part: real.get(id(part), part), result)
+
+
+def _entered(scope: Any, tensor: Tensor) -> Tensor:
+    """So that its lazy gradient goes no further. One that came from logits, such as their maximum, takes it back in."""
+    return tensor if boundary.has_left(tensor) else boundary.enter(scope, [tensor])[0]
+
+
+def _lifted(scope: Any, tensor: Any) -> Any:
+    """A target with the size of the logits, so that what a loss computes from it alone is computed in chunks too."""
+    is_wide = is_ordinary(tensor) and tensor.dim() > 1 and tensor.shape[-1] > scope.narrow_width
+    return boundary.enter(scope, [tensor], lifted=1)[0] if is_wide else tensor
+
+
+def _cross_entropy(scope: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    if not isinstance(input, Lazy) or not options.keys() <= set(LossKeywords._fields):
+        return None
+    if target.is_floating_point() and input.dim() == 2:
+        return F.cross_entropy(input, _lifted(scope, target), **options)
+    return cross_entropy.cross_entropy(input, target, LossKeywords(**options))
+
+
+def _nll_loss(_scope: Any, input: Tensor, target: Tensor, **keywords: Any) -> Tensor | None:
+    if not keywords.keys() <= set(LossKeywords._fields):
+        return None
+    if not cross_entropy.covers(input, target, options := LossKeywords(**keywords)) or input.dim() < 2:
+        return None
+    is_kept = target != options.ignore_index
+    cross_entropy.check_labels(target[is_kept], input.shape[1], options.ignore_index)
+    labels, dtype = target * is_kept, cross_entropy.result_dtype(input)
+    picked = Logits.__torch_function__(torch.gather, (), (input, 1, labels.unsqueeze(1))).squeeze(1).to(dtype)
+    weights = is_kept if options.weight is None else is_kept * options.weight.to(dtype)[labels]
+    losses = -picked.where(is_kept, 0) * weights
+    if options.reduction == "none":
+        return losses
+    total = weights.sum() if options.reduction == "mean" else 1
+    # Where all are ignored the mean is NaN, and its gradient zero, as in torch.
+    return losses.sum() / total if is_kept.any() or options.reduction == "sum" else losses.sum() + torch.nan
+
+
+def _kl_div(scope: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return F.kl_div(_lifted(scope, input), _lifted(scope, target), **options)
+
+
+def _mse_loss(_scope: Any, input: Tensor, target: Tensor, reduction: str = "mean", **others: Any) -> Tensor | None:
+    if input.shape != target.shape or any(value is not None for value in others.values()):
+        return None
+    squares = (input.to(cross_entropy.result_dtype(input)) - target).square()
+    return {"none": lambda: squares, "mean": squares.mean, "sum": squares.sum}.get(reduction, type(None))()
+
+
+def _pick(_scope: Any, logits: Tensor, index: Any) -> Tensor | None:
+    """As in `logits[torch.arange(n), labels]`."""
+    if not (isinstance(logits, Lazy) and type(index) is tuple and len(index) == logits.dim() > 1):
+        return None
+    if not all(type(part) is Tensor and part.dtype == torch.long and part.dim() for part in index):
+        return None
+    *tokens, labels = torch.broadcast_tensors(*(part.to(logits.device) for part in index))
+    labels = labels.where(labels >= 0, labels + logits.shape[-1])
+    return logits[tuple(tokens)].gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+
+
+# Each returns None to leave the call to torch.
+_REWRITES: dict[Any, Callable[..., Tensor | None]] = {
+    F.cross_entropy: _cross_entropy,
+    F.nll_loss: _nll_loss,
+    F.kl_div: _kl_div,
+    F.mse_loss: _mse_loss,
+    Tensor.__getitem__: _pick,
+}

@@ -1,0 +1,222 @@
+"""Makes the nodes for a function that acts on each row alone, and for a sum over rows.
+
+Each of these returns None if the layouts do not allow it. Then the real values are needed.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.chunked import kernel
+from ckptwrap.chunked.layout import RowMap, Window, layout_of
+from ckptwrap.chunked.nodes import Argument, Call, FromNode, FromTensor, Node, Output, Shared, Total
+from ckptwrap.chunked.scope import Memory, Scope, View
+
+Operand = View | Tensor | Shared
+
+_DEEPEST = 200  # a longer expression, as from a loop, is cheaper to compute than to schedule for every chunk
+_SMALL_SHARE = 8  # a real operand that is this much smaller than the call is copied, so its owner may change it
+
+
+def meta(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+    with _compat.no_dispatch_modes(), _compat.no_function_modes(), torch.inference_mode(False):
+        if strides is None:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def dense_like(tensor: Tensor) -> Tensor:
+    """A meta tensor of its shape and dtype, with its dimensions in the same order in memory."""
+    order = sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride(dim) or math.inf))
+    strides, stride = [0] * len(order), 1
+    for dim in reversed(order if 0 not in tensor.stride() else range(len(order))):
+        strides[dim], stride = stride, stride * tensor.shape[dim]
+    return meta(tensor.shape, tensor.dtype, strides)
+
+
+def reshaped(view: View, change: Callable[[Tensor], Tensor]) -> View:
+    with _compat.no_dispatch_modes(), _compat.no_function_modes():
+        return View(view.memory, change(view.like))
+
+
+def alias(chunk: Tensor) -> Tensor:
+    return chunk
+
+
+def token_dims(scope: Scope, shape: Sequence[int], operands: Sequence, along: Collection[int] = ()) -> set[int] | None:
+    """The dimensions of `shape` that run over rows, in a call that works `along` others. None if they overlap."""
+    tokens, features = set(), set(along)
+    for view in operands:
+        if isinstance(view, View):
+            if (window := view.window()) is None:
+                return None
+            added = len(shape) - view.like.dim()
+            tokens |= {dim + added for dim in window.tokens}
+            features |= {dim + added for dim in window.features}
+    if tokens & features:
+        return None
+    # Those that every lazy operand is broadcast along. Either choice is right, and the usual layout is the likely one.
+    free = [dim for dim, size in enumerate(shape) if size > 1 and dim not in tokens and dim not in features]
+    if free and not features:
+        after_tokens = [dim for dim in free if dim > min(tokens, default=-1)]
+        features = set(([dim for dim in free if shape[dim] == scope.classes] or after_tokens)[-1:])
+    is_row_first = not features or max(features) == len(shape) - 1
+    return tokens | {dim for dim in free if dim not in features and not (is_row_first and dim > min(features or {dim}))}
+
+
+def _arguments(scope: Scope, operands: Sequence[Operand], shape: Sequence[int], tokens: Sequence[int]) -> Any:
+    """`tokens` are in the order of the call's rows."""
+    rank, sizes, arguments = len(shape), [shape[dim] for dim in tokens], list[Argument]()
+    for operand in operands:
+        if isinstance(operand, Shared):
+            arguments.append(operand)
+            continue
+        own = (operand.like if isinstance(operand, View) else operand).shape
+        padded = [1] * (added := rank - len(own)) + [*own]
+        if added < 0 or any(padded[dim] not in (1, shape[dim]) for dim in tokens):
+            return None
+        if isinstance(operand, View):
+            if (window := operand.window()) is None:
+                return None
+            steps = ({dim + added: step for dim, step in part.items()} for part in window[:2])
+            window = Window(*steps, window.first_row, window.first_feature)
+            if not window.tokens.keys() <= set(tokens) or not window.features.keys().isdisjoint(tokens):
+                return None
+            arguments.append(FromNode(operand.memory.node, padded if own else (), window, tokens, sizes))
+            continue
+        held = scope.hold(operand)
+        if _SMALL_SHARE * operand.untyped_storage().nbytes() <= operand.itemsize * math.prod(shape):
+            held.copy()
+        # One without dimensions keeps none, or it would take part in choosing the result's dtype.
+        arguments.append(FromTensor(held, rank, tokens, sizes) if own else Shared(held))
+    return arguments if _is_allowed(scope, arguments, math.prod(sizes)) else None
+
+
+def _is_allowed(scope: Scope, arguments: list[Argument], rows: int) -> bool:
+    lazy = [each for each in arguments if isinstance(each, FromNode) and not each.node.is_uniform]
+    if any(argument.node.depth > _DEEPEST for argument in lazy):
+        return False
+    if scope.tokens is None or not lazy:
+        return True
+    is_aligned = len(lazy) == 1 or all(argument.row_map.step == 1 for argument in lazy)
+    return rows == scope.tokens and is_aligned and all(each.row_map.is_one_to_one for each in lazy)
+
+
+def as_view(scope: Scope, node: Node, inner: int, like: Tensor) -> View:
+    return View(Memory(scope, node, inner, like.numel()), like)
+
+
+def call(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor, tokens: Any) -> View | None:
+    """For a function with one result, which has the operands' rank. `like` is dense."""
+    results = calls(scope, function, operands, like, like.shape, tokens)
+    return results and results[0]
+
+
+def calls(
+    scope: Scope,
+    function: Callable,
+    operands: Sequence[Operand],
+    likes: Tensor | Sequence[Tensor],
+    shape: Sequence[int],
+    tokens: Collection[int] | None,
+    along: Collection[int] = (),
+) -> Any:
+    """A view for each of `likes`. Operands broadcast to `shape`. A result of lower rank lacks those `along`."""
+    if tokens is None:
+        return None
+    tokens, layouts, orders = [dim for dim in tokens if shape[dim] > 1], [], []
+    for like in [likes] if isinstance(likes, Tensor) else likes:
+        is_reduced = like.dim() < len(shape)
+        own = {dim - is_reduced * sum(other < dim for other in along): dim for dim in tokens}
+        if any(dim >= like.dim() or like.shape[dim] != shape[own[dim]] for dim in own):
+            return None
+        if not like.numel() or (layout := layout_of(like, own)) is None:
+            return None
+        layouts.append((like, layout))
+        orders.append([own[dim] for dim in layout.tokens])
+    if (arguments := _arguments(scope, operands, shape, orders[0])) is None:
+        return None
+    like, layout = layouts[0]
+    if isinstance(likes, Tensor):
+        return [as_view(scope, Call(function, arguments, layout.rows, like, layout), layout.inner, like)]
+    whole, views = Call(function, arguments, layout.rows, like, None), []
+    steps = {dim: math.prod(shape[later] for later in orders[0][place + 1 :]) for place, dim in enumerate(orders[0])}
+    for index, ((like, layout), order) in enumerate(zip(layouts, orders)):
+        row_map = RowMap([shape[dim] for dim in order], [steps[dim] for dim in order])
+        views.append(as_view(scope, Output(whole, index, like, layout, row_map), layout.inner, like))
+    return views
+
+
+def uniform(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor) -> View:
+    """For a result whose elements are all the same, as are those of each operand."""
+    one = meta([1] * like.dim(), like.dtype)
+    ones = [
+        View(each.memory, meta([1] * each.like.dim(), each.like.dtype)) if isinstance(each, View) else each
+        for each in operands
+    ]
+    node = Call(function, _arguments(scope, ones, one.shape, ()), 1, one, layout_of(one, ()))
+    return as_view(scope, node, 1, like)
+
+
+class Fill:
+    """The function of a node that is one number."""
+
+    def __init__(self, value: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self.value, self._dtype, self._device = value, dtype, device
+
+    def __call__(self) -> Tensor:
+        return torch.full((), self.value, dtype=self._dtype, device=self._device)
+
+
+def filled(scope: Scope, value: Any, like: Tensor) -> View:
+    return uniform(scope, Fill(value, like.dtype, scope.device), [], like)
+
+
+def is_zero(operand: Operand) -> bool:
+    function = isinstance(operand, View) and getattr(operand.memory.node, "function", None)
+    return isinstance(function, Fill) and function.value == 0
+
+
+def lifted(scope: Scope, tensor: Tensor, tokens: Collection[int], like: Tensor | None = None) -> View | None:
+    """A real tensor, as a lazy one."""
+    return call(scope, alias, [tensor], dense_like(tensor) if like is None else like, tokens)
+
+
+def covering(view: View) -> View | None:
+    """The same values, in a view that covers its memory."""
+    if view.covers_memory():
+        return view
+    scope, like = view.memory.scope, dense_like(view.like)
+    return call(scope, alias, [view], like, token_dims(scope, like.shape, [view]))
+
+
+def total(
+    scope: Scope, add: Callable, operands: Sequence[Operand], shape: Sequence[int], tokens: Any, like: Tensor
+) -> View | None:
+    """A sum over rows. `add` takes the sum so far, shaped as the contiguous `like`, and a chunk of each operand."""
+    if tokens is None or scope.tokens is not None:
+        return None
+    tokens = [dim for dim in sorted(tokens) if shape[dim] > 1]
+    if first := next((each for each in operands if isinstance(each, View)), None):  # so that chunks line up with others
+        tokens.sort(key=lambda dim: -first.like.stride(dim))
+    if (arguments := _arguments(scope, operands, shape, tokens)) is None:
+        return None
+    rows = math.prod(shape[dim] for dim in tokens)
+    terms = Call(lambda *chunks: chunks, arguments, rows, meta([rows], like.dtype), None)
+    terms.row_bytes = sum(node.row_bytes for node in terms.inputs)
+    return as_view(scope, Total(terms, add, like), 1, like)
+
+
+def outer_product(scope: Scope, left: View | Tensor, right: View | Tensor, like: Tensor) -> View | None:
+    """The sum, over all but the last dimension, of the products of each of `left`'s columns with each of `right`'s."""
+
+    def add(sum_so_far: Tensor, left: Tensor, right: Tensor) -> None:
+        left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
+        kernel.add_product_(sum_so_far, left.T, right.to(left.dtype))
+
+    shape = (left.like if isinstance(left, View) else left).shape
+    return total(scope, add, [left, right], shape, token_dims(scope, shape, [left, right], [len(shape) - 1]), like)

@@ -1,0 +1,106 @@
+"""One call of a module on lazy tensors, and the memory that those tensors share with their views."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap.chunked import evaluation, layout
+from ckptwrap.chunked.held import Held
+from ckptwrap.chunked.nodes import Node
+from ckptwrap.chunked.report import open_reports
+
+
+class Scope:
+    """What the lazy tensors that come from one call of a module have in common. `owner` names them in messages."""
+
+    tensor_type: Any
+    classes = 0  # the size of a dimension that is known not to run over tokens
+    tokens: int | None = None  # if set, a result is lazy only if it has this many rows, each made from its own token
+
+    def __init__(self, owner: str, device: torch.device) -> None:
+        self.owner, self.device, self.reports = owner, device, open_reports()
+        self.is_open = True  # the module's forward is running
+        self.held: weakref.WeakSet[Held] = weakref.WeakSet()
+
+    def hold(self, tensor: Tensor, *, is_weight: bool = False) -> Held:
+        self.held.add(held := Held(tensor, self.owner))
+        held.is_trained = is_weight and tensor.requires_grad
+        return held
+
+    def close(self, *, copy: bool = False) -> None:
+        """With `copy`, its values can be computed whatever then happens to the module's weights and inputs."""
+        self.is_open = False
+        with evaluation.computing(self.device):
+            for held in list(self.held):
+                held.copy() if copy else held.seal()
+
+    def defers(self) -> bool:
+        """Whether an operator on its tensors may stay lazy just now."""
+        return True
+
+    def chunk_size(self, rows: int, row_bytes: float) -> int:
+        raise NotImplementedError
+
+    def before_reading(self, memory: "Memory", operation: str) -> None:
+        """All of that memory is about to be computed."""
+
+    def may_read_a_part(self, view: "View") -> bool:
+        """Whether to compute only what the view shows, for one operator."""
+        return False
+
+    def known_gradients(self, key: object, gradient: "View") -> list[Tensor | None] | None:
+        """Those of the operands of the linear map with this key, if they have been worked out already."""
+        return None
+
+
+@dataclass(eq=False)
+class Memory:
+    """What a lazy tensor shares with its views: `size` elements. Once `values` exist, they are the truth."""
+
+    scope: Scope
+    node: Node
+    inner: int
+    size: int
+    values: Tensor | None = None
+
+    def read(self, operation: str) -> Tensor:
+        if self.values is None:
+            self.scope.before_reading(self, operation)
+            (values,) = evaluation.evaluate([(self.node, self.inner)], self.scope.device, None)
+            with evaluation.computing(self.scope.device):
+                self.values = values.expand(self.size).contiguous()
+        return self.values
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A lazy tensor without autograd: its memory, and a meta tensor with its layout and dtype."""
+
+    memory: Memory
+    like: Tensor
+
+    def window(self) -> layout.Window | None:
+        node = self.memory.node
+        return layout.Window({}, {}) if node.is_uniform else layout.window(self.like, node.width, self.memory.inner)
+
+    def covers_memory(self) -> bool:
+        return self.like.numel() == self.memory.size and layout.is_dense(self.like)
+
+    def fixed(self) -> "View":
+        """A view of the present values, whatever is later done in place."""
+        memory = self.memory
+        return View(Memory(memory.scope, memory.node, memory.inner, memory.size), self.like)
+
+
+def values_of(views: Sequence[View]) -> list[Tensor]:
+    """Fresh tensors, computed in chunks and in one pass. Each view must cover its memory."""
+    scope = views[0].memory.scope
+    wanted = [(view.memory.node, view.memory.inner) for view in views]
+    results = evaluation.evaluate(wanted, scope.device, scope.chunk_size)
+    with evaluation.computing(scope.device):
+        flat = (values.expand(view.memory.size).contiguous() for view, values in zip(views, results))
+        return [layout.viewed(values, view.like).detach() for view, values in zip(views, flat)]

@@ -1,0 +1,155 @@
+"""Runs a module that acts on each token alone a tile of tokens at a time.
+
+Its forward runs once, on a lazy tensor of the full size. So a branch on the length, a counter or a random mask is what
+it would be anyway, and whether tokens meet shows on every call. If they do, the rest of that call runs whole.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, contexts
+from ckptwrap._pickling import pickled_as
+from ckptwrap.chunked import boundary
+from ckptwrap.chunked.deferring import Deferring
+from ckptwrap.chunked.lazy import Lazy, is_ordinary
+from ckptwrap.chunked.report import open_reports, place_of
+from ckptwrap.chunked.scope import Memory, Scope
+from ckptwrap.snapshot import memory
+
+_LEAST_TOKENS = 16  # in a tile
+_LEAST_OPERATORS = 3  # with fewer, a module makes little but its output
+
+
+@pickled_as("tileable")
+@dataclass(frozen=True)
+class Tileable:
+    """The behaviour of a block's submodule, which runs in tiles whenever the block's strategy lists `name`."""
+
+    name: str
+    exact = False  # it changes the order of sums, which `verify` allows for
+
+    @_compat.frame_skipped
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or (own := contexts.state.tiles) is None or self.name not in own[1].modules:
+            return forward(module, *args, **kwargs)
+        return self._call_in_tiles(own[0], own[1].count, module, forward, args, kwargs)
+
+    @_compat.never_compiled
+    def _call_in_tiles(
+        self, block: str, count: int, module: nn.Module, forward: Callable, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        input, *others = [*memory.tensor_arguments(args, kwargs)] or [None]
+        if (
+            any(isinstance(tensor, Lazy) for tensor in (input, *others)) or _compat.in_transform()
+        ):  # as in another's tiles
+            return forward(module, *args, **kwargs)
+        if (obstacle := _obstacle(module, [*args, *kwargs.values()])) is not None:
+            self._note_whole(block, obstacle)
+            return forward(module, *args, **kwargs)
+        assert input is not None
+        tokens = math.prod(input.shape[:-1])
+        is_decoding = input.dim() > 2 and input.shape[-2] == 1 and not torch.is_grad_enabled()
+        if (count := min(count, tokens // _LEAST_TOKENS)) < 2 or is_decoding:
+            return forward(module, *args, **kwargs)
+        scope = _TileScope(f"'{self.name}' in '{block}'", input.device, tokens, count)
+        mode = Deferring(scope, lifts_inputs=False)
+        lazy = mode.enter(module, input, others, is_saved=True)
+        args = tuple(lazy if value is input else value for value in args)
+        kwargs = {name: lazy if value is input else value for name, value in kwargs.items()}
+        try:
+            with mode:
+                result = forward(module, *args, **kwargs)
+            result = _finish(scope, module, input, lazy, result)
+        finally:
+            del lazy, args, kwargs
+            scope.close()
+        if scope.cause is not None:
+            self._note_whole(block, scope.cause, has_given_up=True)
+        for report in scope.reports if scope.cause is None else ():
+            if scope.depth > _LEAST_OPERATORS:
+                report.tiled.add((block, self.name))
+        return result
+
+    def _note_whole(self, block: str, cause: str, *, has_given_up: bool = False) -> None:
+        if contexts.state.recomputing:
+            return
+        for report in (reports := open_reports()):
+            report.untiled[block, self.name] = cause
+            report.has_given_up |= has_given_up
+        if not any(report.is_planning or report.is_trying_tiles for report in reports):
+            warnings.warn(
+                f"'{self.name}' in '{block}' was planned to run in tiles, but ran whole, since {cause}. Results "
+                "are right, but the step may pass its budget. With fit, plan again on such a batch.",
+                stacklevel=1,
+            )
+
+
+def _obstacle(module: nn.Module, arguments: list[Any]) -> str | None:
+    input, *others = [value for value in arguments if isinstance(value, Tensor)] or [None]
+    if not is_ordinary(input) or input is None or input.dim() < 2:
+        return "its first tensor does not hold a row of floating-point values for each token"
+    is_simple = all(value is None or isinstance(value, Tensor | int | float | str) for value in arguments)
+    if not is_simple or any(other.shape[:-1] != input.shape[:-1] for other in others):
+        return "it has arguments other than a row for each token"
+    for name, part in list(module.named_modules())[1:]:
+        if _compat.forward_hooks(part) or _compat.has_output_hooks(part):
+            return f"'{name}' has hooks, or is an FSDP unit"
+        if _compat.is_compiled(part) or isinstance(part, torch.jit.ScriptModule) or _compat.is_sharding(type(part)):
+            return f"'{name}' is compiled, scripted or an FSDP unit"
+    return None
+
+
+def _finish(scope: "_TileScope", module: nn.Module, input: Tensor, lazy: Lazy, result: Any) -> Any:
+    """The module's result, with real tensors in it, and whatever else its forward did to lazy ones made good."""
+    for part in module.modules():
+        for name, value in [*vars(part).items(), *part.named_buffers(recurse=False)]:
+            if (
+                isinstance(value, Lazy)
+                and value.source.memory.scope is scope
+                and not value.source.memory.node.is_uniform
+            ):
+                value.read(f"the attribute '{name}'")
+    if _compat.version(lazy):
+        scope.cause = scope.cause or "it changes its input in place"
+        scope.close(copy=True)
+        input.copy_(boundary.leave([lazy])[0])
+    lazies = [leaf for leaf in _compat.tree_leaves(result) if isinstance(leaf, Lazy) and leaf is not lazy]
+    scope.depth = max((each.source.memory.node.depth for each in lazies), default=0)
+    real = dict(zip(map(id, lazies), boundary.leave(lazies))) | {id(lazy): input}
+    has_lazies = any(isinstance(leaf, Lazy) for leaf in _compat.tree_leaves(result))
+    return _compat.tree_map_only(Lazy, lambda each: real[id(each)], result) if has_lazies else result
+
+
+class _TileScope(Scope):
+    """One call of a tiled module."""
+
+    tensor_type = Lazy
+
+    def __init__(self, name: str, device: torch.device, tokens: int, count: int) -> None:
+        super().__init__(f"the activations of {name}, which runs in tiles,", device)
+        self.tokens, self._count = tokens, count
+        self.cause: str | None = None  # why it runs whole after all
+        self.depth = 0  # of its result's expression
+
+    def close(self, *, copy: bool = False) -> None:
+        self.tokens = None  # in backward, weights' gradients are sums over tokens
+        super().close(copy=copy)
+
+    def defers(self) -> bool:
+        in_backward = _compat.backward_id() != -1 and not contexts.state.recomputing
+        return self.cause is None and (self.is_open or in_backward)
+
+    def chunk_size(self, rows: int, row_bytes: float) -> int:
+        for report in self.reports:
+            report.untiled_bytes = max(report.untiled_bytes, int(rows * row_bytes))
+        return -(-rows // self._count)
+
+    def before_reading(self, memory: Memory, operation: str) -> None:
+        if self.is_open and self.cause is None:
+            self.cause = f"{place_of(operation)} is not known to act on each token alone"

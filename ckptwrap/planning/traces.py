@@ -1,0 +1,179 @@
+"""The traces that `fit` plans from: one of the step as it is chunked, and one more for each count of tiles.
+
+Every decision rests on figures gathered from all ranks, so that all run the same number of steps.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from ckptwrap import offload as offloading
+from ckptwrap.block_strategy import Tiles
+from ckptwrap.chunked import ChunkedHead, Chunking, Report
+from ckptwrap.errors import is_out_of_memory
+from ckptwrap.measure.sandbox import is_distributed
+from ckptwrap.measure.trace import HostCosts, Operator
+from ckptwrap.measure.trials import Trials
+from ckptwrap.planning import inexact
+from ckptwrap.planning.heads import chunkable_heads, why_unchunked
+from ckptwrap.planning.model import costs
+from ckptwrap.planning.model.analysis import Analysis
+from ckptwrap.planning.model.candidates import Candidates, candidates_for
+from ckptwrap.planning.model.compiling import adjust_for_compiler
+from ckptwrap.planning.model.table import Solution, Table, TierModel, worst_case
+from ckptwrap.planning.model.tabulation import table_for
+
+_MOST_TRIES = 4  # each shows which modules cannot be tiled, so that the next can try those inside them
+
+
+def tier_model(tier: str | None, device: torch.device) -> TierModel | None:
+    if tier is None or (tier == "cpu" and device.type == "cpu"):
+        return None
+    return TierModel(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
+
+
+@dataclass
+class TracedStep:
+    """A trace, what was chunked in it, and the peak that it implies for the unwrapped step."""
+
+    analysis: Analysis
+    chunking: Chunking
+    report: Report
+    unwrapped_peak_bytes: int
+    tables: tuple[Table, Table] | None = None
+
+
+def trace(trials: Trials, chunking: Chunking) -> TracedStep:
+    findings = trials.first_call_findings()
+    traced, report = trials.ranks.in_step(lambda: trials.trace(chunking))
+    if any(trials.ranks.gather(trials.first_call_findings() != findings)):
+        traced, report = trials.ranks.in_step(lambda: trials.trace(chunking))
+    if trials.is_compiled:
+        adjust_for_compiler(traced)
+    analysis = Analysis(traced)
+    return TracedStep(analysis, chunking, report, int(analysis.memory({}).max()))
+
+
+class Traces:
+    """The traces of one step that have the same chunks, by their count of tiles. `notes` are for the plan."""
+
+    def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None, budgets: list[int]) -> None:
+        self._trials, self._objective, self._tier, self._budgets = trials, objective, tier, budgets
+        self.by_count: dict[int, TracedStep] = {}
+        self.notes: list[str] = []
+        self.logits_bytes = 0  # in fp32, of the heads that are chunked
+        self._can_tile = True
+
+    @property
+    def first(self) -> TracedStep:
+        return self.by_count[min(self.by_count)]
+
+    @property
+    def last(self) -> TracedStep:
+        return self.by_count[max(self.by_count)]
+
+    def begin_inexact(self, unchunked: TracedStep | None) -> None:
+        """With the heads chunked, unless the step needs their logits. `unchunked` may spare a trace."""
+        trials = self._trials
+        heads, self.notes = chunkable_heads(trials.model, trials.blocks)
+        if heads:
+            self._trace_heads(heads)
+            if not (reasons := [*filter(None, trials.ranks.gather(why_unchunked(self.first.report)))]):
+                return
+            self.notes.append(reasons[0])
+            self.logits_bytes, self.by_count = 0, {}
+        if unchunked is None:
+            self._trace_within_memory(Chunking())
+        else:
+            self.by_count = {1: unchunked}
+
+    def _trace_heads(self, heads: tuple[str, ...]) -> None:
+        def note_size(_module: nn.Module, _args: tuple, logits: torch.Tensor) -> None:
+            self.logits_bytes += 4 * logits.numel()
+
+        hooks = [self._trials.parts[name].register_forward_hook(note_size) for name in heads]
+        try:
+            self._trace_within_memory(Chunking(heads, inexact.first_head(min(self._budgets))))
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _trace_within_memory(self, chunking: Chunking) -> None:
+        """Without tiles, unless the device has no room for that."""
+        try:
+            self.by_count = {1: trace(self._trials, chunking)}
+            return
+        except Exception as error:
+            # A reducer cannot go on after a backward that has failed.
+            if not is_out_of_memory(error) or is_distributed() or not inexact.possible_tiles(self._trials.blocks, 2):
+                raise
+        self.by_count = {inexact.MANY_TILES: self._trace_tiled(chunking, inexact.MANY_TILES)}
+
+    def _trace_tiled(self, chunking: Chunking, count: int) -> TracedStep:
+        """With the modules that `chunking` has in tiles or, if it has none, with all that turn out to allow it."""
+        tiles = {name: Tiles(count, own.modules) for name, own in chunking.tiles.items()}
+        chunking = replace(chunking, tiles=tiles or inexact.possible_tiles(self._trials.blocks, count))
+        for _ in range(_MOST_TRIES):
+            report = (traced := trace(self._trials, chunking)).report
+            found = self._trials.ranks.gather((report.tiled, report.untiled, report.has_given_up))
+            untiled = {key: cause for _, own, _ in found for key, cause in own.items()}
+            chunking = chunking.with_modules(lambda *key, untiled=untiled: key not in untiled)
+            if not any(has_given_up for *_, has_given_up in found):
+                break
+        traced.chunking = chunking.with_modules(lambda *key: any(key in tiled for tiled, *_ in found))
+        return traced
+
+    def lower_floor(self, lowest: Solution, target_bytes: int) -> Callable[[], None] | None:
+        """What to do next if `lowest` does not fit the first rank's target. None if nothing would help."""
+        last, ranks = self.last, self._trials.ranks
+        target_bytes += self._budgets[ranks.index] - self._budgets[0]
+        figures = last.report.chunk_tokens, last.report.chunk_bytes, last.report.untiled_bytes
+        pressures = ranks.gather(inexact.Pressure(last.analysis.peaks(lowest.strategies), target_bytes, *figures))
+        if sizes := [*filter(None, (pressure.smaller_chunk_tokens() for pressure in pressures))]:
+            return lambda: self._trace_again(ChunkedHead(1, min(sizes)))
+        counts = [*filter(None, (pressure.more_tiles(max(self.by_count)) for pressure in pressures))]
+        if counts and self._can_tile and self._trials.is_compiled:
+            self._can_tile = False
+            self.notes.append("A compiled block is not tiled.")
+        return (lambda: self._add_tiles(max(counts))) if counts and self._can_tile else None
+
+    def _trace_again(self, head: ChunkedHead) -> None:
+        self.by_count = {n: trace(self._trials, replace(own.chunking, head=head)) for n, own in self.by_count.items()}
+
+    def _add_tiles(self, count: int) -> None:
+        has_candidates = bool(inexact.possible_tiles(self._trials.blocks, count))
+        if has_candidates and (traced := self._trace_tiled(self.last.chunking, count)).chunking.tiles:
+            self.by_count[count] = traced
+        else:
+            self._can_tile = False
+            self.notes.append("Nothing is tiled: no submodule of a block is known to act on each token alone.")
+
+    def tables(self) -> tuple[Table, Table]:
+        """A table of all candidates, and one of those that owe nothing to timings, which sets a repeatable floor."""
+        (table, repeatable), *others = (self._tables_of(self.by_count[count]) for count in sorted(self.by_count))
+        for own, own_repeatable in others:
+            table, repeatable = table.joined(own), repeatable.joined(own_repeatable)
+        return table, repeatable
+
+    def _tables_of(self, traced: TracedStep) -> tuple[Table, Table]:
+        if traced.tables is not None:
+            return traced.tables
+        ranks, calls = self._trials.ranks, traced.analysis.trace
+
+        def candidates_of(*objectives: Callable[[HostCosts, Operator], float]) -> Candidates:
+            return ranks.gather(ranks.in_step(lambda: candidates_for(calls, objectives) if ranks.is_first else {}))[0]
+
+        repeatable = candidates = candidates_of(costs.FLOPS.of_operator, costs.bytes_moved)
+        if self._objective is costs.TIME:
+            timed = candidates_of(costs.TIME.of_operator)
+            candidates = {block: list(dict.fromkeys(repeatable[block] + sets)) for block, sets in timed.items()}
+        tier = tier_model(self._tier, self._trials.device)
+        own = ranks.in_step(lambda: table_for(calls, candidates, traced.analysis.baseline, tier))
+        table = worst_case(ranks.gather(own), self._budgets)
+        if self._trials.is_compiled and table.predict({}).peak_bytes <= self._budgets[0]:
+            table = table.without_chains_or_offload()
+        table = table.with_tiles(traced.chunking.tiles)
+        traced.tables = table, table.only(lambda block, own: own.keep is None or own.keep in repeatable[block])
+        return traced.tables
