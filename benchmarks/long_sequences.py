@@ -5,6 +5,7 @@ import bisect
 
 from benchmarks import peers, workloads, yardstick
 from benchmarks.rivals import Bench, restart_with_steady_malloc
+from ckptwrap.chunked import Chunking
 from ckptwrap.measure.trials import Trials
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
@@ -53,7 +54,7 @@ def longest_for_fit(depth: int | None, lengths: tuple[int, int] = (1024, 2048)) 
     traces = []
     for length in lengths:
         model, step, _ = workloads.smollm2(depth, length)
-        traces.append(Analysis(Trials(model, step, None).trace(("lm_head",))[0]))
+        traces.append(Analysis(Trials(model, step, None).trace(Chunking(("lm_head",)))[0]))
     candidates = candidates_for(traces[1].trace, [costs.FLOPS.of_operator, costs.bytes_moved])
     short, long = (table_for(analysis.trace, candidates, analysis.baseline) for analysis in traces)
 

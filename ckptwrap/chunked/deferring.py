@@ -21,23 +21,24 @@ def with_operands(func: Any, args: tuple, kwargs: dict[str, Any], change: Callab
     about = known.remembered.get(func) or known.lookup(func)
     if not torch.is_grad_enabled() or about.effect not in (known.Effect.OPERATORS, known.Effect.VIEW):
         return args, kwargs
-
-    def changed(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(changed, value))
-        return change(value) if is_ordinary(value) and value.requires_grad else value
-
     written = int(about.may_write or bool(kwargs.get("inplace")))
-    return (*args[:written], *map(changed, args[written:])), {name: changed(value) for name, value in kwargs.items()}
+    kwargs = {name: _changed(value, change) for name, value in kwargs.items()}
+    return (*args[:written], *_changed(args[written:], change)), kwargs
+
+
+def _changed(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_changed(each, change) for each in value)
+    return change(value) if is_ordinary(value) and value.requires_grad else value
 
 
 class Deferring(TorchFunctionMode):
     """Defers `linear`, and has gradients of weights come back to where the input came in."""
 
-    def __init__(self, scope: Scope, *, lifts_inputs: bool) -> None:
-        """With `lifts_inputs`, `linear` is deferred on real tensors too."""
+    def __init__(self, scope: Scope, tokens: int | None = None) -> None:
+        """Given `tokens`, a `linear` that makes logits for that many is deferred on a real tensor too."""
         super().__init__()
-        self._scope, self._lifts_inputs = scope, lifts_inputs
+        self._scope, self._tokens = scope, tokens
         self._aliases: dict[int, Tensor] = {}
         self._start: int | None = None  # the number of the first autograd node inside
 
@@ -68,7 +69,7 @@ class Deferring(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         operands = memory.tensor_arguments((input, weight, bias), {})
-        if self._lifts_inputs and is_ordinary(input) and linear.product_dtype(*operands) is not None:
-            is_wide = len(weight) == self._scope.classes
-            operands = boundary.enter(self._scope, operands, lifted=1) if is_wide else operands
+        if self._tokens and is_ordinary(input) and linear.product_dtype(*operands) is not None:
+            is_logits = (input.shape[:-1].numel(), len(weight)) == (self._tokens, self._scope.classes)
+            operands = boundary.enter(self._scope, operands, lifted=1) if is_logits else operands
         return linear.linear(*operands) if isinstance(operands[0], Lazy) else None  # type: ignore[arg-type]

@@ -64,8 +64,8 @@ def token_dims(scope: Scope, shape: Sequence[int], operands: Sequence, along: Co
     if free and not features:
         after_tokens = [dim for dim in free if dim > min(tokens, default=-1)]
         features = set(([dim for dim in free if shape[dim] == scope.classes] or after_tokens)[-1:])
-    is_row_first = not features or max(features) == len(shape) - 1
-    return tokens | {dim for dim in free if dim not in features and not (is_row_first and dim > min(features or {dim}))}
+    is_row_known = any(shape[dim] == scope.classes for dim in features)
+    return tokens | {dim for dim in free if dim not in features and (is_row_known or dim <= min(features or {dim}))}
 
 
 def _arguments(scope: Scope, operands: Sequence[Operand], shape: Sequence[int], tokens: Sequence[int]) -> Any:

@@ -58,7 +58,7 @@ class Tileable:
         if (count := min(count, tokens // _LEAST_TOKENS)) < 2 or is_decoding:
             return forward(module, *args, **kwargs)
         scope = _TileScope(f"'{self.name}' in '{block}'", input.device, tokens, count)
-        mode = Deferring(scope, lifts_inputs=False)
+        mode = Deferring(scope)
         lazy = mode.enter(module, input, others, is_saved=True)
         args = tuple(lazy if value is input else value for value in args)
         kwargs = {name: lazy if value is input else value for name, value in kwargs.items()}
