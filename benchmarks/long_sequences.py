@@ -1,82 +1,77 @@
-"""`exact=False` on smollm2: its floor, its cost at the all-blocks peak, and the longest sequence that fits 4 GiB."""
+"""`exact=False` on long sequences: a narrow Llama's floor, and the longest sequence that smollm2 trains on in 1 GiB."""
 
 import argparse
-import bisect
+import copy
+import functools
+
+import torch
+import transformers as hf
+from torch import nn
 
 from benchmarks import peers, workloads, yardstick
-from benchmarks.rivals import Bench, restart_with_steady_malloc
-from ckptwrap.chunked import Chunking
-from ckptwrap.measure.trials import Trials
-from ckptwrap.planning.model import costs
-from ckptwrap.planning.model.analysis import Analysis
-from ckptwrap.planning.model.candidates import candidates_for
-from ckptwrap.planning.model.forecast import blend
-from ckptwrap.planning.model.tabulation import table_for
+from benchmarks.longest import fit_at_floor, longest, step_of
+from benchmarks.rivals import restart_with_steady_malloc
 
-BUDGET_BYTES = 4 * 2**30
+BUDGET_BYTES = 2**30
+WIDTH, TOKENS = 128, 4096
+PLANNED_TOKENS = 3072  # the floor's plan serves any length, and planning at the longest would take an hour
 
 
-def against_all_blocks(depth: int | None, rounds: int) -> None:
-    bench = Bench("smollm2", depth)
-    runs = {name: bench.peer(name) for name in ("unwrapped", "all blocks")}
-    peak = yardstick.peak_bytes(runs["all blocks"].model, runs["all blocks"].step)
-    lowest, _ = bench.fitted(peak // 3, exact=False)
-    print(
-        f"asked for a third of the all-blocks peak: {yardstick.peak_bytes(lowest.model, lowest.step) / peak:.3f}",
-        flush=True,
-    )
-    runs["fit"], _ = bench.fitted(peak, exact=False)
-    print(f"asked for that peak: {yardstick.peak_bytes(runs['fit'].model, runs['fit'].step) / peak:.3f}", flush=True)
-    flops = {name: yardstick.flops(run.step) for name, run in runs.items()}
-    seconds = yardstick.seconds({name: run.step for name, run in runs.items()}, rounds)
-    for what, figures in (("FLOPs", flops), ("time", seconds)):
-        ours, theirs = (figures[name] / figures["unwrapped"] - 1 for name in ("fit", "all blocks"))
-        print(f"added {what}: {ours:+.1%} against {theirs:+.1%}, a ratio of {ours / theirs:.2f}", flush=True)
+def floor(options: argparse.Namespace) -> None:
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 448, "num_attention_heads": 4, "num_key_value_heads": 1}
+    for family in ("llama", "qwen3", "phi3", "gemma2"):
+        torch.manual_seed(0)
+        config = hf.AutoConfig.for_model(
+            family, vocab_size=4000, num_hidden_layers=4, head_dim=32, pad_token_id=0, **sizes
+        )
+        peer = hf.AutoModelForCausalLM.from_config(config).train()
+        models = {"torch": peer, "ours": copy.deepcopy(peer), "ours, disk": copy.deepcopy(peer)}
+        peers.whole_blocks(list(peer.model.layers))
+        steps = {name: (torch.manual_seed(1), step_of(model, TOKENS))[1] for name, model in models.items()}
+        fit_at_floor(models["ours"], steps["ours"])
+        fit_at_floor(models["ours, disk"], steps["ours, disk"], offload="disk")
+        peaks = {name: yardstick.peak_bytes(models[name], step) / (4 * WIDTH * TOKENS) for name, step in steps.items()}
+        pairs = zip(models["ours"].parameters(), peer.parameters())
+        error = max(float((own.grad - other.grad).norm() / other.grad.norm()) for own, other in pairs)
+        seconds = yardstick.seconds(steps, options.rounds)
+        figures = (f"{name} {peaks[name]:.1f} at {seconds[name] / seconds['torch']:.2f} of the time" for name in steps)
+        print(f"{family}, in hidden states: {'; '.join(figures)}. Gradients differ by {error:.1e} at most", flush=True)
 
 
-def longest_for_peers(depth: int | None, lengths: tuple[int, int] = (640, 768)) -> None:
-    """From these lengths on the peak is at the loss and grows in a line, so two short runs give the answer."""
+def _peak_at(model: nn.Module, length: int) -> int:
+    return yardstick.peak_bytes(model, step_of(model, length))
+
+
+def _report(name: str, model: nn.Module, start: tuple[int, int], unit: int) -> None:
+    length, peak = longest(functools.partial(_peak_at, model), BUDGET_BYTES, start, unit)
+    print(f"{name:24}{length:7} tokens, {peak / 2**20:.0f} MiB", flush=True)
+
+
+def longest_for_peers(options: argparse.Namespace) -> None:
     for name, apply in peers.PEERS.items():
-        peaks = []
-        for length in lengths:
-            model, step, blocks = workloads.smollm2(depth, length)
-            apply(blocks)
-            peaks.append(yardstick.peak_bytes(model, step))
-        per_token = (peaks[1] - peaks[0]) / (lengths[1] - lengths[0])
-        print(f"{name:24}{lengths[1] + (BUDGET_BYTES - peaks[1]) / per_token:7.0f} tokens", flush=True)
+        model, _, blocks = workloads.build("smollm2", options.depth)
+        apply(blocks)
+        _report(name, model, (512, 576), 8)
 
 
-def longest_for_fit(depth: int | None, lengths: tuple[int, int] = (1024, 2048)) -> None:
-    """A step of that length takes a CPU an hour, and the peak moves on the strategy there.
+def longest_for_fit(options: argparse.Namespace) -> None:
+    model = workloads.build("smollm2", options.depth).model
+    print(fit_at_floor(model, step_of(model, PLANNED_TOKENS), minimize="flops"), flush=True)
+    _report("fit, exact=False", model, (PLANNED_TOKENS, 4096), 128)
 
-    So each entry of the planner's table, rather than the peak, is extended in a line from two traces.
-    """
-    traces = []
-    for length in lengths:
-        model, step, _ = workloads.smollm2(depth, length)
-        traces.append(Analysis(Trials(model, step, None).trace(Chunking(("lm_head",)))[0]))
-    candidates = candidates_for(traces[1].trace, [costs.FLOPS.of_operator, costs.bytes_moved])
-    short, long = (table_for(analysis.trace, candidates, analysis.baseline) for analysis in traces)
 
-    def floor_at(length: int) -> int:
-        share = (length - lengths[0]) / (lengths[1] - lengths[0])
-        return blend(short, 1 - share, long, share).floor_bytes()
-
-    print(f"{'fit, exact=False':24}{bisect.bisect(range(2**20), BUDGET_BYTES, key=floor_at) - 1:7} tokens", flush=True)
+PARTS = {"floor": floor, "peers": longest_for_peers, "fit": longest_for_fit}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_sequences", description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["cost", "length"], help="cost, length, or both")
-    parser.add_argument("--depth", type=int)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--depth", type=int, help="of smollm2")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     restart_with_steady_malloc()
-    if "cost" in options.parts:
-        against_all_blocks(options.depth, options.rounds)
-    if "length" in options.parts:
-        longest_for_peers(options.depth)
-        longest_for_fit(options.depth)
+    for part in options.parts:
+        PARTS[part](options)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from ckptwrap._pickling import pickled_as
 class Tiles(NamedTuple):
     """Which of a block's submodules run a tile of tokens at a time, and in how many tiles."""
 
-    count: int
+    number: int
     modules: tuple[str, ...]
 
 

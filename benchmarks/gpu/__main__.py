@@ -12,7 +12,7 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.gpu import races, workloads
+from benchmarks.gpu import long_context, races, workloads
 from benchmarks.gpu.report import Report
 
 ROOT = Path(__file__).parents[2]
@@ -34,13 +34,15 @@ def run_races(options: argparse.Namespace, deadline: float) -> bool:
         now = time.monotonic()
         own_deadline = now + (deadline - _LAST_RACE_SECONDS - now) / (len(options.workloads) - index)
         try:
-            for rows in races.Races(name, workloads.build(name, size, device), device, options.rounds).rows(
-                own_deadline
-            ):
+            original = workloads.build(name, size, device)
+            for rows in long_context.rows(original, device) if name == long_context.WORKLOAD else ():
+                report.add(rows)
+            for rows in races.Races(name, original, device, options.rounds).rows(own_deadline):
                 report.add(rows)
         except Exception as error:  # the other workloads may still run
             races.note_failure(row := races.Row(name, "", ""), error)
             report.add([row])
+        original = None
         races.release_memory()
     faulthandler.cancel_dump_traceback_later()
     return not any(row.has_failed for row in report.rows)

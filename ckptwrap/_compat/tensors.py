@@ -99,7 +99,9 @@ def after_collective(tensor: Any) -> Tensor:
 def storageless(cls: type, like: Tensor, device: torch.device) -> Any:
     """An instance of the tensor subclass `cls` with the layout and dtype of `like`, and no memory."""
     make: Any = Tensor._make_wrapper_subclass
-    return make(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device)
+    tensor = make(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device)
+    _C._set_throw_on_mutable_data_ptr(tensor)  # or an extension's kernel would be given a null pointer
+    return tensor
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:

@@ -37,4 +37,4 @@ class Chunking:
     def with_modules(self, is_kept: Callable[[str, str], bool]) -> "Chunking":
         """With the tiled modules that `is_kept` accepts, given their block's name and their own."""
         modules = {block: tuple(n for n in own.modules if is_kept(block, n)) for block, own in self.tiles.items()}
-        return replace(self, tiles={b: Tiles(self.tiles[b].count, own) for b, own in modules.items() if own})
+        return replace(self, tiles={b: Tiles(self.tiles[b].number, own) for b, own in modules.items() if own})

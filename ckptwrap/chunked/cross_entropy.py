@@ -13,7 +13,7 @@ from ckptwrap.chunked.held import Constants
 from ckptwrap.chunked.lazy import Lazy, wrap
 from ckptwrap.chunked.linear import Projection
 from ckptwrap.chunked.nodes import Moved
-from ckptwrap.chunked.scope import View, values_of
+from ckptwrap.chunked.scope import LazyView, values_of
 
 
 class LossKeywords(NamedTuple):
@@ -77,7 +77,7 @@ def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
 class Loss:
     """One cross-entropy: its value, its gradient for the logits and, if it is fused with a head, for that."""
 
-    def __init__(self, rows: View, axis: int, target: Tensor, options: LossKeywords, dtype: torch.dtype) -> None:
+    def __init__(self, rows: LazyView, axis: int, target: Tensor, options: LossKeywords, dtype: torch.dtype) -> None:
         self.scope: Any = rows.memory.scope
         self.like, self.options, self.dtype, self._classes = rows.like, options, dtype, rows.like.shape[axis]
         self.target = target.clone(memory_format=torch.contiguous_format)
@@ -100,7 +100,7 @@ class Loss:
             self._divisor = len(self._labels) if weights is None else weights[self._labels].sum()
         self.sums: kernel.Sums | None = None
 
-    def _moved(self, node: Any, sources: np.ndarray, numbers: np.ndarray) -> View:
+    def _moved(self, node: Any, sources: np.ndarray, numbers: np.ndarray) -> LazyView:
         moved = Moved([node], sources, numbers, self._classes, self.like.dtype, self.scope.device)
         return rowwise.as_view(self.scope, moved, 1, rowwise.meta([len(sources), self._classes], self.like.dtype))
 
@@ -126,16 +126,16 @@ class Loss:
         return (losses.sum() / self._divisor).to(self.dtype)
 
     def _by_rows(self, function: Any, others: list[Tensor], like: Tensor) -> Any:
-        operands = [self._logits, *(column[:, None] for column in (self._labels, *others))]
+        operands: list[Any] = [self._logits, *(column[:, None] for column in (self._labels, *others))]
         return rowwise.call(self.scope, function, operands, like, [0])
 
-    def gradient(self, upstream: Tensor) -> View:
+    def gradient(self, upstream: Tensor) -> LazyView:
         if not len(self._labels):
             return rowwise.filled(self.scope, 0, self.like)
         kept = self._by_rows(LossGradient(self, upstream), [self._factors(upstream)], self._logits.like)
         sources, numbers = np.full(self.target.numel(), -1), np.zeros(self.target.numel(), np.int64)
         sources[self._places], numbers[self._places] = 0, np.arange(len(self._places))
-        return View(self._moved(kept.memory.node, sources, numbers).memory, self.like)
+        return LazyView(self._moved(kept.memory.node, sources, numbers).memory, self.like)
 
     def head_gradients(self, upstream: Tensor) -> list[Tensor | None]:
         # Given away, so that they are scaled and accumulated without a copy. A second backward runs the loop again.
@@ -158,7 +158,8 @@ class Loss:
         node, device, constants = self.origin.node, self.scope.device, Constants()
         projection, size = node.function, self.scope.chunk_size(len(self._labels), 4 * self._classes)
         with evaluation.computing(device):
-            weight, bias = [*(each.take(range(0), constants) for each in node.arguments[1:]), None][:2]
+            weight, *rest = (each.take(range(0), constants) for each in node.arguments[1:])
+            bias = next(iter(rest), None)
             head = kernel.Head(_input_of(projection, constants), weight, bias, projection.needs_grad, size)
             tokens = torch.as_tensor(self.origin.rows, device=device)
             return kernel.run(head, self.origin.steps, self.criterion, tokens, self._labels, factors)
@@ -196,7 +197,7 @@ class LossGradient:
         return gradient.to(logits.dtype)
 
 
-def fused_gradients(key: object, gradient: View) -> list[Tensor | None] | None:
+def fused_gradients(key: object, gradient: LazyView) -> list[Tensor | None] | None:
     """Those of the head with this key, if `gradient` is that of one loss and has only passed back to that head."""
     if (flat := moving.flat_rows(gradient.memory.scope, gradient, gradient.like.dim() - 1)) is None:
         return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.chunked.held import Constants
 from ckptwrap.chunked.layout import Rows, as_index
-from ckptwrap.chunked.nodes import Node, Total
+from ckptwrap.chunked.nodes import RowNode, Total
 
 # From the rows in all, and the bytes that each takes while it is computed: how many rows a chunk may have.
 ChunkSize = Callable[[int, float], int]
@@ -31,7 +31,7 @@ def computing(device: torch.device) -> Iterator[None]:
 class _Sink:
     """Where the rows of `node` go."""
 
-    node: Node
+    node: RowNode
 
     def take(self, rows: range, values: Any) -> None:
         raise NotImplementedError
@@ -43,7 +43,7 @@ class _Sink:
 class _Filling(_Sink):
     """Puts a node's rows in memory of their own."""
 
-    def __init__(self, node: Node, inner: int, is_unowned: Callable[[Tensor], bool]) -> None:
+    def __init__(self, node: RowNode, inner: int, is_unowned: Callable[[Tensor], bool]) -> None:
         self.node, self._inner, self._is_unowned = node, inner, is_unowned
         self.memory: Any = None
 
@@ -102,7 +102,7 @@ def _schedule(sinks: Sequence[_Sink], rows: range) -> list[_Operation]:
     return lines
 
 
-def _visit(node: Node, rows: Rows, lines: list[_Operation], known: dict[tuple, int]) -> int:
+def _visit(node: RowNode, rows: Rows, lines: list[_Operation], known: dict[tuple, int]) -> int:
     if (key := (node, rows if isinstance(rows, range) else rows.tobytes())) not in known:
         needed = [_visit(*need, lines, known) for need in node.needs(rows)]
         known[key] = len(lines)
@@ -112,7 +112,9 @@ def _visit(node: Node, rows: Rows, lines: list[_Operation], known: dict[tuple, i
 
 def _peak_bytes(lines: list[_Operation]) -> int:
     """Of what grows with the chunk."""
-    sizes = [len(rows) * node.row_bytes if isinstance(node, Node) and node.rows > 1 else 0 for node, rows, *_ in lines]
+    sizes = [
+        len(rows) * node.row_bytes if isinstance(node, RowNode) and node.rows > 1 else 0 for node, rows, *_ in lines
+    ]
     level = peak = 0
     for line, size in zip(lines, sizes):
         peak = max(peak, level + size)
@@ -131,7 +133,7 @@ def _run(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None, const
                 continue
         values: list[Any] = [None] * len(lines)
         for index, (target, own_rows, needed, freed) in enumerate(lines):
-            if isinstance(target, Node):
+            if isinstance(target, RowNode):
                 values[index] = target.compute(own_rows, [values[line] for line in needed], constants)
             else:
                 target.take(own_rows, values[needed[0]])
@@ -142,7 +144,7 @@ def _run(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None, const
         sink.finish()
 
 
-def evaluate(wanted: Sequence[tuple[Node, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:
+def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:
     """For each node and its layout's `inner`, its values as flat memory that nothing else uses.
 
     Without a `chunk_size`, all rows are one chunk.

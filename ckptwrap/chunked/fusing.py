@@ -13,7 +13,7 @@ import numpy as np
 from ckptwrap.chunked import rowwise
 from ckptwrap.chunked.invocation import Bound
 from ckptwrap.chunked.kernel import Elementwise
-from ckptwrap.chunked.nodes import Call, FromNode, Moved, Node, Shared
+from ckptwrap.chunked.nodes import FromNode, Moved, RowCall, RowNode, Shared
 
 
 class Origin(NamedTuple):
@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     steps: tuple[Elementwise, ...]
 
 
-def origin_of(node: Node) -> Origin:
+def origin_of(node: RowNode) -> Origin:
     """Goes back through moves, copies and elementwise steps, from all the rows of `node`."""
     rows = places = np.arange(node.rows)
     steps: list[Elementwise] = []
@@ -33,14 +33,14 @@ def origin_of(node: Node) -> Origin:
         if isinstance(node, Moved) and len(sources := np.setdiff1d(node.sources[rows], [-1])) == 1:
             is_live = node.sources[rows] >= 0
             node, rows, places = node.inputs[sources[0]], node.numbers[rows[is_live]], places[is_live]
-        elif isinstance(node, Call) and (found := _step_of(node)) is not None and found[0].shows_whole_rows:
+        elif isinstance(node, RowCall) and (found := _step_of(node)) is not None and found[0].shows_whole_rows:
             steps += found[1]
             node, rows = found[0].node, found[0].row_map.numbers(rows)
         else:
             return Origin(node, rows, places, tuple(reversed(steps)))
 
 
-def _step_of(node: Call) -> tuple[FromNode, list[Elementwise]] | None:
+def _step_of(node: RowCall) -> tuple[FromNode, list[Elementwise]] | None:
     function, lazy = node.function, node.lazy_arguments
     if not lazy or lazy[-1].node.width != node.width:
         return None

@@ -18,7 +18,7 @@ from ckptwrap.chunked.deferring import Deferring
 from ckptwrap.chunked.lazy import is_ordinary
 from ckptwrap.chunked.logits import Logits
 from ckptwrap.chunked.report import place_of
-from ckptwrap.chunked.scope import Memory, Scope, View
+from ckptwrap.chunked.scope import LazyView, Memory, Scope
 from ckptwrap.modules.routing import cache_of
 
 # More tokens gain no speed, and use up the range of fp16.
@@ -60,7 +60,7 @@ class ChunkedHead:
 
     @_compat.never_compiled
     def _defer(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        input = next(iter((*args, *kwargs.values())), None)
+        input: Any = next(iter((*args, *kwargs.values())), None)
         linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
         classes = max((part.out_features for part in linears), default=0)
         if _compat.in_transform() or classes < 2 or not (is_ordinary(input) and input.dim()):
@@ -107,11 +107,12 @@ class _HeadScope(Scope):
     def chunk_size(self, rows: int, row_bytes: float) -> int:
         tokens = min(max(int(self._head.chunk_bytes / max(row_bytes, 1)), self._head.least_tokens), MAX_CHUNK_TOKENS)
         for report in self.reports:
+            report.before_chunks(row_bytes, min(tokens, rows))
             if (nbytes := int(min(tokens, rows) * row_bytes)) > report.chunk_bytes:
                 report.chunk_tokens, report.chunk_bytes = min(tokens, rows), nbytes
         return tokens
 
-    def is_narrow(self, view: View) -> bool:
+    def is_narrow(self, view: LazyView) -> bool:
         node = view.memory.node
         if view.memory.values is not None:
             return False
@@ -137,7 +138,7 @@ class _HeadScope(Scope):
         had_several, self._history[_HeadScope] = self._history.get(_HeadScope, False), self._losses > 1
         return self._losses == 1 and not had_several
 
-    def known_gradients(self, key: object, gradient: View) -> list[Tensor | None] | None:
+    def known_gradients(self, key: object, gradient: LazyView) -> list[Tensor | None] | None:
         if (gradients := cross_entropy.fused_gradients(key, gradient) if self.fused else None) is None:
             for loss in self.fused:
                 loss.sums = None
@@ -148,7 +149,7 @@ class _HeadScope(Scope):
         _watch_optimizers()
         _outlasting.add(self)
 
-    def may_read_a_part(self, view: View) -> bool:
+    def may_read_a_part(self, view: LazyView) -> bool:
         return _NARROW_SHARE * view.like.numel() <= view.memory.size and view.like.numel() <= 128 * self.classes
 
     def before_reading(self, memory: Memory, operation: str) -> None:

@@ -40,8 +40,8 @@ class Held:
         if self.tensor.untyped_storage().nbytes() == 0:
             return "freed, as FSDP does when it reshards"
         # Backward is spared the wait for the device. Without this library, it too would use the weights as they are.
-        is_checked = self._checksum is not None and _compat.backward_id() == -1
-        if _compat.version(self.tensor) != self._version or (is_checked and not self._sums().equal(self._checksum)):
+        known = self._checksum if _compat.backward_id() == -1 else None
+        if _compat.version(self.tensor) != self._version or (known is not None and not self._sums().equal(known)):
             return "changed in place, as an optimizer step does"
         return None
 

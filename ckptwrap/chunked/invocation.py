@@ -9,7 +9,7 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.chunked import rowwise
 from ckptwrap.chunked.nodes import Shared
-from ckptwrap.chunked.scope import Scope, View
+from ckptwrap.chunked.scope import LazyView, Scope
 from ckptwrap.engine import operators
 
 _MOST_REMEMBERED = 4096
@@ -18,7 +18,7 @@ _OPERAND = object()
 
 
 def _replaced(value: Any, replace: Any) -> Any:
-    if isinstance(value, Tensor | View):
+    if isinstance(value, Tensor | LazyView):
         return replace(value)
     return [_replaced(each, replace) for each in value] if isinstance(value, list | tuple) else value
 
@@ -94,6 +94,6 @@ class Invocation:
         return rowwise.dense_like(result) if isinstance(result, Tensor) else tuple(map(rowwise.dense_like, result))
 
 
-def _describe(operand: View | Tensor) -> tuple:
-    like = operand.like if isinstance(operand, View) else operand
+def _describe(operand: LazyView | Tensor) -> tuple:
+    like = operand.like if isinstance(operand, LazyView) else operand
     return tuple(like.shape), like.dtype, like.stride()

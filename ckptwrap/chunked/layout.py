@@ -89,7 +89,7 @@ def window(like: Tensor, width: int, inner: int) -> Window | None:
     return Window(tokens, features, outer * inner + first_inner, first_feature)
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """A dense tensor as rows. `tokens` and `features` are its dimensions above size 1, outermost in memory first."""
 
     tokens: tuple[int, ...]
@@ -99,7 +99,7 @@ class Layout(NamedTuple):
     inner: int
 
 
-def layout_of(like: Tensor, tokens: Collection[int]) -> Layout | None:
+def layout_of(like: Tensor, tokens: Collection[int]) -> RowLayout | None:
     """None unless the other dimensions lie together in memory."""
     shape = like.shape
     order = sorted((dim for dim in range(like.dim()) if shape[dim] > 1), key=like.stride, reverse=True)
@@ -108,7 +108,7 @@ def layout_of(like: Tensor, tokens: Collection[int]) -> Layout | None:
         return None
     width = math.prod(shape[dim] for dim in features)
     inner = like.stride(features[-1]) if features else 1
-    return Layout(tuple(dim for dim in order if dim in tokens), features, like.numel() // width, width, inner)
+    return RowLayout(tuple(dim for dim in order if dim in tokens), features, like.numel() // width, width, inner)
 
 
 def is_dense(like: Tensor) -> bool:

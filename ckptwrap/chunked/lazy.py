@@ -13,7 +13,7 @@ from ckptwrap import _compat
 from ckptwrap.chunked import rowwise, rules
 from ckptwrap.chunked.invocation import Invocation
 from ckptwrap.chunked.layout import viewed
-from ckptwrap.chunked.scope import View, values_of
+from ckptwrap.chunked.scope import LazyView, values_of
 from ckptwrap.engine import operators
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
@@ -33,9 +33,9 @@ class Lazy(Tensor):
     """A tensor with a size but no storage, whose `source` says how to compute it."""
 
     computes_on_demand = True  # so a meter looks at the operators that it runs, not at those that run on it
-    source: View
+    source: LazyView
 
-    def __new__(cls, source: View) -> "Lazy":
+    def __new__(cls, source: LazyView) -> "Lazy":
         self = _compat.storageless(cls, source.like, source.memory.scope.device)
         self.source = source
         return self
@@ -59,8 +59,8 @@ class Lazy(Tensor):
             likes = op(self.source.like, *args, **kwargs)
         with torch.inference_mode(self.is_inference()):
             if isinstance(likes, Tensor):
-                return wrap(View(self.source.memory, likes))
-            return [wrap(View(self.source.memory, like)) for like in likes]
+                return wrap(LazyView(self.source.memory, likes))
+            return [wrap(LazyView(self.source.memory, like)) for like in likes]
 
     def _reshape_in_place(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         if op.overloadpacket.__name__ not in _RESHAPING_IN_PLACE:
@@ -75,6 +75,9 @@ class Lazy(Tensor):
     @classmethod
     @_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        for other in others_among(types):
+            if (result := other.__torch_function__(func, (other,), args, kwargs)) is not NotImplemented:
+                return result
         with _compat.without_subclass_functions():
             if (name := getattr(func, "__name__", "")) in _READERS and isinstance(args[0], Lazy):
                 values = args[0].read(name.strip("_"), is_copy_enough=name in _COPIERS)
@@ -86,6 +89,13 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         with _compat.no_function_modes():
             return _dispatch(op, args, kwargs or {})
+
+
+def others_among(types: Any) -> list[Any]:
+    """The tensor subclasses, such as a quantised weight's, that carry out torch calls in a way of their own."""
+    usual = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    handlers = ((cls, getattr(cls.__torch_function__, "__func__", usual)) for cls in types)
+    return [cls for cls, handler in handlers if handler is not usual and not issubclass(cls, Lazy)]
 
 
 def _dispatch(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -137,7 +147,7 @@ def _as_views(values: Any) -> Any:
 def _as_tensors(result: Any) -> Any:
     if isinstance(result, tuple):
         return tuple(map(_as_tensors, result))
-    return wrap(result) if isinstance(result, View) else result
+    return wrap(result) if isinstance(result, LazyView) else result
 
 
 def _on_real_values(op: Any, facts: operators.Facts, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -158,7 +168,7 @@ def _on_real_values(op: Any, facts: operators.Facts, args: tuple, kwargs: dict[s
     return _compat.tree_map_only(Tensor, lambda result: originals.get(id(result), result), made)
 
 
-def wrap(view: View) -> Lazy:
+def wrap(view: LazyView) -> Lazy:
     return view.memory.scope.tensor_type(view)
 
 

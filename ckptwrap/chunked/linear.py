@@ -14,13 +14,13 @@ from ckptwrap import _compat
 from ckptwrap.chunked import rowwise
 from ckptwrap.chunked.lazy import Lazy, is_ordinary, wrap
 from ckptwrap.chunked.nodes import Shared
-from ckptwrap.chunked.scope import View
+from ckptwrap.chunked.scope import LazyView
 
 
 class Projection:
     """The function of a node that is a linear map in `dtype`. `key` stands for its autograd node."""
 
-    def __init__(self, source: View, dtype: torch.dtype, is_transposed: bool) -> None:
+    def __init__(self, source: LazyView, dtype: torch.dtype, is_transposed: bool) -> None:
         self.source, self.dtype, self._is_transposed = source.fixed(), dtype, is_transposed
         self.key = object()
         self.needs_grad: tuple[bool, ...] = (False, False, False)
@@ -30,7 +30,7 @@ class Projection:
         return F.linear(flat, weight.T if self._is_transposed else weight, bias).view(*chunk.shape[:-1], -1)
 
 
-def _project(source: View, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_transposed: bool) -> Any:
+def _project(source: LazyView, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_transposed: bool) -> Any:
     scope, like = source.memory.scope, rowwise.meta([*source.like.shape[:-1], weight.shape[is_transposed]], dtype)
     shared = [Shared(scope.hold(tensor, is_weight=True), dtype) for tensor in (weight, bias) if tensor is not None]
     tokens = rowwise.token_dims(scope, like.shape, [source], [like.dim() - 1])
@@ -100,7 +100,7 @@ class _Linear(torch.autograd.Function):
             return tuple(results)
 
 
-def _operand(tensor: Tensor) -> View | Tensor:
+def _operand(tensor: Tensor) -> LazyView | Tensor:
     if not isinstance(tensor, Lazy):  # a saved-tensor hook has read it
         return tensor
     return tensor.source if tensor.source.memory.values is None else tensor.read("linear")

@@ -12,7 +12,7 @@ from ckptwrap import _compat
 from ckptwrap.chunked import boundary, cross_entropy
 from ckptwrap.chunked.cross_entropy import LossKeywords
 from ckptwrap.chunked.deferring import with_operands
-from ckptwrap.chunked.lazy import Lazy, is_ordinary
+from ckptwrap.chunked.lazy import Lazy, is_ordinary, others_among
 from ckptwrap.snapshot import memory
 
 
@@ -25,7 +25,7 @@ class Logits(Lazy):
         kwargs, given = kwargs or {}, memory.tensor_arguments(args, kwargs or {})
         memories = [tensor.source.memory for tensor in given if isinstance(tensor, Lazy)]
         deferred = [each for each in memories if each.values is None and not each.scope.is_open]
-        if not deferred or getattr(func, "__name__", "") == "__get__":
+        if not deferred or getattr(func, "__name__", "") == "__get__" or others_among(types):
             return super().__torch_function__(func, types, args, kwargs)
         scope: Any = deferred[0].scope
         with _compat.without_subclass_functions():
@@ -85,10 +85,11 @@ def _kl_div(scope: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor
 
 
 def _mse_loss(_scope: Any, input: Tensor, target: Tensor, reduction: str = "mean", **others: Any) -> Tensor | None:
-    if input.shape != target.shape or any(value is not None for value in others.values()):
+    is_plain = reduction in ("none", "mean", "sum") and all(value is None for value in others.values())
+    if input.shape != target.shape or not is_plain:
         return None
     squares = (input.to(cross_entropy.result_dtype(input)) - target).square()
-    return {"none": lambda: squares, "mean": squares.mean, "sum": squares.sum}.get(reduction, type(None))()
+    return squares if reduction == "none" else getattr(squares, reduction)()
 
 
 def _pick(_scope: Any, logits: Tensor, index: Any) -> Tensor | None:

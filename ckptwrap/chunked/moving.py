@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.chunked import layout, rowwise
-from ckptwrap.chunked.nodes import Call, FromNode, Moved, Node
-from ckptwrap.chunked.scope import Scope, View
+from ckptwrap.chunked.nodes import FromNode, Moved, RowCall, RowNode
+from ckptwrap.chunked.scope import LazyView, Scope
 
 
 def moved(
     scope: Scope,
     arrange: Callable[..., Tensor | None],
-    pieces: Sequence[tuple[View | Tensor, int | None]],
+    pieces: Sequence[tuple[LazyView | Tensor, int | None]],
     like: Tensor,
     feature: int | None,
-) -> View | None:
+) -> LazyView | None:
     """The rows of `pieces`, each given with the dimension that runs within a row, as the result's `feature` does.
 
     `arrange` does to tensors that hold a number for each row what the operator does to the rows. 0 stands for zeros.
@@ -30,10 +30,10 @@ def moved(
     own = layout.layout_of(like, [dim for dim in range(like.dim()) if dim != feature])
     if scope.tokens is not None or own is None or not like.numel():
         return None
-    nodes: list[Node] = []
+    nodes: list[RowNode] = []
     starts, numbers = [1], []
     for piece, within in pieces:
-        whole = piece.like if isinstance(piece, View) else piece
+        whole = piece.like if isinstance(piece, LazyView) else piece
         shape = [1 if dim == within else size for dim, size in enumerate(whole.shape)]
         if rowwise.is_zero(piece) or not whole.numel():
             numbers.append(np.zeros(shape, np.int64))
@@ -53,9 +53,9 @@ def moved(
     return rowwise.as_view(scope, node, own.inner, like)
 
 
-def flat_rows(scope: Scope, operand: View | Tensor, feature: int | None) -> View | None:
+def flat_rows(scope: Scope, operand: LazyView | Tensor, feature: int | None) -> LazyView | None:
     """The same values, in memory that has one row after another, in the order of the other dimensions."""
-    whole = operand.like if isinstance(operand, View) else operand
+    whole = operand.like if isinstance(operand, LazyView) else operand
     tokens = [dim for dim in range(whole.dim()) if dim != feature]
     strides, stride = [1] * whole.dim(), 1 if feature is None else whole.shape[feature]
     for dim in reversed(tokens):
@@ -63,7 +63,7 @@ def flat_rows(scope: Scope, operand: View | Tensor, feature: int | None) -> View
     return rowwise.call(scope, rowwise.alias, [operand], rowwise.meta(whole.shape, whole.dtype, strides), tokens)
 
 
-def write(target: View, values: View) -> bool:
+def write(target: LazyView, values: LazyView) -> bool:
     """Put `values` in the memory that `target` shows. They cover their own, with dimensions in the same order."""
     memory, new, like = target.memory, values.memory.node, target.like
     if target.covers_memory():
@@ -97,7 +97,9 @@ def write(target: View, values: View) -> bool:
     return True
 
 
-def _patched(old: Node, new: Node, width: int, places: layout.RowMap, like: Tensor, window: layout.Window) -> Node:
+def _patched(
+    old: RowNode, new: RowNode, width: int, places: layout.RowMap, like: Tensor, window: layout.Window
+) -> RowNode:
     """The rows of `old` that a window shows, with those of `new` in the part of them that it shows."""
     features = sorted(window.features, key=window.features.__getitem__, reverse=True)
     sizes, steps = [like.shape[dim] for dim in features], [window.features[dim] for dim in features]
@@ -114,4 +116,4 @@ def _patched(old: Node, new: Node, width: int, places: layout.RowMap, like: Tens
     ]
     if not old.is_uniform:
         arguments[0].row_map = places
-    return Call(patch, [*arguments], new.rows, rowwise.meta([new.rows, width], like.dtype), None)
+    return RowCall(patch, [*arguments], new.rows, rowwise.meta([new.rows, width], like.dtype), None)

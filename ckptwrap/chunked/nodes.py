@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from ckptwrap.chunked.held import Constants, Held
-from ckptwrap.chunked.layout import Layout, RowMap, Rows, Window, as_array, as_index, as_rows
+from ckptwrap.chunked.layout import RowLayout, RowMap, Rows, Window, as_array, as_index, as_rows
 
 
-class Node:
+class RowNode:
     """A table of `rows` by `width` values, of which any rows can be computed."""
 
-    def __init__(self, rows: int, width: int, dtype: torch.dtype, inputs: Sequence["Node"]) -> None:
+    def __init__(self, rows: int, width: int, dtype: torch.dtype, inputs: Sequence["RowNode"]) -> None:
         self.rows, self.width, self.dtype, self.inputs = rows, width, dtype, inputs
         self.row_bytes = width * dtype.itemsize
         self.depth: int = 1 + max((node.depth for node in inputs), default=0)
@@ -34,7 +34,7 @@ class Node:
         """Those that must be summed before any of its rows can be computed."""
         return self._totals
 
-    def needs(self, rows: Rows) -> list[tuple["Node", Rows]]:
+    def needs(self, rows: Rows) -> list[tuple["RowNode", Rows]]:
         raise NotImplementedError
 
     def compute(self, rows: Rows, needed: list[Any], constants: Constants) -> Any:
@@ -60,7 +60,7 @@ class _Chunked:
 class FromNode(_Chunked):
     """An argument that is a window on a node. `shape` and `window` have the call's rank, unless the shape is empty."""
 
-    def __init__(self, node: Node, shape: Sequence[int], window: Window, tokens: Sequence[int], sizes: list) -> None:
+    def __init__(self, node: RowNode, shape: Sequence[int], window: Window, tokens: Sequence[int], sizes: list) -> None:
         super().__init__(shape, window.features, tokens)
         self.node, self._first_feature = node, window.first_feature
         self.row_map = RowMap(sizes, [window.tokens.get(dim, 0) for dim in tokens], window.first_row)
@@ -106,7 +106,7 @@ class Shared:
 Argument = FromNode | FromTensor | Shared
 
 
-def _flattening(layout: Layout, rank: int) -> Callable[[Tensor], Tensor]:
+def _flattening(layout: RowLayout, rank: int) -> Callable[[Tensor], Tensor]:
     dims, width = [*sorted(layout.tokens), *layout.features], layout.width
     if dims == sorted(dims):
         return lambda chunk: chunk.reshape(-1, width)
@@ -114,18 +114,18 @@ def _flattening(layout: Layout, rank: int) -> Callable[[Tensor], Tensor]:
     return lambda chunk: chunk.permute(order).reshape(-1, width)
 
 
-class Call(Node):
+class RowCall(RowNode):
     """A function of chunks. With a `layout`, its result has that of `like`. Otherwise it is left as it is."""
 
     def __init__(
-        self, function: Callable, arguments: list[Argument], rows: int, like: Tensor, layout: Layout | None
+        self, function: Callable, arguments: list[Argument], rows: int, like: Tensor, layout: RowLayout | None
     ) -> None:
         self.function, self.arguments = function, arguments
         self.lazy_arguments = [argument for argument in arguments if isinstance(argument, FromNode)]
         super().__init__(rows, max(like.numel() // rows, 1), like.dtype, [each.node for each in self.lazy_arguments])
         self._flatten = layout and _flattening(layout, like.dim())
 
-    def needs(self, rows: Rows) -> list[tuple[Node, Rows]]:
+    def needs(self, rows: Rows) -> list[tuple[RowNode, Rows]]:
         return [(argument.node, argument.row_map(rows)) for argument in self.lazy_arguments]
 
     def compute(self, rows: Rows, needed: list[Any], constants: Constants) -> Any:
@@ -138,25 +138,31 @@ class Call(Node):
         return self._flatten(result) if self._flatten else result
 
 
-class Output(Node):
+class Output(RowNode):
     """One of the results of a call that has several. `row_map` leads from its rows to the call's."""
 
-    def __init__(self, call: Call, index: int, like: Tensor, layout: Layout, row_map: RowMap) -> None:
+    def __init__(self, call: RowCall, index: int, like: Tensor, layout: RowLayout, row_map: RowMap) -> None:
         super().__init__(layout.rows, layout.width, like.dtype, [call])
         self._index, self._row_map, self._flatten = index, row_map, _flattening(layout, like.dim())
 
-    def needs(self, rows: Rows) -> list[tuple[Node, Rows]]:
+    def needs(self, rows: Rows) -> list[tuple[RowNode, Rows]]:
         return [(self.inputs[0], self._row_map(rows))]
 
     def compute(self, rows: Rows, needed: list[Any], constants: Constants) -> Any:
         return self._flatten(needed[0][self._index])
 
 
-class Moved(Node):
+class Moved(RowNode):
     """Rows of other nodes, rearranged. Row `r` is row `numbers[r]` of input `sources[r]`, or zeros where that is -1."""
 
     def __init__(
-        self, inputs: list[Node], sources: np.ndarray, numbers: np.ndarray, width: int, dtype: torch.dtype, device: Any
+        self,
+        inputs: list[RowNode],
+        sources: np.ndarray,
+        numbers: np.ndarray,
+        width: int,
+        dtype: torch.dtype,
+        device: Any,
     ) -> None:
         super().__init__(len(sources), width, dtype, inputs)
         self.sources, self.numbers, self._device = sources, numbers, device
@@ -165,7 +171,7 @@ class Moved(Node):
         sources = self.sources[as_array(rows)]
         return [(source, np.flatnonzero(sources == source)) for source in np.unique(sources) if source >= 0]
 
-    def needs(self, rows: Rows) -> list[tuple[Node, Rows]]:
+    def needs(self, rows: Rows) -> list[tuple[RowNode, Rows]]:
         numbers = self.numbers[as_array(rows)]
         return [(self.inputs[source], as_rows(numbers[places])) for source, places in self._parts(rows)]
 
@@ -179,19 +185,19 @@ class Moved(Node):
         return result
 
 
-class Total(Node):
+class Total(RowNode):
     """A sum over all the rows of `terms`, such as a weight's gradient. `add` adds one chunk's to the sum so far."""
 
-    def __init__(self, terms: Call, add: Callable[..., object], like: Tensor) -> None:
+    def __init__(self, terms: RowCall, add: Callable[..., object], like: Tensor) -> None:
         super().__init__(1, like.numel(), like.dtype, [])
-        self.terms: Call | None = terms  # until it has been summed
+        self.terms: RowCall | None = terms  # until it has been summed
         self.add, self.shape = add, like.shape
         self.value: Tensor | None = None
 
     def totals(self) -> tuple["Total", ...]:
         return (self,)
 
-    def needs(self, rows: Rows) -> list[tuple[Node, Rows]]:
+    def needs(self, rows: Rows) -> list[tuple[RowNode, Rows]]:
         return []
 
     def compute(self, rows: Rows, needed: list[Any], constants: Constants) -> Any:

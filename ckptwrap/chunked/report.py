@@ -31,6 +31,7 @@ class Report:
     # Told the bytes of real logits before they are computed, and then those of what each operator makes of them.
     before_computing: Callable[[int], None] = lambda _: None
     after_reading: Callable[[int], None] = lambda _: None
+    before_chunks: Callable[[float, int], None] = lambda *_: None  # told their bytes for each token, and their tokens
 
 
 class _Watching(threading.local):

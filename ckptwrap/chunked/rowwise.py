@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.chunked import kernel
-from ckptwrap.chunked.layout import RowMap, Window, layout_of
-from ckptwrap.chunked.nodes import Argument, Call, FromNode, FromTensor, Node, Output, Shared, Total
-from ckptwrap.chunked.scope import Memory, Scope, View
+from ckptwrap.chunked.layout import RowMap, layout_of
+from ckptwrap.chunked.nodes import Argument, FromNode, FromTensor, Output, RowCall, RowNode, Shared, Total
+from ckptwrap.chunked.scope import LazyView, Memory, Scope
 
-Operand = View | Tensor | Shared
+Operand = LazyView | Tensor | Shared
 
 _DEEPEST = 200  # a longer expression, as from a loop, is cheaper to compute than to schedule for every chunk
 _SMALL_SHARE = 8  # a real operand that is this much smaller than the call is copied, so its owner may change it
@@ -31,16 +31,16 @@ def meta(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None
 
 def dense_like(tensor: Tensor) -> Tensor:
     """A meta tensor of its shape and dtype, with its dimensions in the same order in memory."""
-    order = sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride(dim) or math.inf))
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     strides, stride = [0] * len(order), 1
     for dim in reversed(order if 0 not in tensor.stride() else range(len(order))):
         strides[dim], stride = stride, stride * tensor.shape[dim]
     return meta(tensor.shape, tensor.dtype, strides)
 
 
-def reshaped(view: View, change: Callable[[Tensor], Tensor]) -> View:
+def reshaped(view: LazyView, change: Callable[[Tensor], Tensor]) -> LazyView:
     with _compat.no_dispatch_modes(), _compat.no_function_modes():
-        return View(view.memory, change(view.like))
+        return LazyView(view.memory, change(view.like))
 
 
 def alias(chunk: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def token_dims(scope: Scope, shape: Sequence[int], operands: Sequence, along: Co
     """The dimensions of `shape` that run over rows, in a call that works `along` others. None if they overlap."""
     tokens, features = set(), set(along)
     for view in operands:
-        if isinstance(view, View):
+        if isinstance(view, LazyView):
             if (window := view.window()) is None:
                 return None
             added = len(shape) - view.like.dim()
@@ -75,15 +75,15 @@ def _arguments(scope: Scope, operands: Sequence[Operand], shape: Sequence[int], 
         if isinstance(operand, Shared):
             arguments.append(operand)
             continue
-        own = (operand.like if isinstance(operand, View) else operand).shape
+        own = (operand.like if isinstance(operand, LazyView) else operand).shape
         padded = [1] * (added := rank - len(own)) + [*own]
         if added < 0 or any(padded[dim] not in (1, shape[dim]) for dim in tokens):
             return None
-        if isinstance(operand, View):
+        if isinstance(operand, LazyView):
             if (window := operand.window()) is None:
                 return None
-            steps = ({dim + added: step for dim, step in part.items()} for part in window[:2])
-            window = Window(*steps, window.first_row, window.first_feature)
+            over, within = ({dim + added: step for dim, step in part.items()} for part in window[:2])
+            window = window._replace(tokens=over, features=within)
             if not window.tokens.keys() <= set(tokens) or not window.features.keys().isdisjoint(tokens):
                 return None
             arguments.append(FromNode(operand.memory.node, padded if own else (), window, tokens, sizes))
@@ -106,11 +106,11 @@ def _is_allowed(scope: Scope, arguments: list[Argument], rows: int) -> bool:
     return rows == scope.tokens and is_aligned and all(each.row_map.is_one_to_one for each in lazy)
 
 
-def as_view(scope: Scope, node: Node, inner: int, like: Tensor) -> View:
-    return View(Memory(scope, node, inner, like.numel()), like)
+def as_view(scope: Scope, node: RowNode, inner: int, like: Tensor) -> LazyView:
+    return LazyView(Memory(scope, node, inner, like.numel()), like)
 
 
-def call(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor, tokens: Any) -> View | None:
+def call(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor, tokens: Any) -> LazyView | None:
     """For a function with one result, which has the operands' rank. `like` is dense."""
     results = calls(scope, function, operands, like, like.shape, tokens)
     return results and results[0]
@@ -142,8 +142,8 @@ def calls(
         return None
     like, layout = layouts[0]
     if isinstance(likes, Tensor):
-        return [as_view(scope, Call(function, arguments, layout.rows, like, layout), layout.inner, like)]
-    whole, views = Call(function, arguments, layout.rows, like, None), []
+        return [as_view(scope, RowCall(function, arguments, layout.rows, like, layout), layout.inner, like)]
+    whole, views = RowCall(function, arguments, layout.rows, like, None), []
     steps = {dim: math.prod(shape[later] for later in orders[0][place + 1 :]) for place, dim in enumerate(orders[0])}
     for index, ((like, layout), order) in enumerate(zip(layouts, orders)):
         row_map = RowMap([shape[dim] for dim in order], [steps[dim] for dim in order])
@@ -151,14 +151,14 @@ def calls(
     return views
 
 
-def uniform(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor) -> View:
+def uniform(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor) -> LazyView:
     """For a result whose elements are all the same, as are those of each operand."""
     one = meta([1] * like.dim(), like.dtype)
     ones = [
-        View(each.memory, meta([1] * each.like.dim(), each.like.dtype)) if isinstance(each, View) else each
+        LazyView(each.memory, meta([1] * each.like.dim(), each.like.dtype)) if isinstance(each, LazyView) else each
         for each in operands
     ]
-    node = Call(function, _arguments(scope, ones, one.shape, ()), 1, one, layout_of(one, ()))
+    node = RowCall(function, _arguments(scope, ones, one.shape, ()), 1, one, layout_of(one, ()))
     return as_view(scope, node, 1, like)
 
 
@@ -172,21 +172,21 @@ class Fill:
         return torch.full((), self.value, dtype=self._dtype, device=self._device)
 
 
-def filled(scope: Scope, value: Any, like: Tensor) -> View:
+def filled(scope: Scope, value: Any, like: Tensor) -> LazyView:
     return uniform(scope, Fill(value, like.dtype, scope.device), [], like)
 
 
 def is_zero(operand: Operand) -> bool:
-    function = isinstance(operand, View) and getattr(operand.memory.node, "function", None)
+    function = isinstance(operand, LazyView) and getattr(operand.memory.node, "function", None)
     return isinstance(function, Fill) and function.value == 0
 
 
-def lifted(scope: Scope, tensor: Tensor, tokens: Collection[int], like: Tensor | None = None) -> View | None:
+def lifted(scope: Scope, tensor: Tensor, tokens: Collection[int], like: Tensor | None = None) -> LazyView | None:
     """A real tensor, as a lazy one."""
     return call(scope, alias, [tensor], dense_like(tensor) if like is None else like, tokens)
 
 
-def covering(view: View) -> View | None:
+def covering(view: LazyView) -> LazyView | None:
     """The same values, in a view that covers its memory."""
     if view.covers_memory():
         return view
@@ -196,27 +196,29 @@ def covering(view: View) -> View | None:
 
 def total(
     scope: Scope, add: Callable, operands: Sequence[Operand], shape: Sequence[int], tokens: Any, like: Tensor
-) -> View | None:
+) -> LazyView | None:
     """A sum over rows. `add` takes the sum so far, shaped as the contiguous `like`, and a chunk of each operand."""
     if tokens is None or scope.tokens is not None:
         return None
     tokens = [dim for dim in sorted(tokens) if shape[dim] > 1]
-    if first := next((each for each in operands if isinstance(each, View)), None):  # so that chunks line up with others
-        tokens.sort(key=lambda dim: -first.like.stride(dim))
+    if first := next(
+        (each for each in operands if isinstance(each, LazyView)), None
+    ):  # so that chunks line up with others
+        tokens.sort(key=first.like.stride().__getitem__, reverse=True)
     if (arguments := _arguments(scope, operands, shape, tokens)) is None:
         return None
     rows = math.prod(shape[dim] for dim in tokens)
-    terms = Call(lambda *chunks: chunks, arguments, rows, meta([rows], like.dtype), None)
+    terms = RowCall(lambda *chunks: chunks, arguments, rows, meta([rows], like.dtype), None)
     terms.row_bytes = sum(node.row_bytes for node in terms.inputs)
     return as_view(scope, Total(terms, add, like), 1, like)
 
 
-def outer_product(scope: Scope, left: View | Tensor, right: View | Tensor, like: Tensor) -> View | None:
+def outer_product(scope: Scope, left: LazyView | Tensor, right: LazyView | Tensor, like: Tensor) -> LazyView | None:
     """The sum, over all but the last dimension, of the products of each of `left`'s columns with each of `right`'s."""
 
     def add(sum_so_far: Tensor, left: Tensor, right: Tensor) -> None:
         left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
         kernel.add_product_(sum_so_far, left.T, right.to(left.dtype))
 
-    shape = (left.like if isinstance(left, View) else left).shape
+    shape = (left.like if isinstance(left, LazyView) else left).shape
     return total(scope, add, [left, right], shape, token_dims(scope, shape, [left, right], [len(shape) - 1]), like)

@@ -15,7 +15,7 @@ from ckptwrap import _compat
 from ckptwrap.chunked import moving, rowwise
 from ckptwrap.chunked.invocation import Invocation
 from ckptwrap.chunked.rowwise import meta, token_dims
-from ckptwrap.chunked.scope import View, values_of
+from ckptwrap.chunked.scope import LazyView, values_of
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def apply(call: Invocation) -> Any:
     rule = _rules.get(call.name)
     if torch.Tag.pointwise in facts.operator.tags and not facts.is_random:
         rule = _pointwise
-    if rule is None or (facts.writes and not isinstance(call.args[0], View)):
+    if rule is None or (facts.writes and not isinstance(call.args[0], LazyView)):
         return None
     result = rule(call)
     if facts.writes and result is not None:
@@ -48,12 +48,12 @@ def apply(call: Invocation) -> Any:
     return result
 
 
-def _like(operand: View | Tensor) -> Tensor:
-    return operand.like if isinstance(operand, View) else operand
+def _like(operand: LazyView | Tensor) -> Tensor:
+    return operand.like if isinstance(operand, LazyView) else operand
 
 
 def _by_rows(call: Invocation, shape: Sequence[int], along: Sequence[int], shared: Sequence[Any] = ()) -> Any:
-    if (likes := call.likes()) is None or any(isinstance(each, View) for each in shared):
+    if (likes := call.likes()) is None or any(isinstance(each, LazyView) for each in shared):
         return None
     tokens = token_dims(call.scope, shape, call.operands(), along)
     results = rowwise.calls(call.scope, call.function(), call.operands(shared), likes, shape, tokens, along)
@@ -77,7 +77,7 @@ def _pointwise(call: Invocation) -> Any:
     is_partial = bool(call.facts.writes) and not call.args[0].covers_memory()
     if call.name in ("copy", "fill", "zero") and call.facts.writes:  # the old values need not be computed
         operands[0] = rowwise.filled(scope, 0, like)
-    if not is_partial and all(o.memory.node.is_uniform if isinstance(o, View) else not o.dim() for o in operands):
+    if not is_partial and all(o.memory.node.is_uniform if isinstance(o, LazyView) else not o.dim() for o in operands):
         return rowwise.uniform(scope, call.function(), operands, like)
     return rowwise.call(scope, call.function(), operands, like, tokens)
 
@@ -130,7 +130,11 @@ def _along_dims(call: Invocation) -> Any:
 @_rule_for("sum mean nansum amax amin max min any all logsumexp linalg_vector_norm")
 def _reduction(call: Invocation) -> Any:
     """Over tokens too, each of these is a sum of its chunks' results, or the same reduction of its rows' results."""
-    if len(call.operands()) > 1 or not isinstance(source := call.args[0], View) or (window := source.window()) is None:
+    if (
+        len(call.operands()) > 1
+        or not isinstance(source := call.args[0], LazyView)
+        or (window := source.window()) is None
+    ):
         return None
     scope, shape, likes = call.scope, source.like.shape, call.likes()
     along = _dims_of(call, len(shape))
@@ -162,7 +166,7 @@ def _reduction(call: Invocation) -> Any:
 def _norm(call: Invocation) -> Any:
     shape = _like(call.args[0]).shape
     along = range(len(shape) - len(call.argument("normalized_shape")), len(shape))
-    weights = [each for each in call.args[2:] if isinstance(each, Tensor | View)]
+    weights = [each for each in call.args[2:] if isinstance(each, Tensor | LazyView)]
     if (likes := call.likes()) is not None and call.scope.device.type == "cpu" and call.name == "native_layer_norm":
         dtype = _like([*weights, call.args[0]][0]).dtype  # there, statistics are as precise as the weights
         call.known_likes = likes[0], *(meta(like.shape, dtype) for like in likes[1:])
@@ -174,7 +178,7 @@ def _norm_backward(call: Invocation) -> Any:
     scope, shape, mask = call.scope, _like(call.args[1]).shape, call.args[-1]
     along = range(len(shape) - len(normalized := call.argument("normalized_shape")), len(shape))
     weights = [each for name in ("weight", "bias") if (each := call.argument(name)) is not None]
-    if any(isinstance(each, View) for each in weights):
+    if any(isinstance(each, LazyView) for each in weights):
         return None
     tokens, results = token_dims(scope, shape, call.operands(), along), list[Any]()
     for index, is_wanted in enumerate(mask):
@@ -209,7 +213,7 @@ def _product(call: Invocation) -> Any:
     result = _by_rows(call, like.shape, [1], [right]) or _by_rows(call, like.shape, [0], [left])
     if result is not None or call.name == "addmm":
         return result
-    transposed = rowwise.reshaped(left, Tensor.t) if isinstance(left, View) else left.t()
+    transposed = rowwise.reshaped(left, Tensor.t) if isinstance(left, LazyView) else left.t()
     return rowwise.outer_product(call.scope, transposed, right, like)
 
 
@@ -219,7 +223,7 @@ def _batched_product(call: Invocation) -> Any:
         return None
     if like.shape[0] > 1:
         return _by_rows(call, like.shape, [1, 2])
-    pair = [rowwise.reshaped(each, lambda t: t[0]) if isinstance(each, View) else each[0] for each in call.args]
+    pair = [rowwise.reshaped(each, lambda t: t[0]) if isinstance(each, LazyView) else each[0] for each in call.args]
     result = apply(Invocation(call.scope, aten.mm.default, pair, {}))
     return result and rowwise.reshaped(result, lambda t: t[None])
 
@@ -234,7 +238,7 @@ def _along_or_across(
     call: Invocation, dims: Sequence[int], arrange: Callable[..., Any], shared: Sequence[Any] = ()
 ) -> Any:
     """For an operator that rearranges these dimensions, within rows or across them."""
-    if not isinstance(like := call.likes(), Tensor) or any(isinstance(each, View) for each in shared):
+    if not isinstance(like := call.likes(), Tensor) or any(isinstance(each, LazyView) for each in shared):
         return None
     pieces = [each for each in call.operands() if not any(each is other for other in shared)]
     if any(_like(piece).dim() != like.dim() for piece in pieces):
@@ -254,9 +258,11 @@ def _cat(call: Invocation) -> Any:
     return _along_or_across(call, [dim], lambda *numbers: torch.cat(numbers, dim))
 
 
-def _unsqueezed(operand: View | Tensor, dim: int) -> View | Tensor:
+def _unsqueezed(operand: LazyView | Tensor, dim: int) -> LazyView | Tensor:
     return (
-        rowwise.reshaped(operand, lambda t: t.unsqueeze(dim)) if isinstance(operand, View) else operand.unsqueeze(dim)
+        rowwise.reshaped(operand, lambda t: t.unsqueeze(dim))
+        if isinstance(operand, LazyView)
+        else operand.unsqueeze(dim)
     )
 
 
@@ -332,7 +338,7 @@ def _index(call: Invocation) -> Any:
     """With tensors as indices, either of tokens alone or of the last dimension alone."""
     scope, source, indices = call.scope, call.args[0], call.args[1]
     given = [index for index in indices if index is not None]
-    if not isinstance(source, View) or any(isinstance(index, View) for index in given):
+    if not isinstance(source, LazyView) or any(isinstance(index, LazyView) for index in given):
         return None
     shape, last = source.like.shape, source.like.dim() - 1
     reach = sum(index.dim() if index is not None and index.dtype == torch.bool else 1 for index in indices)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckptwrap.chunked import evaluation, layout
 from ckptwrap.chunked.held import Held
-from ckptwrap.chunked.nodes import Node
+from ckptwrap.chunked.nodes import RowNode
 from ckptwrap.chunked.report import open_reports
 
 
@@ -48,11 +48,11 @@ class Scope:
     def before_reading(self, memory: "Memory", operation: str) -> None:
         """All of that memory is about to be computed."""
 
-    def may_read_a_part(self, view: "View") -> bool:
+    def may_read_a_part(self, view: "LazyView") -> bool:
         """Whether to compute only what the view shows, for one operator."""
         return False
 
-    def known_gradients(self, key: object, gradient: "View") -> list[Tensor | None] | None:
+    def known_gradients(self, key: object, gradient: "LazyView") -> list[Tensor | None] | None:
         """Those of the operands of the linear map with this key, if they have been worked out already."""
         return None
 
@@ -62,7 +62,7 @@ class Memory:
     """What a lazy tensor shares with its views: `size` elements. Once `values` exist, they are the truth."""
 
     scope: Scope
-    node: Node
+    node: RowNode
     inner: int
     size: int
     values: Tensor | None = None
@@ -77,7 +77,7 @@ class Memory:
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class LazyView:
     """A lazy tensor without autograd: its memory, and a meta tensor with its layout and dtype."""
 
     memory: Memory
@@ -90,13 +90,13 @@ class View:
     def covers_memory(self) -> bool:
         return self.like.numel() == self.memory.size and layout.is_dense(self.like)
 
-    def fixed(self) -> "View":
+    def fixed(self) -> "LazyView":
         """A view of the present values, whatever is later done in place."""
         memory = self.memory
-        return View(Memory(memory.scope, memory.node, memory.inner, memory.size), self.like)
+        return LazyView(Memory(memory.scope, memory.node, memory.inner, memory.size), self.like)
 
 
-def values_of(views: Sequence[View]) -> list[Tensor]:
+def values_of(views: Sequence[LazyView]) -> list[Tensor]:
     """Fresh tensors, computed in chunks and in one pass. Each view must cover its memory."""
     scope = views[0].memory.scope
     wanted = [(view.memory.node, view.memory.inner) for view in views]

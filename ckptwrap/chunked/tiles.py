@@ -20,6 +20,7 @@ from ckptwrap.chunked.deferring import Deferring
 from ckptwrap.chunked.lazy import Lazy, is_ordinary
 from ckptwrap.chunked.report import open_reports, place_of
 from ckptwrap.chunked.scope import Memory, Scope
+from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 
 _LEAST_TOKENS = 16  # in a tile
@@ -38,21 +39,19 @@ class Tileable:
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or (own := contexts.state.tiles) is None or self.name not in own[1].modules:
             return forward(module, *args, **kwargs)
-        return self._call_in_tiles(own[0], own[1].count, module, forward, args, kwargs)
+        return self._call_in_tiles(own[0], own[1].number, module, forward, args, kwargs)
 
     @_compat.never_compiled
     def _call_in_tiles(
         self, block: str, count: int, module: nn.Module, forward: Callable, args: tuple, kwargs: dict[str, Any]
     ) -> Any:
-        input, *others = [*memory.tensor_arguments(args, kwargs)] or [None]
-        if (
-            any(isinstance(tensor, Lazy) for tensor in (input, *others)) or _compat.in_transform()
-        ):  # as in another's tiles
+        tensors = memory.tensor_arguments(args, kwargs)
+        if any(isinstance(tensor, Lazy) for tensor in tensors) or _compat.in_transform():  # as in another's tiles
             return forward(module, *args, **kwargs)
         if (obstacle := _obstacle(module, [*args, *kwargs.values()])) is not None:
             self._note_whole(block, obstacle)
             return forward(module, *args, **kwargs)
-        assert input is not None
+        input, *others = tensors
         tokens = math.prod(input.shape[:-1])
         is_decoding = input.dim() > 2 and input.shape[-2] == 1 and not torch.is_grad_enabled()
         if (count := min(count, tokens // _LEAST_TOKENS)) < 2 or is_decoding:
@@ -66,6 +65,13 @@ class Tileable:
             with mode:
                 result = forward(module, *args, **kwargs)
             result = _finish(scope, module, input, lazy, result)
+        except RuntimeError as error:
+            if "Cannot access data pointer" not in str(error):
+                raise
+            raise CheckpointError(
+                f"'{self.name}' in '{block}' cannot run in tiles, since it hands a tensor to a kernel that torch does "
+                "not see. Register that kernel with torch.library, or use exact=True."
+            ) from error
         finally:
             del lazy, args, kwargs
             scope.close()
@@ -91,11 +97,11 @@ class Tileable:
 
 
 def _obstacle(module: nn.Module, arguments: list[Any]) -> str | None:
-    input, *others = [value for value in arguments if isinstance(value, Tensor)] or [None]
-    if not is_ordinary(input) or input is None or input.dim() < 2:
+    tensors = [value for value in arguments if isinstance(value, Tensor)]
+    if not tensors or not is_ordinary(tensors[0]) or tensors[0].dim() < 2:
         return "its first tensor does not hold a row of floating-point values for each token"
     is_simple = all(value is None or isinstance(value, Tensor | int | float | str) for value in arguments)
-    if not is_simple or any(other.shape[:-1] != input.shape[:-1] for other in others):
+    if not is_simple or any(other.shape[:-1] != tensors[0].shape[:-1] for other in tensors):
         return "it has arguments other than a row for each token"
     for name, part in list(module.named_modules())[1:]:
         if _compat.forward_hooks(part) or _compat.has_output_hooks(part):

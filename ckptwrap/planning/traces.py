@@ -143,12 +143,18 @@ class Traces:
         self.by_count = {n: trace(self._trials, replace(own.chunking, head=head)) for n, own in self.by_count.items()}
 
     def _add_tiles(self, count: int) -> None:
-        has_candidates = bool(inexact.possible_tiles(self._trials.blocks, count))
-        if has_candidates and (traced := self._trace_tiled(self.last.chunking, count)).chunking.tiles:
-            self.by_count[count] = traced
-        else:
-            self._can_tile = False
-            self.notes.append("Nothing is tiled: no submodule of a block is known to act on each token alone.")
+        cause = "no submodule of a block is known to act on each token alone."
+        try:
+            has_candidates = bool(inexact.possible_tiles(self._trials.blocks, count))
+            if has_candidates and (traced := self._trace_tiled(self.last.chunking, count)).chunking.tiles:
+                self.by_count[count] = traced
+                return
+        except Exception as error:  # the same step has run without tiles
+            if is_distributed() or max(self.by_count) > 1:
+                raise
+            cause = f"with tiles the step raises {type(error).__name__}: {error}"
+        self._can_tile = False
+        self.notes.append(f"Nothing is tiled: {cause}")
 
     def tables(self) -> tuple[Table, Table]:
         """A table of all candidates, and one of those that owe nothing to timings, which sets a repeatable floor."""

@@ -11,7 +11,7 @@ import torch
 
 import ckptwrap
 from benchmarks import peers
-from benchmarks.gpu import races, workloads
+from benchmarks.gpu import long_context, races, workloads
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +32,8 @@ def test_every_workload_races_every_peer(tmp_path):
         assert (name, races.OFFLOAD, "offload") in peaks
         for peer in peers.PEERS.keys() - {"unwrapped"}:
             assert peaks[name, peer, "fit"] <= peaks[name, peer, "torch"]
+    lengths = [int(row["note"].split()[0].replace(",", "")) for row in rows if row["race"] == long_context.RACE]
+    assert lengths[1] > lengths[0] > 0
     assert (tmp_path / "races.md").read_text().count("\n| `") == len(rows)
     assert "needs a GPU" in (tmp_path / "tests.xml").read_text() or torch.cuda.is_available()
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+import ckptwrap
 from tests.libraries import checks
 from tests.oracle import every_keep
+from tests.planning.models import fit, floor_of
 
 LENGTH = 128
 
@@ -56,3 +58,11 @@ def test_keep(build, keep):
 
 def test_fit(build):
     checks.check_fit(build, LENGTH)
+
+
+def test_tiles(build):
+    step = checks.step_for(model := build(), 1024)
+    plan = fit(model, step, floor_of(model, step, exact=False), exact=False)
+    print(plan)
+    assert "input_layernorm" in plan.blocks[-1].tiled
+    assert ckptwrap.verify(model, step)

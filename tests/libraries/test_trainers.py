@@ -130,6 +130,48 @@ def test_trl(method, is_first, tmp_path, monkeypatch):
     check(train, is_first)
 
 
+def test_dpo_below_the_peak_of_all_blocks(tmp_path, monkeypatch):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", VOCABULARY, raising=False)
+    rows = {"prompt": texts(16, 0), "chosen": texts(300, 1), "rejected": texts(280, 2)}
+
+    def train(prepare):
+        torch.manual_seed(0)
+        run, model = Run(), llama()
+        settings = {"max_steps": STEPS, "per_device_train_batch_size": 2, "learning_rate": 1e-3, "use_cpu": True}
+        settings |= {"bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+
+        class Measured(trl.DPOTrainer):
+            def training_step(self, *args, **kwargs):
+                return run.measure(self.model, functools.partial(super().training_step, *args, **kwargs))
+
+        # Its own pass over the reference is not part of a step that `autofit` plans.
+        config = trl.DPOConfig(tmp_path, gradient_checkpointing=True, precompute_ref_log_probs=True, **settings)
+        data = datasets.Dataset.from_dict(rows)
+        trainer = Measured(model, copy.deepcopy(model), config, train_dataset=data, processing_class=tokenizer())
+        prepare(trainer.model)
+        trainer.train()
+        return run, trainer.model
+
+    theirs, _ = train(lambda _: None)
+    budget = int(0.8 * max(theirs.peaks))
+    ours, model = train(functools.partial(ckptwrap.autofit, budget=budget, exact=False))
+    assert ours.losses == pytest.approx(theirs.losses, rel=1e-4) and len(set(ours.losses)) > 1
+    assert max(ours.peaks[1:]) <= budget
+    assert all("mlp" in block.tiled for block in ckptwrap.status(model).plan.blocks)
+
+
+def test_the_dpo_example(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trl")
+    from examples import dpo as example
+
+    llama().save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["dpo", "--model", str(tmp_path)])
+    example.main()
+    assert "Steps: 3, of which 0 over the budget" in capsys.readouterr().out
+
+
 @either_order
 def test_lightning(is_first):
     lightning = pytest.importorskip("lightning")

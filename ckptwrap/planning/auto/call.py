@@ -173,6 +173,14 @@ class PlannedCall(LiveCall):
         self._logits_bytes += nbytes
         return True
 
+    def before_chunks(self, token_bytes: float) -> bool:
+        """Whether they take more than was foreseen."""
+        if not self.evidence.note_chunks(token_bytes) or self.outlook is None or self.choice.is_traced:
+            return False
+        self.cause = self.cause or "it computed more from the logits of a chunked head than earlier steps had"
+        self.evidence.is_in_doubt = True
+        return True
+
     def drop_kept(self, nbytes: float) -> int:
         """Free this much if it can, from the blocks whose results are cheapest to compute again. Returns how much."""
         if nbytes <= 0 or not self._regions:

@@ -80,7 +80,11 @@ class Controller:
         if (step := self._step) is None:
             step = self._step = LiveStep(index, self)
             self._learner.notes, self._reports = StepNotes(batch), chunked.open_reports()
-            self._report = chunked.Report(before_computing=self._before_computing, after_reading=self._after_reading)
+            self._report = chunked.Report(
+                before_computing=self._before_computing,
+                after_reading=self._after_reading,
+                before_chunks=self._before_chunks,
+            )
             self._reports.append(self._report)
         if is_new := batch.kind not in self._learner.gradient_bytes:
             nbytes = sum(memory.local_bytes(weight) for weight in module.parameters() if weight.requires_grad)
@@ -247,6 +251,12 @@ class Controller:
         calls = [] if self._step is None else [call for call in self._step.calls if call.has_plan]
         if calls and calls[-1].before_computing_logits(nbytes):
             self._drop_kept(calls, _ALL)
+
+    def _before_chunks(self, token_bytes: float, tokens: int) -> None:
+        calls = [] if self._step is None else [call for call in self._step.calls if call.has_plan]
+        if calls and calls[-1].before_chunks(token_bytes) and _compat.backward_id() == -1:
+            self._drop_kept(calls, _ALL)
+            self._after_reading(int(token_bytes * tokens))
 
     def _after_reading(self, nbytes: int) -> None:
         if (step := self._step) is not None and step.meter is None and any(call.cause for call in step.calls):

@@ -126,7 +126,7 @@ def of_tiles(host: HostCosts, call: Call) -> Cost:
     cost = Cost()
     for module in () if call.tiles is None else call.tiles.modules:
         own = [each for each in call.operators if each.name.startswith(f"{module}:")]
-        last = next((each.flops for each in reversed(own) if each.flops), 0) * call.tiles.count  # type: ignore[union-attr]
+        last = next((each.flops for each in reversed(own) if each.flops), 0) * call.tiles.number  # type: ignore[union-attr]
         forward, backward = len(own) * host.forward_per_operator, len(own) * _CALLS_PER_TILED * host.replay_per_operator
         cost = cost.plus(_of_operators(own)).plus(Cost(0, -last, 0, forward, backward))
     return cost._replace(flops=max(cost.flops, 0))

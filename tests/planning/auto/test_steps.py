@@ -173,7 +173,8 @@ def test_blocks_that_come_to_save_more_hold_the_budget_at_once(by_data, which):
     assert_holds(*compare(net(depth=8, block=Widens), works, share=0.5))
 
 
-def test_logits_of_a_chunked_head_that_come_to_be_read():
+@pytest.mark.parametrize("dim", [-1, 1], ids=["in chunks", "whole"])
+def test_logits_of_a_chunked_head_that_come_to_be_read(dim):
     class Chunked(Net):
         def forward(self, batch):
             logits = super().forward(batch)
@@ -182,7 +183,7 @@ def test_logits_of_a_chunked_head_that_come_to_be_read():
     @with_backward
     def with_confidence(model):
         loss, logits = model(tokens(256))
-        assert logits.detach().softmax(-1).amax() <= 1
+        assert logits.detach().softmax(dim).amax() <= 1
         return loss
 
     works = [with_backward(lambda model: model(tokens(256))[0])] * 4 + [with_confidence] * 3

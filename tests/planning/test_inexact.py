@@ -1,0 +1,232 @@
+"""With `exact=False`, chunks follow the budget, and blocks get tiles only where it needs them."""
+
+import copy
+import json
+import pickle
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+
+import ckptwrap
+from benchmarks import yardstick
+from tests.planning.models import fit, floor_of, peak
+
+WIDTH, LENGTH = 32, 1024
+HIDDEN_BYTES = 4 * WIDTH * LENGTH
+TOKENS = torch.randint(64, (1, LENGTH), generator=torch.Generator().manual_seed(0))
+
+
+def language_model(family="llama", vocabulary=64, **others):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 1, "head_dim": 16} if family not in ("gpt2", "gpt_neox", "bloom") else {}
+    config = hf.AutoConfig.for_model(family, vocab_size=vocabulary, pad_token_id=0, **sizes | others)
+    return hf.AutoModelForCausalLM.from_config(config).train()
+
+
+def step_for(model, tokens=TOKENS):
+    return lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def at_floor(model, step, **options):
+    return fit(model, step, floor_of(model, step, exact=False, **options), exact=False, **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma2", "olmo2", "gpt_neox"])
+def test_tiles_lower_the_floor(family):
+    step = step_for(model := language_model(family))
+    exact_floor = floor_of(model, step)
+    plan = at_floor(model, step)
+    assert peak(model, step) <= plan.budget_bytes < 0.8 * exact_floor
+    assert "mlp" in plan.blocks[-1].tiled and "self_attn" not in plan.blocks[-1].tiled
+    verdict = ckptwrap.verify(model, step)
+    assert verdict and not verdict.exact
+
+
+def test_no_block_is_tiled_unless_the_budget_needs_it():
+    step = step_for(model := language_model(num_hidden_layers=8))
+    exact_floor = floor_of(model, step)
+    assert not any(block.tiled for block in fit(model, step, exact_floor, exact=False).blocks)
+    plan = fit(model, step, exact_floor - 2 * HIDDEN_BYTES, exact=False, minimize="flops")
+    assert 1 < max(block.tiles for block in plan.blocks) <= 4
+
+
+def test_an_exact_fit_says_what_tiles_would_reach():
+    step = step_for(model := language_model())
+    with pytest.raises(ckptwrap.BudgetError, match="With exact=False it needs"):
+        fit(model, step, 20 * HIDDEN_BYTES)
+
+
+class Mixer(nn.Module):
+    def __init__(self, factor=8):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, factor * WIDTH), nn.GELU(), nn.Linear(factor * WIDTH, WIDTH))
+
+    def forward(self, x):
+        return self.mlp(x) + x.roll(1, 1)
+
+
+def stack_of(block):
+    model, batch = nn.Sequential(*(block() for _ in range(3))), torch.randn(1, LENGTH, WIDTH)
+    return model, lambda: model(batch).square().mean()
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixer = Mixer()
+
+    def forward(self, x):
+        return x + self.mixer(x)
+
+
+def test_a_module_inside_one_whose_tokens_meet_is_tiled():
+    model, step = stack_of(Nested)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert at_floor(model, step, blocks=Nested).blocks[-1].tiled == ("mixer.mlp",)
+        assert ckptwrap.verify(model, step)
+
+
+def test_an_error_says_when_nothing_can_be_tiled():
+    model, step = stack_of(lambda: nn.Sequential(nn.Sequential(nn.Conv1d(LENGTH, LENGTH, 1), nn.Tanh()), nn.GELU()))
+    with pytest.raises(ckptwrap.BudgetError, match="Nothing is tiled"):
+        fit(model, step, 1024, exact=False)
+
+
+def test_planning_goes_on_with_tiles_where_a_whole_block_runs_out_of_memory():
+    class Limited(nn.GELU):
+        def forward(self, x):
+            if type(x) is torch.Tensor:
+                raise torch.OutOfMemoryError("out of memory")
+            return super().forward(x)
+
+    model, step = stack_of(Mixer)
+    for block in model:
+        block.mlp[1] = Limited()
+    assert all(block.tiled for block in fit(model, step, "64 MiB", exact=False).blocks)
+
+
+def test_chunks_follow_the_budget():
+    step = step_for(model := language_model(vocabulary=16384, num_hidden_layers=2), TOKENS.repeat(4, 1))
+    ample, small = (fit(model, step, budget, exact=False) for budget in ("600 MiB", "12 MiB"))
+    assert (ample.chunk_bytes, ample.to_dict()["version"]) == (32 * 2**20, 1)
+    assert small.least_chunk_tokens < 128 and small.to_dict()["version"] == 2
+    assert peak(model, step) <= 12 * 2**20
+
+
+def test_plans_are_saved_in_the_oldest_version_that_holds_them(tmp_path):
+    step = step_for(model := language_model(vocabulary=16384))
+    released = json.loads((Path(__file__).with_name("plan_v1.json")).read_text())
+    for budget, version in (("40 MiB", 1), (floor_of(model, step, exact=False), 2)):
+        (plan := fit(model, step, budget, exact=False)).save(path := tmp_path / "plan.json")
+        document = json.loads(path.read_text())
+        assert document["version"] == version
+        is_as_released = (document.keys(), document["blocks"][0].keys()) == (
+            released.keys(),
+            released["blocks"][0].keys(),
+        )
+        assert is_as_released == (version == 1)
+        loaded = ckptwrap.Plan.load(path)
+        assert loaded == plan
+        for other in (loaded.apply(language_model(vocabulary=16384)), pickle.loads(pickle.dumps(model))):
+            assert peak(other, step_for(other)) <= plan.budget_bytes
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"tiles": 1}, "both `tiles` and `tiled`"), ({"keep": []}, "no `keep`"), ({"tiled": ["gone"]}, "no module")],
+)
+def test_damaged_tiles_are_refused(change, message, tmp_path):
+    model, step = stack_of(Mixer)
+    document = at_floor(model, step).to_dict()
+    document["blocks"][-1] |= change
+    (path := tmp_path / "plan.json").write_text(json.dumps(document))
+    with pytest.raises(ckptwrap.PlanError, match=message):
+        ckptwrap.Plan.load(path).apply(model)
+
+
+def test_the_plan_names_the_line_that_needs_all_the_logits():
+    model = language_model(vocabulary=4096)
+
+    def step():
+        return model(input_ids=TOKENS, use_cache=False).logits.softmax(1).square().sum()
+
+    plan = fit(model, step, 0.95, exact=False)
+    assert not plan.chunked_heads
+    assert f"softmax at {__file__}:{step.__code__.co_firstlineno + 1}" in str(plan)
+
+
+def preference_step(model):
+    def scores():
+        logits = model(input_ids=TOKENS.view(2, -1), use_cache=False).logits
+        return logits.log_softmax(-1).gather(-1, TOKENS.view(2, -1, 1)).sum((1, 2))
+
+    def step():
+        own = scores()
+        with torch.no_grad():
+            reference = 0.99 * scores()
+        return -F.logsigmoid((own - reference).diff()).sum()
+
+    return step
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_a_scoring_pass_stays_within_the_budget(is_automatic):
+    step, budget = preference_step(model := language_model(vocabulary=8192)), 4 * LENGTH * 8192 // 3
+    ckptwrap.autofit(model, budget, exact=False) if is_automatic else fit(model, step, budget, exact=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        step().backward()
+    assert max(peak(model, step) for _ in range(3)) <= budget
+
+
+def test_a_librarys_own_fused_head_is_left_to_it():
+    model = language_model()
+
+    def step():
+        hidden = model.model(input_ids=TOKENS, use_cache=False).last_hidden_state
+        return F.cross_entropy(hidden[0] @ model.lm_head.weight.T, TOKENS[0])
+
+    plan = at_floor(model, step)
+    assert plan.blocks[-1].tiled and not plan.chunked_heads and "left to it" in str(plan)
+    assert ckptwrap.verify(model, step)
+
+
+def test_autofit_tiles_only_the_batches_that_need_it():
+    plain, budget = language_model(), 18 * HIDDEN_BYTES
+    model = ckptwrap.autofit(copy.deepcopy(plain), budget, exact=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for length in (LENGTH, LENGTH, 128, 128, LENGTH):
+            assert peak(model, step_for(model, TOKENS[:, :length])) <= budget
+            assert any(block.tiled for block in ckptwrap.status(model).plan.blocks) == (length == LENGTH)
+    yardstick.peak_bytes(plain, step_for(plain))
+    for own, expected in zip(model.parameters(), plain.parameters()):
+        assert (own.grad - expected.grad).norm() <= 1e-5 * expected.grad.norm()
+    other = ckptwrap.status(model).plan.apply(language_model())
+    assert peak(other, step_for(other)) <= budget
+
+
+def test_autofit_turns_to_tiles_after_one_step_over_the_budget():
+    model, step = stack_of(lambda: Mixer(24))
+    ckptwrap.autofit(model, budget := 40 * HIDDEN_BYTES, exact=False)
+    with pytest.warns(UserWarning, match="Later steps allow for that"):
+        peaks = [peak(model, step) for _ in range(4)]
+    assert peaks[0] > budget >= max(peaks[1:])
+
+
+def test_autofit_finds_the_module_inside_one_whose_tokens_meet():
+    model, step = stack_of(Nested)
+    ckptwrap.autofit(model, budget := 14 * HIDDEN_BYTES, blocks=Nested, exact=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        peaks = [peak(model, step) for _ in range(5)]
+    assert max(peaks[1:]) <= budget
+    assert not any("no plan fits" in str(each.message) for each in caught)
+    assert ckptwrap.status(model).plan.blocks[0].tiled == ("mixer.mlp",)
