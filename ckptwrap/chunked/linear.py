@@ -82,22 +82,21 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return None, None, None, None
-        with _compat.without_subclass_functions():
-            is_lazy = isinstance(gradient, Lazy) and gradient.is_deferring() and not torch.is_grad_enabled()
-            if is_lazy and (known := ctx.scope.known_gradients(ctx.key, gradient.source)) is not None:
-                return *known, None
-            (input, weight), needs, results = ctx.saved_tensors, ctx.needs_input_grad, list[Any]([None] * 4)
+        is_lazy = isinstance(gradient, Lazy) and gradient.is_deferring() and not torch.is_grad_enabled()
+        if is_lazy and (known := ctx.scope.known_gradients(ctx.key, gradient.source)) is not None:
+            return *known, None
+        (input, weight), needs, results = ctx.saved_tensors, ctx.needs_input_grad, list[Any]([None] * 4)
+        with _compat.without_subclass_functions():  # not before: opening saved tensors may replay the user's code
             if needs[0]:
                 view = is_lazy and _project(gradient.source, weight, None, ctx.dtype, True)
                 results[0] = wrap(view) if view else gradient @ weight.to(ctx.dtype)
             if needs[1]:
-                view = is_lazy and rowwise.outer_product(
-                    gradient.source.memory.scope, gradient.source, _operand(input), ctx.weight_like
-                )
+                scope = is_lazy and gradient.source.memory.scope
+                view = scope and rowwise.outer_product(scope, gradient.source, _operand(input), ctx.weight_like)
                 results[1] = wrap(view) if view else _flat(gradient).T @ _flat(input).to(ctx.dtype)
             if needs[2]:
                 results[2] = gradient.sum([*range(gradient.dim() - 1)]) if gradient.dim() > 1 else gradient
-            return tuple(results)
+        return tuple(results)
 
 
 def _operand(tensor: Tensor) -> LazyView | Tensor:

@@ -22,6 +22,8 @@ aten = torch.ops.aten
 Rule = Callable[[Invocation], Any]
 
 _rules: dict[str, Rule] = {}
+# Other packages' linear maps of their first argument, by a weight that is packed in the rest.
+_PACKED_PRODUCTS = frozenset({"bitsandbytes::gemm_4bit"})
 
 
 def _rule_for(names: str) -> Callable[[Rule], Rule]:
@@ -35,7 +37,9 @@ def _rule_for(names: str) -> Callable[[Rule], Rule]:
 def apply(call: Invocation) -> Any:
     """The operator's results, or None if it needs real values. An operator that works in place returns its target."""
     facts = call.facts
-    if not facts.is_builtin or facts.writes not in ([], ["self"]):
+    if not facts.is_builtin:
+        return _packed_product(call) if facts.operator.name() in _PACKED_PRODUCTS else None
+    if facts.writes not in ([], ["self"]):
         return None
     rule = _rules.get(call.name)
     if torch.Tag.pointwise in facts.operator.tags and not facts.is_random:
@@ -215,6 +219,11 @@ def _product(call: Invocation) -> Any:
         return result
     transposed = rowwise.reshaped(left, Tensor.t) if isinstance(left, LazyView) else left.t()
     return rowwise.outer_product(call.scope, transposed, right, like)
+
+
+def _packed_product(call: Invocation) -> Any:
+    source, *weights = call.operands()
+    return _by_rows(call, _like(source).shape, [_like(source).dim() - 1], weights)
 
 
 @_rule_for("bmm")

@@ -11,14 +11,14 @@ from tests.distributed.harness import device, rank
 from tests.planning.models import Block, Net, fit, floor_of
 
 
-def without_dropout(width):
+def with_wide_mlp(width):
     block = Block(width)
-    block.mlp[2].p = 0.0
+    block.mlp = nn.Sequential(nn.Linear(width, 12 * width), nn.GELU(), nn.Linear(12 * width, width))
     return block
 
 
 def parallel(kind):
-    model = jobs.new(Net, depth=3, block=without_dropout, classes=512)
+    model = jobs.new(Net, depth=3, block=with_wide_mlp, classes=512)
     if kind == "ddp":
         return nn.parallel.DistributedDataParallel(model)
     inner = [model.head, *(block.mlp for block in model.blocks)] if kind == "fsdp2, small units" else []
@@ -45,7 +45,7 @@ def gradients(model, lengths):
 def train(kind, is_automatic):
     model, plain = parallel(kind), parallel(kind)
     if is_automatic:
-        ckptwrap.autofit(model, "4 MiB", exact=False)
+        ckptwrap.autofit(model, "7 MiB", exact=False)
     else:
         step = step_for(model, (1024, 700)[rank()])
         plan = fit(model, step, floor_of(model, step, exact=False), exact=False)

@@ -63,6 +63,5 @@ def test_fit(build):
 def test_tiles(build):
     step = checks.step_for(model := build(), 1024)
     plan = fit(model, step, floor_of(model, step, exact=False), exact=False)
-    print(plan)
-    assert "input_layernorm" in plan.blocks[-1].tiled
+    assert "mlp" in plan.blocks[-1].tiled
     assert ckptwrap.verify(model, step)

@@ -154,7 +154,7 @@ def test_dpo_below_the_peak_of_all_blocks(tmp_path, monkeypatch):
         return run, trainer.model
 
     theirs, _ = train(lambda _: None)
-    budget = int(0.8 * max(theirs.peaks))
+    budget = int(0.6 * max(theirs.peaks))
     ours, model = train(functools.partial(ckptwrap.autofit, budget=budget, exact=False))
     assert ours.losses == pytest.approx(theirs.losses, rel=1e-4) and len(set(ours.losses)) > 1
     assert max(ours.peaks[1:]) <= budget
@@ -165,6 +165,7 @@ def test_the_dpo_example(tmp_path, monkeypatch, capsys):
     pytest.importorskip("trl")
     from examples import dpo as example
 
+    monkeypatch.delitem(sys.modules, "kernels")  # loading imports it
     llama().save_pretrained(tmp_path)
     tokenizer().save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["dpo", "--model", str(tmp_path)])

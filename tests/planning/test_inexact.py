@@ -23,7 +23,7 @@ TOKENS = torch.randint(64, (1, LENGTH), generator=torch.Generator().manual_seed(
 
 def language_model(family="llama", vocabulary=64, **others):
     torch.manual_seed(0)
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 8 * WIDTH, "num_hidden_layers": 3, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 1, "head_dim": 16} if family not in ("gpt2", "gpt_neox", "bloom") else {}
     config = hf.AutoConfig.for_model(family, vocab_size=vocabulary, pad_token_id=0, **sizes | others)
     return hf.AutoModelForCausalLM.from_config(config).train()
@@ -37,7 +37,7 @@ def at_floor(model, step, **options):
     return fit(model, step, floor_of(model, step, exact=False, **options), exact=False, **options)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma2", "olmo2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma", "olmo2", "gpt_neox"])
 def test_tiles_lower_the_floor(family):
     step = step_for(model := language_model(family))
     exact_floor = floor_of(model, step)
@@ -59,7 +59,7 @@ def test_no_block_is_tiled_unless_the_budget_needs_it():
 def test_an_exact_fit_says_what_tiles_would_reach():
     step = step_for(model := language_model())
     with pytest.raises(ckptwrap.BudgetError, match="With exact=False it needs"):
-        fit(model, step, 20 * HIDDEN_BYTES)
+        fit(model, step, 26 * HIDDEN_BYTES)
 
 
 class Mixer(nn.Module):
@@ -199,7 +199,7 @@ def test_a_librarys_own_fused_head_is_left_to_it():
 
 
 def test_autofit_tiles_only_the_batches_that_need_it():
-    plain, budget = language_model(), 18 * HIDDEN_BYTES
+    plain, budget = language_model(), 26 * HIDDEN_BYTES
     model = ckptwrap.autofit(copy.deepcopy(plain), budget, exact=False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -147,9 +147,7 @@ class Controller:
         if (budget := self.record.budget_bytes) is None:
             return chunked.ChunkedHead()
         least = _LEAST_CHUNK_TOKENS if is_tiled else chunked.ChunkedHead.least_tokens
-        return chunked.ChunkedHead(
-            inexact.chunk_bytes_for(budget) if is_tiled else inexact.first_head(budget).chunk_bytes, least
-        )
+        return chunked.ChunkedHead(inexact.chunk_bytes_for(budget), least)
 
     def _planner_for(self, call: PlannedCall, key: tuple, is_tiled: bool) -> KindPlanner:
         if (planner := self._planners.get((*key, is_tiled))) is None:
@@ -165,7 +163,8 @@ class Controller:
         target = self._learner.target_bytes
         if (tiled := self._planners.get((*key, True))) is not None and tiled.evidence.batches:
             floor = sum(tiled.evidence.outlook(tiled.evidence.rounded(shapes)).floor)
-            return floor + tiled.untiled_bytes * volume(shapes) + chunked.ChunkedHead.chunk_bytes > target
+            chunk = chunked.ChunkedHead.least_tokens * tiled.evidence.token_bytes
+            return floor + max(tiled.untiled_bytes * volume(shapes), chunk) > target
         first = [] if inputs is None else memory.tensor_arguments(*inputs)[:1]
         usual = (len(self._options.tiles or ()) + _INPUTS_IN_A_BLOCK) * sum(t.numel() * t.itemsize for t in first)
         return self._learner.target.is_retry or 0 < target < usual
@@ -288,6 +287,7 @@ class Controller:
                 notes.cause = notes.cause or call.cause
                 if call.has_plan and call.planner.chunking.tiles and call.is_reached:
                     call.planner.learn_tiles(self._report, call.shapes, is_traced=call.choice.is_traced)
+                    notes.is_over &= not self._report.has_given_up  # the modules inside are still to be tried
                 notes.unanswered += not call.is_reached
                 if call.has_plan and call.choice.is_traced:
                     call.planner.is_being_traced = False

@@ -91,7 +91,8 @@ class Table:
         """One call's offloaded bytes are always on the move, so room is set aside for the largest allowed."""
         sizes = sorted({row.offloaded_bytes for strategies in self.rows.values() for row in strategies.values()} - {0})
         variants = []
-        for reserve in {0, *sizes[:1], *sizes[:: max(1, len(sizes) // 3)], *sizes[-1:]}:
+        inputs = [r.offloaded_bytes for own in self.rows.values() for s, r in own.items() if s.keep is None]
+        for reserve in {0, max(inputs, default=0), *sizes[:1], *sizes[:: max(1, len(sizes) // 3)], *sizes[-1:]}:
             listed = [
                 [item for item in strategies.items() if item[1].offloaded_bytes <= reserve]
                 for strategies in self.rows.values()
