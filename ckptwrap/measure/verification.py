@@ -18,7 +18,7 @@ from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import require_module
 from ckptwrap.snapshot.objects import FORWARD_COUNTER
 
-# With a chunked loss the order of sums changes. Allowed difference as a share of the norm, by precision.
+# With a chunked loss or tiles the order of sums changes. Allowed difference as a share of the norm, by precision.
 _TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _FULL_PRECISION_TOLERANCE = 1e-5
 
@@ -51,7 +51,7 @@ def verify(model: nn.Module, step: Step) -> Verification:
 
     `step()` runs forward and returns the loss. It must use the same batch each time, and the unwrapped step must
     fit in memory. The model is left as it was. Under DDP or FSDP, call it on every rank; each compares its shard.
-    If a plan chunks the loss, results need only agree to rounding: 1e-5 of their norm in fp32.
+    If a plan chunks the loss or has tiles, results need only agree to rounding: 1e-5 of their norm in fp32.
     """
     require_module(model, "model")
     sandbox = Sandbox(model, step)

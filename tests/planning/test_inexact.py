@@ -203,8 +203,8 @@ def test_autofit_tiles_only_the_batches_that_need_it():
     model = ckptwrap.autofit(copy.deepcopy(plain), budget, exact=False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        for length in (LENGTH, LENGTH, 128, 128, LENGTH):
-            assert peak(model, step_for(model, TOKENS[:, :length])) <= budget
+        for length in (LENGTH, 128, LENGTH):
+            assert max(peak(model, step_for(model, TOKENS[:, :length])) for _ in range(2)) <= budget
             assert any(block.tiled for block in ckptwrap.status(model).plan.blocks) == (length == LENGTH)
     yardstick.peak_bytes(plain, step_for(plain))
     for own, expected in zip(model.parameters(), plain.parameters()):
@@ -230,3 +230,10 @@ def test_autofit_finds_the_module_inside_one_whose_tokens_meet():
     assert max(peaks[1:]) <= budget
     assert not any("no plan fits" in str(each.message) for each in caught)
     assert ckptwrap.status(model).plan.blocks[0].tiled == ("mixer.mlp",)
+
+
+def test_a_plans_curve_reaches_its_measured_peak_when_blocks_are_chained():
+    step = step_for(model := language_model(vocabulary=8192, num_hidden_layers=6))
+    plan = fit(model, step, floor_of(model, step))
+    assert any(block.chain for block in plan.blocks)
+    assert max(plan.memory_after) == pytest.approx(plan.peak_bytes, rel=0.02)

@@ -40,7 +40,8 @@ class Analysis:
                 own.spans.append((call.end, last, -call.unsaved_input_bytes))
             elif strategy.offload or strategy.chain > 1:
                 opened = footprint.first_opened(call)
-                own.spans += [(max(start, call.end), opened, -size) for start, _, size in own.spans if start < opened]
+                waiting = [(max(start, call.end), size) for start, stop, size in own.spans if start < opened < stop]
+                own.spans += [(start, opened, -size) for start, size in waiting]
                 own.spans.append((call.end, opened, -(call.input_bytes if strategy.offload else call.linked_bytes)))
         return footprints
 

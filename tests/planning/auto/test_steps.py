@@ -187,7 +187,11 @@ def test_logits_of_a_chunked_head_that_come_to_be_read(dim):
         return loss
 
     works = [with_backward(lambda model: model(tokens(256))[0])] * 4 + [with_confidence] * 3
-    assert_holds(*compare(Chunked(classes=1024), works, share=0.9, exact=False, tolerance=1e-4), may_pass=[4])
+    steps, budget = compare(Chunked(classes=1024), works, share=0.9, exact=False, tolerance=1e-4)
+    assert any("needed for softmax at" in warning for warning in steps[4].warnings) == (dim == 1)
+    for step in steps:
+        step.warnings[:] = [warning for warning in step.warnings if "needed for" not in warning]
+    assert_holds(steps, budget, may_pass=[4])
 
 
 @pytest.mark.parametrize("is_head", [False, True], ids=["summed in place", "summed into a third"])
