@@ -16,7 +16,7 @@ from ckptwrap.chunked import ChunkedHead
 from ckptwrap.measure.verification import Verification, verify
 from ckptwrap.modules import routing
 from ckptwrap.planning.auto.autofit import Autofit, AutofitBlock, autofit
-from ckptwrap.planning.auto.controller import AutofitOptions
+from ckptwrap.planning.auto.planners import AutofitOptions
 from ckptwrap.planning.budget import Limit
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.profile import BlockProfile, OperatorProfile, Profile, profile

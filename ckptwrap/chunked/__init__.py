@@ -3,7 +3,7 @@
 from ckptwrap.chunked.chunking import Chunking
 from ckptwrap.chunked.finding import find_heads, find_tileable, why_not
 from ckptwrap.chunked.head import ChunkedHead
-from ckptwrap.chunked.lazy import is_lazy
+from ckptwrap.chunked.lazy.tensor import is_lazy
 from ckptwrap.chunked.report import Report, open_reports, watch
 
 __all__ = [

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ckptwrap import _compat
-from ckptwrap.chunked.lazy import is_ordinary
+from ckptwrap.chunked.lazy.tensor import is_ordinary
 from ckptwrap.modules.blocks import is_callable, named_parts
 
 

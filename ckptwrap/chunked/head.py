@@ -13,12 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
-from ckptwrap.chunked import cross_entropy, evaluation
-from ckptwrap.chunked.deferring import Deferring
-from ckptwrap.chunked.lazy import is_ordinary
-from ckptwrap.chunked.logits import Logits
+from ckptwrap.chunked.lazy import evaluation
+from ckptwrap.chunked.lazy.deferring import Deferring
+from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope
+from ckptwrap.chunked.lazy.tensor import is_ordinary
+from ckptwrap.chunked.loss import cross_entropy
+from ckptwrap.chunked.loss.logits import Logits
 from ckptwrap.chunked.report import place_of
-from ckptwrap.chunked.scope import LazyView, Memory, Scope
 from ckptwrap.modules.routing import cache_of
 
 # More tokens gain no speed, and use up the range of fp16.

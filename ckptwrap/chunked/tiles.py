@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
-from ckptwrap.chunked import boundary
-from ckptwrap.chunked.deferring import Deferring
-from ckptwrap.chunked.lazy import Lazy, is_ordinary
+from ckptwrap.chunked.lazy import boundary
+from ckptwrap.chunked.lazy.deferring import Deferring
+from ckptwrap.chunked.lazy.scope import Memory, Scope
+from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary
 from ckptwrap.chunked.report import open_reports, place_of
-from ckptwrap.chunked.scope import Memory, Scope
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 

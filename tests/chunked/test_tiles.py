@@ -15,6 +15,7 @@ from ckptwrap import contexts
 from ckptwrap.block_strategy import BlockStrategy, Tiles
 from ckptwrap.chunked import is_lazy, watch
 from ckptwrap.chunked.tiles import Tileable
+from ckptwrap.errors import CheckpointError
 from ckptwrap.modules import routing
 from ckptwrap.wrapper import Wrapper
 from tests.chunked.oracle import assert_near, gradients
@@ -322,3 +323,12 @@ def test_a_tiled_block_runs_eagerly_in_a_compiled_model():
     assert report.tiled
     for own, expected in zip(gradients(model), gradients(plain)):
         assert_near(own, expected)
+
+
+def test_a_kernel_that_torch_does_not_see_gets_an_error_and_no_null_pointer():
+    def by_address(m, x):
+        with torch._C.DisableTorchFunction():  # as in an extension's C++
+            return x.data_ptr()
+
+    with pytest.raises(CheckpointError, match=r"'mlp' in 'block' cannot run in tiles"):
+        tiled(Block(Mlp(by_address)))(torch.randn(SHAPE))

@@ -28,7 +28,8 @@ from ckptwrap.modules.routing import Behaviour, call_in_own_frame
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning import inexact
 from ckptwrap.planning.auto.call import PlannedCall
-from ckptwrap.planning.auto.controller import AutofitOptions, Controller
+from ckptwrap.planning.auto.controller import Controller
+from ckptwrap.planning.auto.planners import AutofitOptions
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget
 from ckptwrap.planning.heads import chunkable_heads
 from ckptwrap.planning.model import costs

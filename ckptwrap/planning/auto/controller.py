@@ -1,26 +1,22 @@
 """Steers the steps of one model under `autofit`: gives each call its plan, and follows it to its end."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from ckptwrap import _compat, chunked
-from ckptwrap._pickling import pickled_as
-from ckptwrap.block_strategy import Tiles
 from ckptwrap.measure.live.describing import Batch, ModelIndex, describe_call, describe_input, tensors_in
 from ckptwrap.measure.live.step import LiveStep, UnseenSpan
 from ckptwrap.measure.sandbox import is_distributed
 from ckptwrap.measure.tracing.tracer import Tracer
-from ckptwrap.planning import inexact
 from ckptwrap.planning.auto.call import PlannedCall
 from ckptwrap.planning.auto.evidence import Outlook
 from ckptwrap.planning.auto.kinds import Choice, KindPlanner
 from ckptwrap.planning.auto.learning import MORE_CALLS, Learner, StepNotes
+from ckptwrap.planning.auto.planners import AutofitOptions, Planners, head_for
 from ckptwrap.planning.auto.trial import trial_of
-from ckptwrap.planning.budget import Limit
-from ckptwrap.planning.model.forecast import volume
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Room
 from ckptwrap.planning.recent import remember
@@ -30,21 +26,8 @@ from ckptwrap.wrapper import Wrapper
 _MOST_KINDS = 32
 _MOST_OVERTAKEN = 2
 _ROOM_STEPS = 256  # a shared budget is rounded down to one of these, so that solutions can be used again
-_LEAST_CHUNK_TOKENS = 32
-_INPUTS_IN_A_BLOCK = 28  # a transformer block's own peak without tiles, in inputs
 _ALL = float("inf")
 _FIRST = "it was the first of its kind, so it ran with every block replayed"
-
-
-@pickled_as("autofit options")
-@dataclass(frozen=True)
-class AutofitOptions:
-    """The arguments of `autofit` that a pickled model keeps."""
-
-    limit: Limit
-    minimize: str
-    tier: str | None
-    tiles: Mapping[str, Tiles] | None = None  # to try where nothing else fits. None if results are to be exact
 
 
 class Controller:
@@ -55,13 +38,13 @@ class Controller:
         self._learner = Learner(options.limit, is_exact=options.tiles is None)
         self.record, self._sharing, self._sampling = self._learner.record, self._learner.sharing, self._learner.sampling
         self._step: LiveStep | None = None
-        self._planners: dict[Hashable, KindPlanner] = {}
+        self._planners = Planners(options)
         self._start_per_input_byte: dict[Hashable, float] = {}  # what is held on reaching the first block
         self._has_budget = self._hides_outputs = False
         self._report = chunked.Report()  # of the step
         self._reports: list[chunked.Report] = []
         # The last call's, which also serve calls without gradients.
-        self.head = self._head_for(is_tiled=False)
+        self.head = head_for(self.record.budget_bytes)
         self.tiled_wrappers: Mapping[str, Wrapper] = {}
 
     def begin(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> PlannedCall | None:
@@ -113,15 +96,15 @@ class Controller:
         """`inputs` are the arguments of the first block, unless that is inside a compiled graph."""
         step, first = call.step, Batch(None, ()) if inputs is None else describe_input(*inputs)
         key, shapes = (call.batch.kind, first.kind, is_compiled), call.batch.shapes + first.shapes or ((1,),)
-        is_inference, whole = self._sampling.is_inference(call.batch.kind), self._planner_for(call, key, False)
-        if whole.has_fallback and not whole.evidence.batches and self._needs_tiles(key, shapes, inputs):
-            planner, found = None, None
-        else:
-            planner, found = whole, self._choice_of(whole, call, shapes, is_inference)
-        if found is None or (found[0].is_over and whole.has_fallback):
-            planner = self._planner_for(call, key, True)
-            found = self._choice_of(planner, call, shapes, is_inference)
-        assert planner is not None
+        is_inference, learner = self._sampling.is_inference(call.batch.kind), self._learner
+        get = functools.partial(self._planners.get, key, step.device, self.record.budget_bytes, is_compiled=is_compiled)
+        if (planner := get(is_tiled=False)).has_fallback and not planner.evidence.batches:
+            nbytes = sum(t.numel() * t.itemsize for t in memory.tensor_arguments(*inputs or ((), {}))[:1])
+            if learner.target.is_retry or self._planners.needs_tiles(key, shapes, nbytes, learner.target_bytes):
+                planner = get(is_tiled=True)
+        found = self._choice_of(planner, call, shapes, is_inference)
+        if found[0].is_over and planner.has_fallback:
+            found = self._choice_of(planner := get(is_tiled=True), call, shapes, is_inference)
         choice, shapes, room = found
         is_unknown = (
             call.cause or choice.is_traced or (choice.is_over and not self._learner.knows_floor(len(step.calls)))
@@ -142,32 +125,6 @@ class Controller:
         self._learner.notes.is_over |= choice.is_over and not any(map(_keeps_anything, step.calls[:-1]))
         self._learner.notes.is_next_due |= choice.is_worth_measuring and not call.is_whole
         self._learner.note_prediction(step.calls)
-
-    def _head_for(self, *, is_tiled: bool) -> chunked.ChunkedHead:
-        if (budget := self.record.budget_bytes) is None:
-            return chunked.ChunkedHead()
-        least = _LEAST_CHUNK_TOKENS if is_tiled else chunked.ChunkedHead.least_tokens
-        return chunked.ChunkedHead(inexact.chunk_bytes_for(budget), least)
-
-    def _planner_for(self, call: PlannedCall, key: tuple, is_tiled: bool) -> KindPlanner:
-        if (planner := self._planners.get((*key, is_tiled))) is None:
-            options, is_compiled = self._options, key[-1]
-            tiles = options.tiles if options.tiles and is_tiled and not is_compiled else {}
-            chunking = chunked.Chunking((), self._head_for(is_tiled=is_tiled), tiles)
-            planner = KindPlanner(options.minimize, options.tier, call.step.device, is_compiled, chunking)
-            planner.has_fallback = options.tiles is not None and not is_tiled
-        return remember(self._planners, (*key, is_tiled), planner, _MOST_KINDS)
-
-    def _needs_tiles(self, key: tuple, shapes: Shapes, inputs: tuple[tuple, dict] | None) -> bool:
-        """For a kind of call that has never run without them: whether it would be a risk to try."""
-        target = self._learner.target_bytes
-        if (tiled := self._planners.get((*key, True))) is not None and tiled.evidence.batches:
-            floor = sum(tiled.evidence.outlook(tiled.evidence.rounded(shapes)).floor)
-            chunk = chunked.ChunkedHead.least_tokens * tiled.evidence.token_bytes
-            return floor + max(tiled.untiled_bytes * volume(shapes), chunk) > target
-        first = [] if inputs is None else memory.tensor_arguments(*inputs)[:1]
-        usual = (len(self._options.tiles or ()) + _INPUTS_IN_A_BLOCK) * sum(t.numel() * t.itemsize for t in first)
-        return self._learner.target.is_retry or 0 < target < usual
 
     def _choice_of(
         self, planner: KindPlanner, call: PlannedCall, shapes: Shapes, is_inference: bool

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked.held import Constants
-from ckptwrap.chunked.layout import Rows, as_index
-from ckptwrap.chunked.nodes import RowNode, Total
+from ckptwrap.chunked.lazy.held import Constants
+from ckptwrap.chunked.lazy.layout import Rows, as_index
+from ckptwrap.chunked.lazy.nodes import RowNode, Total
 
 # From the rows in all, and the bytes that each takes while it is computed: how many rows a chunk may have.
 ChunkSize = Callable[[int, float], int]

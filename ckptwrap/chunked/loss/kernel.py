@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ckptwrap.chunked.lazy.rowwise import add_product_
+
 
 class Elementwise(NamedTuple):
     """An elementwise operation: "mul" or "div" and a number, "cast" and a dtype, or "tanh" and None."""
@@ -127,16 +129,6 @@ def _apply_steps_(logits: Tensor, steps: tuple[Elementwise, ...], with_slope: bo
                 own = torch.addcmul(logits.new_ones(()), logits, logits, value=-1)
                 slope = own if slope is None else own.mul_(slope)
     return logits, slope
-
-
-def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        torch.addmm(total, left, right, out=total)  # FLOP counters overlook `addmm_`
-        return
-    # No portable product accumulates into a wider dtype. Blocks keep the temporary below the size of a chunk.
-    height = max(1, left.numel() // (2 * right.shape[1]))
-    for part, block in zip(total.split(height), left.split(height)):
-        part.add_(block @ right)
 
 
 def _half_scales(

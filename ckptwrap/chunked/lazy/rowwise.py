@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked import kernel
-from ckptwrap.chunked.layout import RowMap, layout_of
-from ckptwrap.chunked.nodes import Argument, FromNode, FromTensor, Output, RowCall, RowNode, Shared, Total
-from ckptwrap.chunked.scope import LazyView, Memory, Scope
+from ckptwrap.chunked.lazy.layout import RowMap, layout_of
+from ckptwrap.chunked.lazy.nodes import Argument, FromNode, FromTensor, Output, RowCall, RowNode, Shared, Total
+from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope
 
 Operand = LazyView | Tensor | Shared
 
@@ -218,7 +217,17 @@ def outer_product(scope: Scope, left: LazyView | Tensor, right: LazyView | Tenso
 
     def add(sum_so_far: Tensor, left: Tensor, right: Tensor) -> None:
         left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
-        kernel.add_product_(sum_so_far, left.T, right.to(left.dtype))
+        add_product_(sum_so_far, left.T, right.to(left.dtype))
 
     shape = (left.like if isinstance(left, LazyView) else left).shape
     return total(scope, add, [left, right], shape, token_dims(scope, shape, [left, right], [len(shape) - 1]), like)
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        torch.addmm(total, left, right, out=total)  # FLOP counters overlook `addmm_`
+        return
+    # No portable product accumulates into a wider dtype. Blocks keep the temporary below the size of a chunk.
+    height = max(1, left.numel() // (2 * right.shape[1]))
+    for part, block in zip(total.split(height), left.split(height)):
+        part.add_(block @ right)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckptwrap.chunked.held import Constants, Held
-from ckptwrap.chunked.layout import RowLayout, RowMap, Rows, Window, as_array, as_index, as_rows
+from ckptwrap.chunked.lazy.held import Constants, Held
+from ckptwrap.chunked.lazy.layout import RowLayout, RowMap, Rows, Window, as_array, as_index, as_rows
 
 
 class RowNode:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ckptwrap import _compat
-from ckptwrap.chunked import boundary, linear
-from ckptwrap.chunked.lazy import Lazy, is_ordinary
-from ckptwrap.chunked.scope import Scope
+from ckptwrap.chunked.lazy import boundary, linear
+from ckptwrap.chunked.lazy.scope import Scope
+from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary
 from ckptwrap.engine.calls import known
 from ckptwrap.snapshot import memory
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked import rowwise
-from ckptwrap.chunked.lazy import Lazy, is_ordinary, wrap
-from ckptwrap.chunked.nodes import Shared
-from ckptwrap.chunked.scope import LazyView
+from ckptwrap.chunked.lazy import rowwise
+from ckptwrap.chunked.lazy.nodes import Shared
+from ckptwrap.chunked.lazy.scope import LazyView
+from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary, wrap
 
 
 class Projection:

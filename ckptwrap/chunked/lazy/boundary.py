@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked import rowwise
-from ckptwrap.chunked.lazy import Lazy, is_ordinary, wrap
-from ckptwrap.chunked.scope import Scope, values_of
+from ckptwrap.chunked.lazy import rowwise
+from ckptwrap.chunked.lazy.scope import Scope, values_of
+from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary, wrap
 
 
 def enter(scope: Scope, tensors: Sequence[Tensor], *, lifted: int = 0, saved: Sequence[Tensor] = ()) -> list[Any]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked import layout, rowwise
-from ckptwrap.chunked.nodes import FromNode, Moved, RowCall, RowNode
-from ckptwrap.chunked.scope import LazyView, Scope
+from ckptwrap.chunked.lazy import layout, rowwise
+from ckptwrap.chunked.lazy.nodes import FromNode, Moved, RowCall, RowNode
+from ckptwrap.chunked.lazy.scope import LazyView, Scope
 
 
 def moved(

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.chunked import rowwise, rules
-from ckptwrap.chunked.invocation import Invocation
-from ckptwrap.chunked.layout import viewed
-from ckptwrap.chunked.scope import LazyView, values_of
+from ckptwrap.chunked.lazy import rowwise, rules
+from ckptwrap.chunked.lazy.invocation import Invocation
+from ckptwrap.chunked.lazy.layout import viewed
+from ckptwrap.chunked.lazy.scope import LazyView, values_of
 from ckptwrap.engine import operators
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptwrap.chunked import rowwise
-from ckptwrap.chunked.invocation import Bound
-from ckptwrap.chunked.kernel import Elementwise
-from ckptwrap.chunked.nodes import FromNode, Moved, RowCall, RowNode, Shared
+from ckptwrap.chunked.lazy import rowwise
+from ckptwrap.chunked.lazy.invocation import Bound
+from ckptwrap.chunked.lazy.nodes import FromNode, Moved, RowCall, RowNode, Shared
+from ckptwrap.chunked.loss.kernel import Elementwise
 
 
 class Origin(NamedTuple):

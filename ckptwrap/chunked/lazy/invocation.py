@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked import rowwise
-from ckptwrap.chunked.nodes import Shared
-from ckptwrap.chunked.scope import LazyView, Scope
+from ckptwrap.chunked.lazy import rowwise
+from ckptwrap.chunked.lazy.nodes import Shared
+from ckptwrap.chunked.lazy.scope import LazyView, Scope
 from ckptwrap.engine import operators
 
 _MOST_REMEMBERED = 4096

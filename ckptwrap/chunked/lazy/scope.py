@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap.chunked import evaluation, layout
-from ckptwrap.chunked.held import Held
-from ckptwrap.chunked.nodes import RowNode
+from ckptwrap.chunked.lazy import evaluation, layout
+from ckptwrap.chunked.lazy.held import Held
+from ckptwrap.chunked.lazy.nodes import RowNode
 from ckptwrap.chunked.report import open_reports
 
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.chunked import boundary, cross_entropy
-from ckptwrap.chunked.cross_entropy import LossKeywords
-from ckptwrap.chunked.deferring import with_operands
-from ckptwrap.chunked.lazy import Lazy, is_ordinary, others_among
+from ckptwrap.chunked.lazy import boundary
+from ckptwrap.chunked.lazy.deferring import with_operands
+from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary, others_among
+from ckptwrap.chunked.loss import cross_entropy
+from ckptwrap.chunked.loss.cross_entropy import LossKeywords
 from ckptwrap.snapshot import memory
 
 

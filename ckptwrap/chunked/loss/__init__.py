@@ -1,0 +1,1 @@
+"""Losses and other results of lazy logits."""
