@@ -1,4 +1,4 @@
-"""Preference tuning on long prompts with TRL's own trainer, within a memory budget.
+"""Preference tuning with LoRA on long prompts with TRL's own trainer, within a memory budget.
 
 python -m examples.dpo
 """
@@ -8,6 +8,7 @@ import random
 import tempfile
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -28,7 +29,7 @@ def pairs(count: int, numbers: int) -> datasets.Dataset:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--budget", default="400 MiB")
+    parser.add_argument("--budget", default="750 MiB")
     parser.add_argument("--numbers", type=int, default=100, help="in each prompt")
     parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
@@ -47,7 +48,9 @@ def main() -> None:
             save_strategy="no",
             report_to="none",
         )
-        trainer = trl.DPOTrainer(model, args=settings, train_dataset=pairs(options.steps, options.numbers))
+        adapter = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+        data = pairs(options.steps, options.numbers)
+        trainer = trl.DPOTrainer(model, args=settings, train_dataset=data, peft_config=adapter)
         ckptwrap.autofit(trainer.model, options.budget, exact=False)  # the one line to add
         trainer.train()
     print(ckptwrap.status(trainer.model))

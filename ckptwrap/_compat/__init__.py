@@ -27,6 +27,7 @@ from ckptwrap._compat.autograd import (
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
     saved_by,
+    saved_tensor_hooks,
     saved_tensor_hooks_active,
     sequence_number_of,
     set_grad_enabled,

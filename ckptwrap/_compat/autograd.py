@@ -38,6 +38,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def saved_tensor_hooks() -> Any:
+    """The pair that is in force, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def saved_tensor_hooks_active() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 

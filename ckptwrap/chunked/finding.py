@@ -13,8 +13,10 @@ def find_heads(model: nn.Module) -> dict[str, nn.Module]:
     names = {module: name for name, module in model.named_modules()}
     # Wrappers such as DDP hide the method, so every submodule is asked.
     heads = [head for module in names if (head := _declared_head(module)) in names]
-    if not heads and (linears := _linears(model)):
-        heads = [max(reversed(linears), key=lambda linear: linear.out_features)]
+    if not heads:
+        is_pair = isinstance(model, nn.ModuleDict) and len(set(map(type, model.values()))) == 1  # a student and teacher
+        found = filter(None, map(_linears, model.children() if is_pair else [model]))
+        heads = [max(reversed(linears), key=lambda linear: linear.out_features) for linears in found]
     return {names[module]: module for head in heads if head is not None for module in _unwrapped(head)}
 
 

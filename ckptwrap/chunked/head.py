@@ -24,6 +24,8 @@ from ckptwrap.modules.routing import cache_of
 
 # More tokens gain no speed, and use up the range of fp16.
 MAX_CHUNK_TOKENS = 4096
+_MOST_PRODUCT_ROWS = 256  # enough to keep a GPU busy, and little to waste on a few tokens
+_USUAL_COPIES = 4  # of a chunk of logits, alive at once
 _NARROW_SHARE = 4  # a result with this many times fewer columns than there are classes is computed at once
 
 
@@ -70,7 +72,7 @@ class ChunkedHead:
         is_scoring = not torch.is_grad_enabled()
         if is_scoring and input.numel() <= input.shape[-1] ** 2:
             return forward(module, *args, **kwargs)
-        scope = _HeadScope(self.in_force(), classes, input.device, cache_of(module))
+        scope = _HeadScope(self.in_force(), classes, input, cache_of(module))
         mode = Deferring(scope, input.shape[:-1].numel())
         if args and not isinstance(module, nn.Linear):  # its layers then share one pass in backward
             args = mode.enter(module, input, [], is_saved=False), *args[1:]
@@ -81,6 +83,8 @@ class ChunkedHead:
         finally:
             is_freed = _compat.is_fsdp2(type(module)) or any(_compat.is_fsdp2(type(part)) for part in linears)
             scope.close(copy=is_scoring or is_freed)
+            if is_scoring:
+                _scoring.add(scope)
 
 
 @_compat.run_while_compiling
@@ -98,15 +102,18 @@ class _HeadScope(Scope):
 
     tensor_type = Logits
 
-    def __init__(self, head: ChunkedHead, classes: int, device: torch.device, history: dict) -> None:
-        super().__init__("the logits of a chunked head", device)
+    def __init__(self, head: ChunkedHead, classes: int, input: Tensor, history: dict) -> None:
+        super().__init__("the logits of a chunked head", input.device)
         self._head, self.classes, self._history = head, classes, history
         self.narrow_width = max(classes // _NARROW_SHARE, 1)
         self.fused: weakref.WeakSet[cross_entropy.Loss] = weakref.WeakSet()
         self._losses = 0
+        usual = 1 << (head.chunk_bytes // (_USUAL_COPIES * 4 * classes) | 1).bit_length() - 1
+        self.product_rows: int = min(max(min(usual, _MOST_PRODUCT_ROWS), head.least_tokens), input.shape[:-1].numel())
 
     def chunk_size(self, rows: int, row_bytes: float) -> int:
         tokens = min(max(int(self._head.chunk_bytes / max(row_bytes, 1)), self._head.least_tokens), MAX_CHUNK_TOKENS)
+        tokens = tokens if tokens >= rows else max(tokens // self.product_rows, 1) * self.product_rows
         for report in self.reports:
             report.before_chunks(row_bytes, min(tokens, rows))
             if (nbytes := int(min(tokens, rows) * row_bytes)) > report.chunk_bytes:
@@ -117,11 +124,9 @@ class _HeadScope(Scope):
         node = view.memory.node
         if view.memory.values is not None:
             return False
-        return (
-            self.classes not in view.like.shape
-            if node.is_uniform
-            else node.rows == 1 or node.width <= self.narrow_width
-        )
+        if node.is_uniform:
+            return view.like.numel() <= self.classes or self.classes not in view.like.shape
+        return node.rows == 1 or node.width <= self.narrow_width
 
     def note_result(self, needs_grad: bool, *, is_fused: bool = False) -> bool:
         """One is about to be computed. Returns whether it is likely to be the only one that has a gradient."""
@@ -160,15 +165,29 @@ class _HeadScope(Scope):
         for report in self.reports:
             report.before_computing(nbytes)
             report.materialised.append(place)
-        if nbytes > self._head.chunk_bytes and not any(report.is_planning for report in self.reports):
+        is_quiet = place in self._history or any(report.is_planning for report in self.reports)
+        if nbytes > self._head.chunk_bytes and not is_quiet:
+            self._history[place] = True
             warnings.warn(
                 f"all the logits of a chunked head, or their whole gradient, are needed for {place}. The values are "
                 "right, but take memory that a chunked loss does not.",
                 stacklevel=1,
             )
 
+    def before_allocating(self, memory: Memory, operation: str) -> None:
+        if memory.node.width >= self.classes:
+            self.before_reading(memory, operation)
+
 
 _outlasting: "weakref.WeakSet[_HeadScope]" = weakref.WeakSet()
+_scoring: "weakref.WeakSet[_HeadScope]" = weakref.WeakSet()
+
+
+def take_scoring_bytes() -> int:
+    """What is still held by the lazy logits that calls without gradients have made since this was last asked."""
+    nbytes = sum(held.tensor.nbytes for scope in _scoring for held in scope.held if held.is_copy)
+    _scoring.clear()
+    return nbytes
 
 
 @functools.cache

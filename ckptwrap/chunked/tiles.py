@@ -17,7 +17,7 @@ from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
 from ckptwrap.chunked.lazy import boundary
 from ckptwrap.chunked.lazy.deferring import Deferring
-from ckptwrap.chunked.lazy.scope import Memory, Scope
+from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope
 from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary
 from ckptwrap.chunked.report import open_reports, place_of
 from ckptwrap.errors import CheckpointError
@@ -59,11 +59,13 @@ class Tileable:
         scope = _TileScope(f"'{self.name}' in '{block}'", input.device, tokens, count)
         mode = Deferring(scope)
         lazy = mode.enter(module, input, others, is_saved=True)
+        start = lazy.source.fixed()
         args = tuple(lazy if value is input else value for value in args)
         kwargs = {name: lazy if value is input else value for name, value in kwargs.items()}
         try:
             with mode:
                 result = forward(module, *args, **kwargs)
+            _write_back(scope, input, lazy, start)
             result = _finish(scope, module, input, lazy, result)
         except RuntimeError as error:
             if "Cannot access data pointer" not in str(error):
@@ -73,7 +75,7 @@ class Tileable:
                 "not see. Register that kernel with torch.library, or use exact=True."
             ) from error
         finally:
-            del lazy, args, kwargs
+            del lazy, start, args, kwargs
             scope.close()
         if scope.cause is not None:
             self._note_whole(block, scope.cause, has_given_up=True)
@@ -88,7 +90,8 @@ class Tileable:
         for report in (reports := open_reports()):
             report.untiled[block, self.name] = cause
             report.has_given_up |= has_given_up
-        if not any(report.is_planning or report.is_trying_tiles for report in reports):
+        is_expected = any(report.is_planning or report.is_trying_tiles for report in reports)
+        if not is_expected and (has_given_up or torch.is_grad_enabled()):
             warnings.warn(
                 f"'{self.name}' in '{block}' was planned to run in tiles, but ran whole, since {cause}. Results "
                 "are right, but the step may pass its budget. With fit, plan again on such a batch.",
@@ -111,8 +114,19 @@ def _obstacle(module: nn.Module, arguments: list[Any]) -> str | None:
     return None
 
 
+def _write_back(scope: "_TileScope", input: Tensor, lazy: Lazy, start: LazyView) -> None:
+    """If forward has changed its lazy input in place, do the same to the real one."""
+    now, is_tracked = lazy.source.memory, bool(_compat.version(lazy))
+    is_same = now.node is start.memory.node and (now.values is None or lazy.read("equal").equal(input))
+    if is_tracked or not is_same:
+        scope.cause = scope.cause or "it changes its input in place"
+        scope.close(copy=True)
+        values = boundary.leave([lazy])[0]
+        input.copy_(values) if is_tracked else input.data.copy_(values.detach())
+
+
 def _finish(scope: "_TileScope", module: nn.Module, input: Tensor, lazy: Lazy, result: Any) -> Any:
-    """The module's result, with real tensors in it, and whatever else its forward did to lazy ones made good."""
+    """The module's result, with real tensors in it. A lazy tensor that it has left in an attribute is computed."""
     for part in module.modules():
         for name, value in [*vars(part).items(), *part.named_buffers(recurse=False)]:
             if (
@@ -121,10 +135,6 @@ def _finish(scope: "_TileScope", module: nn.Module, input: Tensor, lazy: Lazy, r
                 and not value.source.memory.node.is_uniform
             ):
                 value.read(f"the attribute '{name}'")
-    if _compat.version(lazy):
-        scope.cause = scope.cause or "it changes its input in place"
-        scope.close(copy=True)
-        input.copy_(boundary.leave([lazy])[0])
     lazies = [leaf for leaf in _compat.tree_leaves(result) if isinstance(leaf, Lazy) and leaf is not lazy]
     scope.depth = max((each.source.memory.node.depth for each in lazies), default=0)
     real = dict(zip(map(id, lazies), boundary.leave(lazies))) | {id(lazy): input}

@@ -21,6 +21,7 @@ from ckptwrap.snapshot.objects import FORWARD_COUNTER
 # With a chunked loss or tiles the order of sums changes. Allowed difference as a share of the norm, by precision.
 _TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _FULL_PRECISION_TOLERANCE = 1e-5
+_ROUNDING = 5e-7  # a few of fp32's last bits, as a share of the largest gradient's norm
 
 _UNREPEATABLE = (
     ", but two steps without it differ too. Use the same batch and outside state each time, and on a GPU call "
@@ -66,7 +67,7 @@ def verify(model: nn.Module, step: Step) -> Verification:
     tolerance = 0.0 if exact else max(_TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE) for dtype in precisions)
     # A gradient that cancels to nearly nothing, such as a key's bias, is all rounding.
     norms = [_norm(value) for what, value in expected.items() if what.startswith("gradient") and not exact]
-    slack = tolerance * 1e-3 * max(norms, default=0.0)
+    slack = max(tolerance * 1e-3, _ROUNDING) * max(norms, default=0.0)
     difference = _first_difference(found, expected, tolerance, slack)
     if difference is not None and not is_distributed():  # a step on one rank alone would hang
         del found

@@ -164,6 +164,12 @@ def _may_join(part: nn.Module) -> bool:
     return resamples or isinstance(part, _LISTS) or _is_composite(part)
 
 
+def _is_a_model(part: nn.Module, parent: nn.Module) -> bool:
+    """As a student and its teacher are, in one container."""
+    is_named = isinstance(parent, nn.ModuleDict) and not any(key.isdigit() for key in parent)
+    return is_named or hasattr(part, "get_output_embeddings")
+
+
 def _repeated(model: nn.Module) -> list[nn.Module]:
     """Members of lists, and siblings of one class. One that is only a stack of such blocks gives way to them."""
     count = collections.Counter(map(_kind, model.modules()))
@@ -176,7 +182,9 @@ def _repeated(model: nn.Module) -> list[nn.Module]:
         for part in parts:
             if not _is_composite(part) or not (in_list or siblings[_kind(part)] > 1):
                 found += search(part)
-            elif _is_stage(part) or ((count[_kind(part)] == 1 or not in_list) and _holds_stack(part)):
+            elif _is_stage(part) or (
+                (count[_kind(part)] == 1 or not in_list or _is_a_model(part, module)) and _holds_stack(part)
+            ):
                 found += search(part) or [part]
             else:
                 found.append(part)

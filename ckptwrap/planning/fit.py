@@ -32,6 +32,10 @@ _PREDICTION_MARGIN = 1.02  # a plan that is predicted to be at most this far ove
 _LOGITS_COPIES = 3  # in fp32, at the peak of a plain cross-entropy
 _TRADE_OFF_POINTS = 12
 _WORTH_COMPILING = 0.03  # of the budget, left unused
+_REAL_LOGITS = (
+    "If the step has real logits, such as a teacher's, what it computes from those alone is not chunked: give fit an "
+    "nn.ModuleDict of both models, or store them in the form that the loss takes."
+)
 
 
 def fit(
@@ -175,7 +179,7 @@ class _Planner:
                 return self._search_either_way(self._traces.last, exact)
             except BudgetError:  # although it may have been predicted to fit
                 target = min(target, int(lowest.peak_bytes / _PREDICTION_MARGIN**2))
-                if (lower := self._traces.lower_floor(lowest, target)) is None:
+                if (lower := self._traces.lower_floor(lowest, target) or self._traces.lower_floor(lowest, 0)) is None:
                     raise
             lower()
 
@@ -313,6 +317,9 @@ class _Planner:
             f"The smallest needs {format_bytes(peaks[worst])} ({peaks[worst]} bytes), of which {held}."
         )
         notes = [*self._traces.notes, *self._notes]
+        largest = max((item.nbytes for item in traced.analysis.trace.outside), default=0)
+        if traced.chunking.heads and largest > max(self._traces.logits_bytes // 8, peaks[worst] // 5):
+            notes.append(_REAL_LOGITS)
         if exact and (lower := self._inexact_floor()) < max(peaks):
             notes.append(f"With exact=False it needs {format_bytes(lower)}.")
         return BudgetError(" ".join([message, *notes, "Raise the budget, or use a smaller batch."]), max(peaks))

@@ -14,7 +14,7 @@ def chunkable_heads(model: nn.Module, blocks: dict[str, nn.Module]) -> tuple[tup
     heads, reasons = [], [] if found else ["the model has no linear output head."]
     for path, head in found.items():
         if id(head) in in_blocks:
-            reasons.append(f"'{path}' is inside a block. Leave it out with `blocks=`.")
+            reasons.append(f"'{path}' is inside a block. If it is the head, leave it out with `blocks=`.")
         elif (reason := chunked.why_not(model, path)) is not None:
             reasons.append(reason)
         else:

@@ -131,7 +131,9 @@ class Traces:
         target_bytes += self._budgets[ranks.index] - self._budgets[0]
         figures = last.report.chunk_tokens, last.report.chunk_bytes, last.report.untiled_bytes
         pressures = ranks.gather(inexact.Pressure(last.analysis.peaks(lowest.strategies), target_bytes, *figures))
-        if sizes := [*filter(None, (pressure.smaller_chunk_tokens() for pressure in pressures))]:
+        sizes, head = [*filter(None, (pressure.smaller_chunk_tokens() for pressure in pressures))], last.chunking.head
+        # The largest chunk may be another model's, whose size is not ours to set.
+        if sizes and last.chunking.heads and (head.chunk_bytes > 1 or min(sizes) < head.least_tokens):
             return lambda: self._trace_again(ChunkedHead(1, min(sizes)))
         counts = [*filter(None, (pressure.more_tiles(max(self.by_count)) for pressure in pressures))]
         if counts and self._can_tile and self._trials.is_compiled:

@@ -66,7 +66,7 @@ STAYING_LAZY = {
     "hook that moves rows": hooked_square,
 }
 FORCING = {
-    "repeated tokens": lambda z, y: ce(z[:1].expand(3, -1, -1), y),
+    "repeated tokens": lambda z, y: ce(z[:1].expand(6, -1, -1), y.repeat(2, 1)),
     "classes on another axis": lambda z, y: F.cross_entropy(z, y[:, -CLASSES:]),
     "rows cut in two": lambda z, y: ce(z.view(-1)[1 : 1 + 200 * CLASSES].view(200, CLASSES), y[1:]),
     "softmax over tokens": lambda z, y: ce(z.softmax(1), y),
@@ -95,6 +95,9 @@ def in_inference_mode(z):
 
 
 READERS = {
+    "storage": lambda z: torch.tensor(z.detach().untyped_storage().nbytes()),
+    "any of no dimensions": lambda z: (z > 0).any(()),
+    "negated view": lambda z: torch._neg_view(z) + 0,
     "argmax": lambda z: z.argmax(-1),
     "tolist": lambda z: torch.tensor(z.tolist()),
     "numpy": lambda z: torch.from_numpy(z.detach().numpy()),

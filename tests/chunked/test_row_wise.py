@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 
 from benchmarks import yardstick
 from ckptwrap.chunked import is_lazy, watch
@@ -77,14 +78,47 @@ def learnt_temperature(z, y):
     return ce(z / temperature, y) * gradient
 
 
+def with_new_data(z, y):
+    z.data = z.data / 2
+    return entropy(z)
+
+
+def changed_through_an_alias(z, y):
+    shift = torch.rand(z.shape[-1], requires_grad=True) * z[0, 0].sum()
+    shift.type_as(z).mul_(2)
+    return entropy(z + shift)
+
+
+def with_a_bias(z, y):
+    bias = z.new_zeros(z.shape[-1])
+    bias[3] = -10
+    return entropy(z + bias)
+
+
+def copied_out(z, y):
+    last = torch.zeros(z[:, -1].shape)
+    last[:] = z[:, -1]
+    return last.mean() * torch.tensor([z[0, 0, 1], z[0, 0, 2]]).sum()
+
+
 LOSSES = {
+    "mixture": lambda z, y: entropy(torch.stack([z.log_softmax(-1), (z * 2).log_softmax(-1)]).logsumexp(0)),
+    "categorical kl": lambda z, y: kl_divergence(Categorical(logits=z), Categorical(logits=z.detach() * 2)).mean(),
+    "binary": lambda z, y: F.binary_cross_entropy_with_logits(z, (z.detach() * 2).sigmoid()),
+    "new data": with_new_data,
+    "changed through an alias": changed_through_an_alias,
+    "a bias": with_a_bias,
+    "copied out": copied_out,
+    "no token": lambda z, y: z[y > 9999].sum() + entropy(z),
+    "broadcast by hand": lambda z, y: picked(z - z.logsumexp(-1, keepdim=True).expand_as(z), y).mean(),
+    "several indices each": lambda z, y: z[0][torch.arange(z.shape[1])[:, None], y.T.clamp(min=0)].square().mean(),
     "preference": preference,
     "by sequence": by_sequence,
     "in pieces": in_pieces,
     "entropy": entropy,
     "entropy from logsumexp": lambda z, y: (z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1)).mean(),
-    "categorical": lambda z, y: torch.distributions.Categorical(logits=z).log_prob(y.clamp(min=0)).mean(),
-    "categorical entropy": lambda z, y: torch.distributions.Categorical(logits=z).entropy().mean(),
+    "categorical": lambda z, y: Categorical(logits=z).log_prob(y.clamp(min=0)).mean(),
+    "categorical entropy": lambda z, y: Categorical(logits=z).entropy().mean(),
     "nll": lambda z, y: F.nll_loss(z.log_softmax(-1).flatten(0, 1), y.flatten()),
     "weighted nll": lambda z, y: F.nll_loss(z.transpose(1, 2).log_softmax(1), y, torch.rand(z.shape[-1])),
     "z-loss": lambda z, y: ce(z, y) + z.logsumexp(-1).square().mean(),
@@ -145,7 +179,7 @@ def test_several_losses_on_the_same_logits(names, is_capped):
 
     def step(model):
         logits = 3 * model(tokens).tanh() if is_capped else model(tokens)
-        return sum(LOSSES[name](logits.clone(), labels) for name in names)
+        return sum(LOSSES[name](logits.clone(), labels).abs() for name in names)
 
     assert compare(Tiny(tied=is_capped), step, 3e-5).materialised == []
 
@@ -192,8 +226,8 @@ def test_a_teacher_with_a_chunked_head():
 
 
 def test_backward_computes_the_logits_once_for_all_losses():
-    plain, hidden = nn.Linear(8, CLASSES), torch.randn(3, 100, 8, requires_grad=True)
-    ours, labels = chunked(plain), batch()[1]
+    plain, hidden = nn.Linear(8, CLASSES), torch.randn(3, 128, 8, requires_grad=True)
+    ours, labels = chunked(plain), torch.randint(CLASSES, (3, 128))
 
     def flops(head):
         return yardstick.flops(lambda: entropy(z := head(hidden)) + picked(z.log_softmax(-1), labels).mean())
@@ -202,8 +236,8 @@ def test_backward_computes_the_logits_once_for_all_losses():
 
 
 def test_a_cross_entropy_beside_another_loss_soon_stops_summing_gradients_in_forward():
-    head, hidden = chunked(nn.Linear(8, CLASSES)), torch.randn(3, 100, 8, requires_grad=True)
-    labels = batch()[1].clamp(min=0)
+    head, hidden = chunked(nn.Linear(8, CLASSES)), torch.randn(3, 128, 8, requires_grad=True)
+    labels = torch.randint(CLASSES, (3, 128))
     first, second = (yardstick.flops(lambda: LOSSES["z-loss"](head(hidden), labels)) for _ in range(2))
     assert 5 * first == 7 * second
 
@@ -239,3 +273,28 @@ def test_labels_may_change_before_backward():
         return loss + shifted.logsumexp(-1).square().mean()
 
     assert compare(Tiny(), step).materialised == []
+
+
+@pytest.mark.parametrize("length", [129, 130, 258])
+def test_every_pass_gives_a_logit_the_same_bits(length, device):
+    """A product of one or two rows rounds otherwise, and then a row's own maximum would not be found in it."""
+    logits = chunked(nn.Linear(256, 2048, device=device))(torch.randn(length, 256, device=device))
+    highest = logits[1:].amax(-1, keepdim=True)
+    assert (logits == F.pad(highest, (0, 0, 1, 0))).any(-1)[1:].all()
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_an_operand_may_change_after_a_scoring_pass_has_used_it(context):
+    plain, (tokens, _), results = Tiny(), batch(), []
+    for model in (plain, chunked(plain)):
+        with context():
+            shifted = model(tokens) + (mask := torch.zeros(*tokens.shape, CLASSES))
+            mask += 1
+            results.append(shifted.logsumexp(-1))
+    assert_near(*results)
+
+
+def test_a_real_tensor_of_the_logits_size_is_reported():
+    with watch() as report:
+        torch.randn_like(chunked(Tiny())(batch()[0]))
+    assert [place.split()[0] for place in report.materialised] == ["randn_like"]

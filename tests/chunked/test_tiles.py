@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks import yardstick
 from ckptwrap import contexts
@@ -43,7 +44,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         h = self.mix(x).cumsum(1) / 8
-        return self.mlp(h, x) if self.has_residual_inside else self.mlp(h) + h
+        return self.mlp(h, x * 1) if self.has_residual_inside else self.mlp(h) + h
 
 
 def tiled(block, wrapped=True, count=4):
@@ -131,7 +132,30 @@ class OwnBackward(torch.autograd.Function):
         return (gradient - gradient.mean((0, 1))) * weight, (gradient * x).sum((0, 1))
 
 
+def rounded(m, x):
+    h = m.up(x) * 4
+    h.data = h.data.round()
+    return m.down(h)
+
+
+def renormed(m, x):
+    m.up.weight.data = torch.renorm(m.up.weight.data, 2, 0, 0.3)
+    return gated(m, x)
+
+
+def binarised(m, x):
+    original = m.up.weight.data.clone()
+    m.up.weight.data.copy_(original.sign())
+    h = m.up(x)
+    m.up.weight.data.copy_(original)
+    return m.down(h.tanh())
+
+
 PER_TOKEN = {
+    "new data": rounded,
+    "a weight with new data": renormed,
+    "a weight that is changed and put back": binarised,
+    "a checkpoint inside": lambda m, x: checkpoint(gated, m, x, use_reentrant=False),
     "gated": gated,
     "fused": fused,
     "interleaved": interleaved,
@@ -191,6 +215,7 @@ MEETING = {
     "a branch on values": lambda m, x: gated(m, x / 2 if x.abs().max() > 1 else x),
     "an attribute": leaves_an_attribute,
     "its input": writes_its_input,
+    "its input's data": lambda m, x: (x.data.mul_(2), gated(m, x))[1],
 }
 
 
@@ -218,8 +243,13 @@ def test_tokens_that_meet_only_in_a_longer_batch_get_the_right_result_and_a_warn
         assert_near(own, plain)
 
 
-def test_a_second_argument_with_a_row_for_each_token():
-    assert compare(Block(Mlp(lambda m, x, residual: gated(m, x) + residual), has_residual_inside=True)).tiled
+@pytest.mark.parametrize("change", [lambda m, r: r, lambda m, r: r.add_(m.scale[:WIDTH]), lambda m, r: r[:].mul_(2)])
+def test_a_second_argument_with_a_row_for_each_token(change):
+    def body(m, x, residual):
+        change(m, residual)
+        return gated(m, x + residual) + residual
+
+    assert compare(Block(Mlp(body), has_residual_inside=True)).tiled
 
 
 @pytest.mark.parametrize("name", ["gated", "fused", "layer norm", "rms norm", "dropout", "matmul"])

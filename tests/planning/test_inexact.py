@@ -237,3 +237,32 @@ def test_a_plans_curve_reaches_its_measured_peak_when_blocks_are_chained():
     plan = fit(model, step, floor_of(model, step))
     assert any(block.chain for block in plan.blocks)
     assert max(plan.memory_after) == pytest.approx(plan.peak_bytes, rel=0.02)
+
+
+def distillation_step(student, teacher):
+    def step():
+        with torch.no_grad():
+            target = teacher(input_ids=TOKENS, use_cache=False).logits.softmax(-1)
+        return F.kl_div(student(input_ids=TOKENS, use_cache=False).logits.log_softmax(-1), target, reduction="sum")
+
+    return step
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_a_student_and_its_teacher_in_one_container(is_automatic):
+    models = nn.ModuleDict({name: language_model(vocabulary=8192) for name in ("student", "teacher")})
+    step, budget = distillation_step(*models.values()), 2 * LENGTH * 8192
+    ckptwrap.autofit(models, budget, exact=False) if is_automatic else fit(models, step, budget, exact=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        step().backward()
+    assert max(peak(models, step) for _ in range(2)) <= budget
+
+
+def test_planning_ends_when_a_teachers_own_chunks_set_the_floor():
+    student, teacher = language_model(vocabulary=8192), language_model(vocabulary=8192)
+    step = distillation_step(student, teacher)
+    with pytest.raises(ckptwrap.BudgetError, match="ModuleDict of both"):
+        fit(student, step, "8 MiB", exact=False)
+    ckptwrap.autofit(teacher, exact=False)
+    assert floor_of(student, step, exact=False) < 4 * LENGTH * 8192

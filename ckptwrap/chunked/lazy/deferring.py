@@ -1,5 +1,6 @@
 """Runs a module's own forward, once and at full size, on a lazy tensor in place of its input."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,28 @@ from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary
 from ckptwrap.engine.calls import known
 from ckptwrap.snapshot import memory
 
+_TAKE_A_LAYOUT = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tensors"})
+_MAY_WRITE_ANY = known.Effect.UNKNOWN, known.Effect.EXPORTS
+
+
+def _about(func: Any) -> known.KnownCall:
+    return known.remembered.get(func) or known.lookup(func)
+
+
+def written_by(func: Any, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The real tensors that a torch call may change."""
+    if (about := _about(func)).effect not in _MAY_WRITE_ANY:
+        args, kwargs = args[: about.may_write or bool(kwargs.get("inplace"))], {"out": kwargs.get("out")}
+    return [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]
+
 
 def with_operands(func: Any, args: tuple, kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> Any:
     """The arguments of a torch call, with a `change` to each real tensor whose gradient the call passes on."""
-    about = known.remembered.get(func) or known.lookup(func)
+    about = _about(func)
     if not torch.is_grad_enabled() or about.effect not in (known.Effect.OPERATORS, known.Effect.VIEW):
         return args, kwargs
+    if getattr(func, "__name__", "") in _TAKE_A_LAYOUT and not isinstance(args[0], nn.Parameter):
+        return args, kwargs  # the result may be the operand itself, and be changed in place
     written = int(about.may_write or bool(kwargs.get("inplace")))
     kwargs = {name: _changed(value, change) for name, value in kwargs.items()}
     return (*args[:written], *_changed(args[written:], change)), kwargs
@@ -39,7 +56,8 @@ class Deferring(TorchFunctionMode):
         """Given `tokens`, a `linear` that makes logits for that many is deferred on a real tensor too."""
         super().__init__()
         self._scope, self._tokens = scope, tokens
-        self._aliases: dict[int, Tensor] = {}
+        self._aliases: dict[int, tuple[Tensor, int]] = {}  # with the version that each was made at
+        self._hooks = _compat.saved_tensor_hooks()
         self._start: int | None = None  # the number of the first autograd node inside
 
     def enter(self, module: nn.Module, input: Tensor, others: list[Tensor], *, is_saved: bool) -> Lazy:
@@ -48,11 +66,14 @@ class Deferring(TorchFunctionMode):
         self._start = _compat.next_sequence_number()
         saved = [input, *others] if is_saved else []
         lazy, *aliases = boundary.enter(self._scope, [input, *tensors], lifted=1, saved=saved)
-        self._aliases = dict(zip(map(id, tensors), aliases))
+        self._aliases = {id(t): (alias, _compat.version(t)) for t, alias in zip(tensors, aliases)}
         return lazy
 
-    def _alias_of(self, tensor: Tensor) -> Tensor:
-        if (alias := self._aliases.get(id(tensor))) is not None:
+    def _alias_of(self, has_lazy: bool, tensor: Tensor) -> Tensor:
+        if not (has_lazy or isinstance(tensor, nn.Parameter)):  # or a view of the alias could be changed in its place
+            return tensor
+        alias, version = self._aliases.get(id(tensor), (None, 0))
+        if alias is not None and _compat.version(tensor) == version and alias.is_set_to(tensor):
             return alias
         assert self._start is not None
         if tensor.grad_fn is not None and _compat.sequence_number_of(tensor.grad_fn) >= self._start:
@@ -61,10 +82,14 @@ class Deferring(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
+        if written := written_by(func, args, kwargs):
+            self._scope.before_writing(written)
         if self._start is not None and self._scope.defers():
-            args, kwargs = with_operands(func, args, kwargs, self._alias_of)
-        if func is F.linear and (result := self._linear(*args, **kwargs)) is not None:
-            return result
+            has_lazy = any(issubclass(cls, Lazy) for cls in types)
+            args, kwargs = with_operands(func, args, kwargs, functools.partial(self._alias_of, has_lazy))
+        # A checkpoint inside the module will run this call again without this mode, and must see the same saves.
+        if func is F.linear and _compat.saved_tensor_hooks() == self._hooks:
+            return result if (result := self._linear(*args, **kwargs)) is not None else func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

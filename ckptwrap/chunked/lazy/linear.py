@@ -27,7 +27,13 @@ class Projection:
 
     def __call__(self, chunk: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         flat = chunk.reshape(-1, chunk.shape[-1]).to(self.dtype)
-        return F.linear(flat, weight.T if self._is_transposed else weight, bias).view(*chunk.shape[:-1], -1)
+        if self._is_transposed or (height := self.source.memory.scope.product_rows) is None:
+            return F.linear(flat, weight.T if self._is_transposed else weight, bias).view(*chunk.shape[:-1], -1)
+        blocks = F.pad(flat, (0, 0, 0, -len(flat) % height)).split(height)
+        result = flat.new_empty(len(blocks) * height, len(weight))
+        for block, out in zip(blocks, result.split(height)):
+            torch.mm(block, weight.T, out=out) if bias is None else torch.addmm(bias, block, weight.T, out=out)
+        return result[: len(flat)].view(*chunk.shape[:-1], -1)
 
 
 def _project(source: LazyView, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_transposed: bool) -> Any:

@@ -126,6 +126,11 @@ def _index(call: Invocation) -> Any:
     """With tensors as indices, either of tokens alone or of the last dimension alone."""
     scope, source, indices = call.scope, call.args[0], call.args[1]
     given = [index for index in indices if index is not None]
+    if call.name != "index" and len(indices) == 1 and like_of(call.args[2]).numel() == 1:
+        mask, like = indices[0], rowwise.dense_like(like_of(source))
+        if (like_of(mask).dtype, like_of(mask).shape) == (torch.bool, like.shape) and not call.argument("accumulate"):
+            operands = [mask, call.args[2], source]
+            return rowwise.call(scope, torch.where, operands, like, token_dims(scope, like.shape, operands))
     if not isinstance(source, LazyView) or any(isinstance(index, LazyView) for index in given):
         return None
     shape, last = source.like.shape, source.like.dim() - 1

@@ -23,6 +23,7 @@ from ckptwrap.chunked.lazy.scope import LazyView, values_of
 
 aten = torch.ops.aten
 
+_MOST_STACKED = 4
 # Other packages' linear maps of their first argument, by a weight that is packed in the rest.
 _PACKED_PRODUCTS = frozenset({"bitsandbytes::gemm_4bit"})
 
@@ -117,10 +118,14 @@ def _reduction(call: Invocation) -> Any:
         return None
     scope, shape, likes = call.scope, source.like.shape, call.likes()
     along = dims_of(call, len(shape))
+    if call.name in ("any", "all") and call.argument("dim") == []:  # for these that means none, not all
+        return None
     if window.tokens.keys().isdisjoint(along):
         return by_rows(call, shape, along)
     if scope.tokens is not None or not isinstance(likes, Tensor) or call.argument("ord") == 0:
         return None
+    if len(along) == 1 < len(window.tokens) and shape[along[0]] <= _MOST_STACKED:
+        return _across_stacked(call, source, along[0], likes)
     if call.name in ("sum", "mean") and window.tokens.keys() <= set(along):
         share = 1 if call.name == "sum" else 1 / math.prod(shape[dim] for dim in along)
 
@@ -139,6 +144,22 @@ def _reduction(call: Invocation) -> Any:
         return None
     result = call.function()(values_of([rows])[0])
     return rowwise.lifted(scope, result, range(result.dim()))  # so that its gradient is lazy
+
+
+def _across_stacked(call: Invocation, source: LazyView, dim: int, like: Tensor) -> Any:
+    """As in a mixture of a few distributions. Each of them is an operand."""
+    parts = [rowwise.reshaped(source, lambda t, i=i: t.narrow(dim, i, 1)) for i in range(source.like.shape[dim])]  # type: ignore[misc]
+    function, shape = call.function(), parts[0].like.shape
+    tokens = token_dims(call.scope, shape, parts, [dim])
+    results = rowwise.calls(
+        call.scope, lambda *chunks: function(torch.cat(chunks, dim)), parts, like, shape, tokens, [dim]
+    )
+    return results and results[0]
+
+
+@rule_for("binary_cross_entropy_with_logits")
+def _unreduced(call: Invocation) -> Any:
+    return _pointwise(call) if call.argument("reduction") == 0 else None
 
 
 @rule_for("native_layer_norm _fused_rms_norm")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckptwrap import _compat
 from ckptwrap.chunked.lazy import evaluation, layout
 from ckptwrap.chunked.lazy.held import Held
 from ckptwrap.chunked.lazy.nodes import RowNode
@@ -20,6 +21,8 @@ class Scope:
     tensor_type: Any
     classes = 0  # the size of a dimension that is known not to run over tokens
     tokens: int | None = None  # if set, a result is lazy only if it has this many rows, each made from its own token
+    # If set, every product has this many rows. Their bits depend on that, and one pass may be compared with another.
+    product_rows: int | None = None
 
     def __init__(self, owner: str, device: torch.device) -> None:
         self.owner, self.device, self.reports = owner, device, open_reports()
@@ -47,6 +50,16 @@ class Scope:
 
     def before_reading(self, memory: "Memory", operation: str) -> None:
         """All of that memory is about to be computed."""
+
+    def before_allocating(self, memory: "Memory", operation: str) -> None:
+        """A real tensor of that memory's size is about to be made."""
+
+    def before_writing(self, tensors: list[Tensor]) -> None:
+        """These real tensors may be about to change."""
+        storages = set(map(_compat.storage_address, tensors))
+        for held in [held for held in self.held if _compat.storage_address(held.tensor) in storages]:
+            with evaluation.computing(self.device):
+                held.copy()
 
     def may_read_a_part(self, view: "LazyView") -> bool:
         """Whether to compute only what the view shows, for one operator."""

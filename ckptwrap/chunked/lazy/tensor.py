@@ -13,15 +13,15 @@ from ckptwrap import _compat
 from ckptwrap.chunked.lazy import rowwise, rules
 from ckptwrap.chunked.lazy.invocation import Invocation
 from ckptwrap.chunked.lazy.layout import viewed
-from ckptwrap.chunked.lazy.scope import LazyView, values_of
+from ckptwrap.chunked.lazy.scope import LazyView, Memory, values_of
 from ckptwrap.engine import operators
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 
 aten = torch.ops.aten
 
-# These reach for the memory without calling an operator. Only the first three keep nothing of it.
-_COPIERS = frozenset({"tolist", "__repr__", "__format__"})
+# These reach for the memory without calling an operator. The first keep nothing of it.
+_COPIERS = frozenset({"tolist", "item", "__float__", "__int__", "__bool__", "__index__", "__repr__", "__format__"})
 _READERS = _COPIERS | {"numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
 _READERS |= {"apply_", "map_", "share_memory_"}
 _RESHAPING_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_"})
@@ -79,7 +79,10 @@ class Lazy(Tensor):
             if (result := other.__torch_function__(func, (other,), args, kwargs)) is not NotImplemented:
                 return result
         with _compat.without_subclass_functions():
-            if (name := getattr(func, "__name__", "")) in _READERS and isinstance(args[0], Lazy):
+            name, is_first = getattr(func, "__name__", ""), bool(args) and isinstance(args[0], Lazy)
+            if is_first and name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
+                return _set_data(*args)
+            if is_first and (name in _READERS or (name == "untyped_storage" and not args[0].requires_grad)):
                 values = args[0].read(name.strip("_"), is_copy_enough=name in _COPIERS)
                 args = (values.detach().requires_grad_(args[0].requires_grad), *args[1:])
             return func(*args, **(kwargs or {}))
@@ -89,6 +92,14 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         with _compat.no_function_modes():
             return _dispatch(op, args, kwargs or {})
+
+
+def _set_data(tensor: Lazy, data: Tensor) -> None:
+    if not isinstance(data, Lazy):
+        own = tensor.source.memory
+        values = Memory(own.scope, own.node, own.inner, data.numel(), data.data)
+        data = wrap(LazyView(values, rowwise.meta(data.shape, data.dtype, data.stride())))
+    tensor.data, tensor.source = data, data.source
 
 
 def others_among(types: Any) -> list[Any]:
@@ -106,16 +117,14 @@ def _dispatch(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if isinstance(first, Lazy):
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             return first._reshape_in_place(op, args[1:], kwargs)
-        if (op.is_view or op is aten._unsafe_view.default) and op is not aten.view.dtype:
+        if (op.is_view or op is aten._unsafe_view.default) and op not in (aten.view.dtype, aten._neg_view.default):
             return first._view(op, args[1:], kwargs)
         if facts.name in _SHAPE_ONLY:
-            like = first.source.like if facts.name != "new_empty" else rowwise.meta((), first.dtype)
-            blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=first.device)
-            return blank if facts.name == "empty_like" and _is_like(blank, kwargs) else op(blank, *args[1:], **kwargs)
+            return _blank_for(first, op, args[1:], kwargs)
     tensors = memory.tensor_arguments(args, kwargs)
     lazies = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
     scope = lazies[0].source.memory.scope
-    if all(map(Lazy.is_deferring, lazies)) and all(_can_join(tensor, scope.device) for tensor in tensors):
+    if all(map(Lazy.is_deferring, lazies)) and all(_can_join(tensor, scope.device, facts) for tensor in tensors):
         if not memory.tensor_arguments((), kwargs):
             result = rules.apply(Invocation(scope, op, _as_views(args), kwargs))
             if result is not None:
@@ -126,14 +135,18 @@ def _dispatch(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return _on_real_values(op, facts, args, kwargs)
 
 
-def _is_like(blank: Tensor, options: dict[str, Any]) -> bool:
-    """Whether `empty_like` would give another such tensor."""
-    is_same = options.get("dtype") in (None, blank.dtype) and options.get("device") in (None, blank.device)
-    return is_same and blank.is_contiguous() and options.get("memory_format") in (None, torch.contiguous_format)
+def _blank_for(lazy: Lazy, op: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    """For an operator that takes only a tensor's layout."""
+    like, memory = lazy.source.like, lazy.source.memory
+    if op is not aten.new_empty.default and not memory.scope.may_read_a_part(lazy.source):
+        memory.scope.before_allocating(memory, op.overloadpacket.__name__)
+    strides = [0] * like.dim() if like.is_contiguous() or op is aten.new_empty.default else like.stride()
+    return op(torch.empty_strided(like.shape, strides, dtype=like.dtype, device=lazy.device), *args, **kwargs)
 
 
-def _can_join(tensor: Tensor, device: torch.device) -> bool:
-    if not tensor.numel() or not (tensor.device == device or (tensor.is_cpu and not tensor.dim())):
+def _can_join(tensor: Tensor, device: torch.device, facts: operators.Facts) -> bool:
+    may_be_on_the_host = not tensor.dim() or ("indices" in facts.positions and not tensor.is_floating_point())
+    if not tensor.numel() or not (tensor.device == device or (tensor.is_cpu and may_be_on_the_host)):
         return False
     return isinstance(tensor, Lazy) or (memory.is_dense(tensor) and not tensor.is_complex())
 
@@ -152,10 +165,11 @@ def _as_tensors(result: Any) -> Any:
 
 def _on_real_values(op: Any, facts: operators.Facts, args: tuple, kwargs: dict[str, Any]) -> Any:
     originals: dict[int, Lazy] = {}
-    is_copy_enough = facts.is_builtin and not (facts.writes or facts.is_view)
+    may_copy = facts.is_builtin and not facts.is_view
+    written = [id(tensor.source.memory) for tensor in facts.written(args, kwargs) if isinstance(tensor, Lazy)]
 
     def read(lazy: Lazy) -> Tensor:
-        values = lazy.read(facts.name.lstrip("_"), is_copy_enough=is_copy_enough)
+        values = lazy.read(facts.name.lstrip("_"), is_copy_enough=may_copy and id(lazy.source.memory) not in written)
         originals[id(values)] = lazy
         return values
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy import boundary
-from ckptwrap.chunked.lazy.deferring import with_operands
+from ckptwrap.chunked.lazy.deferring import with_operands, written_by
 from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary, others_among
 from ckptwrap.chunked.loss import cross_entropy
 from ckptwrap.chunked.loss.cross_entropy import LossKeywords
@@ -31,13 +31,17 @@ class Logits(Lazy):
         scope: Any = deferred[0].scope
         with _compat.without_subclass_functions():
             args, kwargs = with_operands(func, args, kwargs, functools.partial(_entered, scope))
-            rewrite = _REWRITES.get(func)
+            if args and not isinstance(args[0], Lazy) and written_by(func, args[:1], kwargs):
+                args = tuple(_computed_if_small(scope, value) for value in args)
+            rewrite, earlier = _REWRITES.get(func), None if len(given) == len(memories) else set(scope.held)
             if rewrite is None or (result := rewrite(scope, *args, **kwargs)) is None:
                 result = super().__torch_function__(func, types, args, kwargs)
             parts = result if isinstance(result, tuple) else (result,)
             is_new = [isinstance(part, Logits) and part.source.memory not in memories for part in parts]
             narrow = [part for part, new in zip(parts, is_new) if new and scope.is_narrow(part.source)]
             if not narrow:
+                if earlier is not None and not torch.is_grad_enabled() and _compat.backward_id() == -1:
+                    scope.before_writing([held.tensor for held in set(scope.held) - earlier])  # nothing forbids that
                 return result
             scope.note_result(any(part.requires_grad for part in narrow))
             real = dict(zip(map(id, narrow), boundary.leave(narrow)))
@@ -46,7 +50,16 @@ class Logits(Lazy):
 
 def _entered(scope: Any, tensor: Tensor) -> Tensor:
     """So that its lazy gradient goes no further. One that came from logits, such as their maximum, takes it back in."""
-    return tensor if boundary.has_left(tensor) else boundary.enter(scope, [tensor])[0]
+    is_broadcast = tensor.grad_fn is not None and tensor.grad_fn.name() == "ExpandBackward0"  # so it is summed first
+    return tensor if is_broadcast or boundary.has_left(tensor) else boundary.enter(scope, [tensor])[0]
+
+
+def _computed_if_small(scope: Any, value: Any) -> Any:
+    """For a part of the logits that goes into a real tensor, so that its gradient is lazy all the same."""
+    if not (isinstance(value, Lazy) and value.is_deferring() and scope.may_read_a_part(value.source)):
+        return value
+    scope.note_result(value.requires_grad and torch.is_grad_enabled())
+    return boundary.leave([value])[0]
 
 
 def _lifted(scope: Any, tensor: Any) -> Any:
@@ -93,14 +106,30 @@ def _mse_loss(_scope: Any, input: Tensor, target: Tensor, reduction: str = "mean
     return squares if reduction == "none" else getattr(squares, reduction)()
 
 
+def _binary_cross_entropy(_scope: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    reduction = options.get("reduction", "mean")
+    if reduction not in ("mean", "sum") or any(options.get(name) is not None for name in ("size_average", "reduce")):
+        return None
+    options["reduction"] = "none"
+    return getattr(F.binary_cross_entropy_with_logits(input, target, **options), reduction)()
+
+
 def _pick(_scope: Any, logits: Tensor, index: Any) -> Tensor | None:
-    """As in `logits[torch.arange(n), labels]`."""
-    if not (isinstance(logits, Lazy) and type(index) is tuple and len(index) == logits.dim() > 1):
+    """As in `logits[torch.arange(n), labels]`, or with a mask that leaves no token."""
+    if not isinstance(logits, Lazy):
+        return None
+    if type(index) is Tensor and index.dtype == torch.bool and index.shape == logits.shape[:-1] and not index.any():
+        return boundary.leave([logits[(0,) * index.dim()].clone()])[0][None][:0]  # so that its gradient is lazy
+    if not (type(index) is tuple and len(index) == logits.dim() > 1):
         return None
     if not all(type(part) is Tensor and part.dtype == torch.long and part.dim() for part in index):
         return None
     *tokens, labels = torch.broadcast_tensors(*(part.to(logits.device) for part in index))
     labels = labels.where(labels >= 0, labels + logits.shape[-1])
+    if labels.dim() > 1 and all(part.shape[-1] == 1 for part in index[:-1]):  # several classes of each token
+        return logits[tuple(part[..., 0] for part in tokens)].gather(-1, labels)
+    if labels.numel() > logits.shape[:-1].numel():  # a row for each would be more than all the logits
+        return None
     return logits[tuple(tokens)].gather(-1, labels.unsqueeze(-1)).squeeze(-1)
 
 
@@ -110,5 +139,6 @@ _REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     F.nll_loss: _nll_loss,
     F.kl_div: _kl_div,
     F.mse_loss: _mse_loss,
+    F.binary_cross_entropy_with_logits: _binary_cross_entropy,
     Tensor.__getitem__: _pick,
 }

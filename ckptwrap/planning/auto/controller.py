@@ -26,6 +26,7 @@ from ckptwrap.wrapper import Wrapper
 _MOST_KINDS = 32
 _MOST_OVERTAKEN = 2
 _ROOM_STEPS = 256  # a shared budget is rounded down to one of these, so that solutions can be used again
+_WORTH_TILES = 0.97  # of the floor without them, where neither fits
 _ALL = float("inf")
 _FIRST = "it was the first of its kind, so it ran with every block replayed"
 
@@ -45,6 +46,7 @@ class Controller:
         self._reports: list[chunked.Report] = []
         # The last call's, which also serve calls without gradients.
         self.head = head_for(self.record.budget_bytes)
+        self.has_chunked = False  # so the step does not leave its head to another library
         self.tiled_wrappers: Mapping[str, Wrapper] = {}
 
     def begin(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> PlannedCall | None:
@@ -69,6 +71,7 @@ class Controller:
                 before_chunks=self._before_chunks,
             )
             self._reports.append(self._report)
+            self._learner.scoring_bytes = chunked.take_scoring_bytes()
         if is_new := batch.kind not in self._learner.gradient_bytes:
             nbytes = sum(memory.local_bytes(weight) for weight in module.parameters() if weight.requires_grad)
             remember(self._learner.gradient_bytes, batch.kind, 0 if index.is_sharded else nbytes, _MOST_KINDS)
@@ -104,7 +107,9 @@ class Controller:
                 planner = get(is_tiled=True)
         found = self._choice_of(planner, call, shapes, is_inference)
         if found[0].is_over and planner.has_fallback:
-            found = self._choice_of(planner := get(is_tiled=True), call, shapes, is_inference)
+            other = self._choice_of(tiled := get(is_tiled=True), call, shapes, is_inference)
+            if not other[0].is_over or other[0].solution.peak_bytes < _WORTH_TILES * found[0].solution.peak_bytes:
+                planner, found = tiled, other
         choice, shapes, room = found
         is_unknown = (
             call.cause or choice.is_traced or (choice.is_over and not self._learner.knows_floor(len(step.calls)))
@@ -236,15 +241,18 @@ class Controller:
         if not step.calls:
             step.close()
             self._step = None
+        ended = [call for call in finished if call.is_reached and call.has_plan]
+        retiled = [c for c in ended if c.planner.learn_tiles(self._report, c.shapes, is_traced=c.choice.is_traced)]
+        self.has_chunked |= bool(self._report.chunked)
         try:
             if not step.has_failed:
-                self._learner.learn(step, [call for call in finished if call.is_reached and call.has_plan])
+                self._learner.learn(step, ended)
         finally:
             for call in finished:
                 notes.cause = notes.cause or call.cause
-                if call.has_plan and call.planner.chunking.tiles and call.is_reached:
-                    call.planner.learn_tiles(self._report, call.shapes, is_traced=call.choice.is_traced)
-                    notes.is_over &= not self._report.has_given_up  # the modules inside are still to be tried
+                if call in retiled and (self._report.has_given_up or not call.choice.is_traced):
+                    call.evidence.is_in_doubt = call.evidence.is_outdated = True
+                    notes.is_over = False  # the modules inside those that ran whole are still to be tried
                 notes.unanswered += not call.is_reached
                 if call.has_plan and call.choice.is_traced:
                     call.planner.is_being_traced = False

@@ -61,7 +61,7 @@ class Evidence:
         self.retains_graph = False
         self.growth = 1.0  # the most by which a block has passed its forecast
         self.outside_elements = self._logits_bytes = 0.0  # the most that was seen, for each element of the batch
-        self.token_bytes = 0.0  # of a chunk of logits
+        self._token_bytes = 0.0  # of a chunk of logits
         self.shortfall: float | None = None  # of predicted peaks, as a share of the floor's
         self.steps_to_await_loss = 0  # in which a larger loss, so far only estimated, may recur and be measured
         self.unplanned: set[str] = set()  # blocks that have run, but not in a traced call
@@ -187,7 +187,7 @@ class Evidence:
 
     def note_chunks(self, token_bytes: float) -> bool:
         """Whether a head's chunks take more for each token than they have in any call."""
-        is_more, self.token_bytes = token_bytes > _NOTICED * self.token_bytes, max(token_bytes, self.token_bytes)
+        is_more, self._token_bytes = token_bytes > _NOTICED * self._token_bytes, max(token_bytes, self._token_bytes)
         return is_more
 
     def note_larger_loss(self, shapes: Shapes, elements: float, *, is_measured: bool) -> None:

@@ -179,16 +179,17 @@ class KindPlanner:
         tiled = {name: solution.strategies.get(name, REPLAYED)._replace(tiles=own) for name, own in tiles.items()}
         return solution._replace(strategies=solution.strategies | tiled)
 
-    def learn_tiles(self, report: Report, shapes: Shapes, *, is_traced: bool) -> None:
-        """Stop trying to tile what has run whole. If that took memory, earlier traces no longer count."""
+    def learn_tiles(self, report: Report, shapes: Shapes, *, is_traced: bool) -> bool:
+        """Stop trying to tile what has run whole, or has nothing to gain. Returns whether there was any."""
+        if not self.chunking.tiles:
+            return False
         self.untiled_bytes = max(self.untiled_bytes, report.untiled_bytes / volume(shapes))
         chunking = self.chunking.with_modules(lambda *key: key not in report.untiled)
         if is_traced and report.tiled and not report.has_given_up:
             chunking = chunking.with_modules(lambda *key: key in report.tiled)
-        if chunking != self.chunking:
+        if has_changed := chunking != self.chunking:
             self.chunking, self._choices = chunking, {}
-            self.evidence.is_in_doubt |= report.has_given_up or not is_traced
-            self.evidence.is_outdated |= report.has_given_up
+        return has_changed
 
     def _choice(self, shapes: Shapes, solution: Solution, room: Room, **fields: Any) -> Choice:
         evidence, outlook = self.evidence, self.evidence.outlook(shapes)

@@ -47,12 +47,13 @@ class Learner:
         self._share = limit.share
         self.record = Record(limit.nbytes, is_exact)
         self.sharing, self.sampling, self.target = Sharing(), Sampling(), Target()
+        self.scoring_bytes = 0  # that a teacher's logits held when the step began
         self.gradient_bytes: dict[Hashable, int] = {}  # by the kind of call, which is known once it is here
         self._floor_peaks: dict[tuple[Batch, int], int] = {}  # of steps that no plan fits, by their number of calls
 
     @property
     def target_bytes(self) -> int:
-        return self.target.bytes_for(self.record.budget_bytes)
+        return max(self.target.bytes_for(self.record.budget_bytes) - self.scoring_bytes, 0)
 
     def knows_floor(self, calls_so_far: int) -> bool:
         """Whether a step like this one, which no plan fits, has been measured."""

@@ -8,15 +8,15 @@ import torch
 from ckptwrap._pickling import pickled_as
 from ckptwrap.block_strategy import Tiles
 from ckptwrap.chunked import ChunkedHead, Chunking
-from ckptwrap.planning import inexact
 from ckptwrap.planning.auto.kinds import KindPlanner
 from ckptwrap.planning.budget import Limit
+from ckptwrap.planning.inexact import chunk_bytes_for
 from ckptwrap.planning.model.forecast import volume
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.recent import remember
 
 _MOST_PLANNERS = 64
-_LEAST_CHUNK_TOKENS = 32  # beside tiles
+_LEAST_CHUNK_TOKENS = 32
 _INPUTS_IN_A_BLOCK = 28  # a transformer block's own peak without tiles, in inputs
 
 
@@ -31,11 +31,9 @@ class AutofitOptions:
     tiles: Mapping[str, Tiles] | None = None  # to try where nothing else fits. None if results are to be exact
 
 
-def head_for(budget_bytes: int | None, *, is_tiled: bool = False) -> ChunkedHead:
-    if budget_bytes is None:
-        return ChunkedHead()
-    least = _LEAST_CHUNK_TOKENS if is_tiled else ChunkedHead.least_tokens
-    return ChunkedHead(inexact.chunk_bytes_for(budget_bytes), least)
+def head_for(budget_bytes: int | None) -> ChunkedHead:
+    """The same with and without tiles, since a teacher's logits are made before a call has its planner."""
+    return ChunkedHead() if budget_bytes is None else ChunkedHead(chunk_bytes_for(budget_bytes), _LEAST_CHUNK_TOKENS)
 
 
 class Planners:
@@ -51,7 +49,7 @@ class Planners:
         if (planner := self._by_kind.get((kind, is_tiled))) is None:
             options = self._options
             tiles = options.tiles if options.tiles and is_tiled and not is_compiled else {}
-            chunking = Chunking((), head_for(budget_bytes, is_tiled=is_tiled), tiles)
+            chunking = Chunking((), head_for(budget_bytes), tiles)
             planner = KindPlanner(options.minimize, options.tier, device, is_compiled, chunking)
             planner.has_fallback = options.tiles is not None and not is_tiled
         return remember(self._by_kind, (kind, is_tiled), planner, _MOST_PLANNERS)
@@ -60,6 +58,5 @@ class Planners:
         """For a kind of call that has never run without them: whether it would be a risk to try."""
         if (tiled := self._by_kind.get((kind, True))) is not None and tiled.evidence.batches:
             floor = sum(tiled.evidence.outlook(tiled.evidence.rounded(shapes)).floor)
-            chunk = ChunkedHead.least_tokens * tiled.evidence.token_bytes
-            return floor + max(tiled.untiled_bytes * volume(shapes), chunk) > target_bytes
+            return floor + tiled.untiled_bytes * volume(shapes) > target_bytes
         return 0 < target_bytes < (len(self._options.tiles or ()) + _INPUTS_IN_A_BLOCK) * input_bytes

@@ -61,17 +61,17 @@ def status(model: nn.Module) -> Status:
     part, root = found[0]
     root.controller.settle()
     record = root.controller.record
-    plan = _plan_of(part, record, root.options.tier)
+    plan = _plan_of(part, record, root.options.tier, root.controller.has_chunked)
     return Status(record.steps, record.budget_bytes or 0, record.peak_bytes, record.steps_over_budget, plan)
 
 
-def _plan_of(model: nn.Module, record: Record, tier: str | None) -> Plan | None:
+def _plan_of(model: nn.Module, record: Record, tier: str | None, has_chunked: bool) -> Plan | None:
     if record.last is None:
         return None
     solution, outlook = record.last
     behaviours = {name: behaviour_of(part) for name, part in named_parts(model).items()}
     blocks = {name: getattr(own, "block_name", None) for name, own in behaviours.items()}
-    lowered, chunking = record.lowered_bytes, Chunking.of_heads(named_parts(model))
+    lowered, chunking = record.lowered_bytes, Chunking.of_heads(named_parts(model)) if has_chunked else Chunking()
     return Plan(
         Identity.of(model),
         tuple(
