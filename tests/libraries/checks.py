@@ -55,7 +55,7 @@ def check_fit(build, length):
     step = step_for(model, length)
     assert floor_of(model, step) <= lowest
     yardstick.allocate_gradients(model)
-    planning = yardstick.peak_of(lambda: fit(model, step, lowest))
+    planning = yardstick.peak_of(lambda: fit(model, step, lowest, minimize="flops"))  # the same on any machine
     assert planning <= 1.1 * lowest
     for budget in (lowest, (lowest + highest) // 2):
         plan = fit(model, step, budget, minimize="flops")

@@ -17,6 +17,7 @@ def test_keras_cases(backend):
     # TensorFlow counts the CPU's memory only with that allocator.
     settings = {"KERAS_BACKEND": backend, "RUN_KERAS_CASES": "1", "TF_CPU_ALLOCATOR_USE_BFC": "true"}
     settings["TF_NUM_INTEROP_THREADS"] = "1"  # or a graph's order, and so its peak, depends on the machine's load
+    settings["TF_ENABLE_ONEDNN_OPTS"] = "0"  # on by default for some CPUs, where a graph then saves less
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", str(cases)],
         env={**os.environ, **settings, "CUDA_VISIBLE_DEVICES": ""},
