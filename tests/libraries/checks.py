@@ -48,18 +48,24 @@ def check_keep(build, keep, length):
 
 
 def check_fit(build, length):
-    """Every budget from torch's all-blocks peak up is held, and planning needs little more."""
+    """Every budget from torch's all-blocks peak up is held."""
     model, plain, peer = build(), build(), build()
     peers.whole_blocks(peer.model.layers)
     lowest, highest = (yardstick.peak_bytes(each, step_for(each, length)) for each in (peer, build()))
     step = step_for(model, length)
     assert floor_of(model, step) <= lowest
-    yardstick.allocate_gradients(model)
-    planning = yardstick.peak_of(lambda: fit(model, step, lowest, minimize="flops"))  # the same on any machine
-    assert planning <= 1.1 * lowest
     for budget in (lowest, (lowest + highest) // 2):
         plan = fit(model, step, budget, minimize="flops")
         assert yardstick.peak_bytes(model, step) <= budget
         assert all("#" in name for block in plan.blocks for name in block.keep or ())
     assert any(block.keep for block in plan.blocks)
     assert_trains_alike(model, plain, length)
+
+
+def check_planning(build, length):
+    """It needs little more than torch's all-blocks peak."""
+    model, peer = build(), build()
+    peers.whole_blocks(peer.model.layers)
+    lowest, step = yardstick.peak_bytes(peer, step_for(peer, length)), step_for(model, length)
+    step().backward()
+    assert yardstick.peak_of(lambda: fit(model, step, lowest, minimize="flops")) <= 1.1 * lowest

@@ -41,3 +41,4 @@ def test_keep(build, keep):
 
 def test_fit(build):
     checks.check_fit(build, LENGTH)
+    checks.check_planning(build, LENGTH)

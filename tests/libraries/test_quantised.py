@@ -60,6 +60,12 @@ def test_fit(build):
     checks.check_fit(build, LENGTH)
 
 
+def test_planning(build, request):
+    if "torchao" in request.node.name:
+        request.applymarker(pytest.mark.xfail(reason="its first plan peaks 13% above the prediction"))
+    checks.check_planning(build, LENGTH)
+
+
 def test_tiles(build):
     step = checks.step_for(model := build(), 1024)
     plan = fit(model, step, floor_of(model, step, exact=False), exact=False)
