@@ -50,9 +50,9 @@ def open_reports() -> list[Report]:
 
 
 @contextmanager
-def watch(*, is_planning: bool = True) -> Iterator[Report]:
+def watch() -> Iterator[Report]:
     """Report on the modules that this thread calls. Run backward inside the block too, as hooks may read gradients."""
-    report, reports = Report(is_planning=is_planning), open_reports()
+    report, reports = Report(is_planning=True), open_reports()
     reports.append(report)
     try:
         yield report
@@ -63,7 +63,7 @@ def watch(*, is_planning: bool = True) -> Iterator[Report]:
 _PASSED_OVER = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def _is_a_librarys(path: str) -> bool:
+def _is_library_file(path: str) -> bool:
     return f"-packages{os.sep}" in path or path.startswith(sysconfig.get_path("stdlib"))
 
 
@@ -78,5 +78,5 @@ def place_of(operation: str) -> str:
         return operation
     source = linecache.getline(*lines[0]).strip()
     text = f"{operation} at {lines[0][0]}:{lines[0][1]}" + f" (`{source[:80]}`)" * bool(source)
-    own = next((each for each in lines if not _is_a_librarys(each[0])), lines[0])
+    own = next((each for each in lines if not _is_library_file(each[0])), lines[0])
     return text if own is lines[0] else f"{text}, called from {own[0]}:{own[1]}"

@@ -79,8 +79,8 @@ class Tileable:
             scope.close()
         if scope.cause is not None:
             self._note_whole(block, scope.cause, has_given_up=True)
-        for report in scope.reports if scope.cause is None else ():
-            if scope.depth > _LEAST_OPERATORS:
+        elif scope.depth > _LEAST_OPERATORS:
+            for report in scope.reports:
                 report.tiled.add((block, self.name))
         return result
 
@@ -135,11 +135,11 @@ def _finish(scope: "_TileScope", module: nn.Module, input: Tensor, lazy: Lazy, r
                 and not value.source.memory.node.is_uniform
             ):
                 value.read(f"the attribute '{name}'")
-    lazies = [leaf for leaf in _compat.tree_leaves(result) if isinstance(leaf, Lazy) and leaf is not lazy]
+    returned = [leaf for leaf in _compat.tree_leaves(result) if isinstance(leaf, Lazy)]
+    lazies = [leaf for leaf in returned if leaf is not lazy]
     scope.depth = max((each.source.memory.node.depth for each in lazies), default=0)
     real = dict(zip(map(id, lazies), boundary.leave(lazies))) | {id(lazy): input}
-    has_lazies = any(isinstance(leaf, Lazy) for leaf in _compat.tree_leaves(result))
-    return _compat.tree_map_only(Lazy, lambda each: real[id(each)], result) if has_lazies else result
+    return _compat.tree_map_only(Lazy, lambda each: real[id(each)], result) if returned else result
 
 
 class _TileScope(Scope):

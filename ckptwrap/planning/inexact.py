@@ -27,7 +27,7 @@ def possible_tiles(blocks: Mapping[str, nn.Module], count: int) -> dict[str, Til
     return {name: Tiles(count, modules) for name, modules in found.items() if modules}
 
 
-class Pressure(NamedTuple):
+class RankFloor(NamedTuple):
     """What sets one rank's floor, and the peak that it is to stay under."""
 
     peaks: Peaks

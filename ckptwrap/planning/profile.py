@@ -1,7 +1,7 @@
 """`profile`: where a step's memory goes, found without having to fit the unwrapped step."""
 
 import dataclasses
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -103,7 +103,7 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
     current = {id(part): how for part in model.modules() if (how := routing.behaviour_of(part)) is not None}
     strategies = {name: getattr(current.get(id(block)), "strategy", UNWRAPPED) for name, block in trials.blocks.items()}
     tiles = {name: strategy.tiles for name, strategy in strategies.items() if strategy.tiles}
-    analysis = Analysis(trials.trace(replace(Chunking.of_heads(trials.parts), tiles=tiles))[0])
+    analysis = Analysis(trials.trace(dataclasses.replace(Chunking.of_heads(trials.parts), tiles=tiles))[0])
     calls = analysis.trace.calls
     strategies = {
         call.block: _by_result_names(call, wrapper.strategy)

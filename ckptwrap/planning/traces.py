@@ -130,12 +130,12 @@ class Traces:
         last, ranks = self.last, self._trials.ranks
         target_bytes += self._budgets[ranks.index] - self._budgets[0]
         figures = last.report.chunk_tokens, last.report.chunk_bytes, last.report.untiled_bytes
-        pressures = ranks.gather(inexact.Pressure(last.analysis.peaks(lowest.strategies), target_bytes, *figures))
-        sizes, head = [*filter(None, (pressure.smaller_chunk_tokens() for pressure in pressures))], last.chunking.head
+        floors = ranks.gather(inexact.RankFloor(last.analysis.peaks(lowest.strategies), target_bytes, *figures))
+        sizes, head = [*filter(None, (floor.smaller_chunk_tokens() for floor in floors))], last.chunking.head
         # The largest chunk may be another model's, whose size is not ours to set.
         if sizes and last.chunking.heads and (head.chunk_bytes > 1 or min(sizes) < head.least_tokens):
             return lambda: self._trace_again(ChunkedHead(1, min(sizes)))
-        counts = [*filter(None, (pressure.more_tiles(max(self.by_count)) for pressure in pressures))]
+        counts = [*filter(None, (floor.more_tiles(max(self.by_count)) for floor in floors))]
         if counts and self._can_tile and self._trials.is_compiled:
             self._can_tile = False
             self.notes.append("A compiled block is not tiled.")

@@ -162,6 +162,13 @@ def test_the_plan_names_the_line_that_needs_all_the_logits():
     assert f"softmax at {__file__}:{step.__code__.co_firstlineno + 1}" in str(plan)
 
 
+def plan_and_take_a_step(model, step, budget, is_automatic):
+    ckptwrap.autofit(model, budget, exact=False) if is_automatic else fit(model, step, budget, exact=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        step().backward()
+
+
 def preference_step(model):
     def scores():
         logits = model(input_ids=TOKENS.view(2, -1), use_cache=False).logits
@@ -179,10 +186,7 @@ def preference_step(model):
 @pytest.mark.parametrize("is_automatic", [False, True])
 def test_a_scoring_pass_stays_within_the_budget(is_automatic):
     step, budget = preference_step(model := language_model(vocabulary=8192)), 4 * LENGTH * 8192 // 3
-    ckptwrap.autofit(model, budget, exact=False) if is_automatic else fit(model, step, budget, exact=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        step().backward()
+    plan_and_take_a_step(model, step, budget, is_automatic)
     assert max(peak(model, step) for _ in range(3)) <= budget
 
 
@@ -252,10 +256,7 @@ def distillation_step(student, teacher):
 def test_a_student_and_its_teacher_in_one_container(is_automatic):
     models = nn.ModuleDict({name: language_model(vocabulary=8192) for name in ("student", "teacher")})
     step, budget = distillation_step(*models.values()), 2 * LENGTH * 8192
-    ckptwrap.autofit(models, budget, exact=False) if is_automatic else fit(models, step, budget, exact=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        step().backward()
+    plan_and_take_a_step(models, step, budget, is_automatic)
     assert max(peak(models, step) for _ in range(2)) <= budget
 
 

@@ -89,7 +89,9 @@ class Deferring(TorchFunctionMode):
             args, kwargs = with_operands(func, args, kwargs, functools.partial(self._alias_of, has_lazy))
         # A checkpoint inside the module will run this call again without this mode, and must see the same saves.
         if func is F.linear and _compat.saved_tensor_hooks() == self._hooks:
-            return result if (result := self._linear(*args, **kwargs)) is not None else func(*args, **kwargs)
+            result = self._linear(*args, **kwargs)
+            if result is not None:
+                return result
         return func(*args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

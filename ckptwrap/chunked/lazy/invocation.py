@@ -9,7 +9,7 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy import rowwise
 from ckptwrap.chunked.lazy.nodes import Shared
-from ckptwrap.chunked.lazy.scope import LazyView, Scope
+from ckptwrap.chunked.lazy.scope import LazyView, Scope, like_of
 from ckptwrap.engine import operators
 
 _MOST_REMEMBERED = 4096
@@ -95,5 +95,5 @@ class Invocation:
 
 
 def _describe(operand: LazyView | Tensor) -> tuple:
-    like = operand.like if isinstance(operand, LazyView) else operand
+    like = like_of(operand)
     return tuple(like.shape), like.dtype, like.stride()

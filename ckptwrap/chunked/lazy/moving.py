@@ -13,7 +13,7 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy import layout, rowwise
 from ckptwrap.chunked.lazy.nodes import FromNode, Moved, RowCall, RowNode
-from ckptwrap.chunked.lazy.scope import LazyView, Scope
+from ckptwrap.chunked.lazy.scope import LazyView, Scope, like_of
 
 
 def moved(
@@ -33,7 +33,7 @@ def moved(
     nodes: list[RowNode] = []
     starts, numbers = [1], []
     for piece, within in pieces:
-        whole = piece.like if isinstance(piece, LazyView) else piece
+        whole = like_of(piece)
         shape = [1 if dim == within else size for dim, size in enumerate(whole.shape)]
         if rowwise.is_zero(piece) or not whole.numel():
             numbers.append(np.zeros(shape, np.int64))
@@ -55,7 +55,7 @@ def moved(
 
 def flat_rows(scope: Scope, operand: LazyView | Tensor, feature: int | None) -> LazyView | None:
     """The same values, in memory that has one row after another, in the order of the other dimensions."""
-    whole = operand.like if isinstance(operand, LazyView) else operand
+    whole = like_of(operand)
     tokens = [dim for dim in range(whole.dim()) if dim != feature]
     strides, stride = [1] * whole.dim(), 1 if feature is None else whole.shape[feature]
     for dim in reversed(tokens):

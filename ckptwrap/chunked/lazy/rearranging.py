@@ -10,8 +10,8 @@ from ckptwrap import _compat
 from ckptwrap.chunked.lazy import moving, rowwise
 from ckptwrap.chunked.lazy.invocation import Invocation
 from ckptwrap.chunked.lazy.rowwise import meta, token_dims
-from ckptwrap.chunked.lazy.rule_table import by_rows, dims_of, like_of, rule_for
-from ckptwrap.chunked.lazy.scope import LazyView
+from ckptwrap.chunked.lazy.rule_table import by_rows, dims_of, rule_for
+from ckptwrap.chunked.lazy.scope import LazyView, like_of
 
 aten = torch.ops.aten
 

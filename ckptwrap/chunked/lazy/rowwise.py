@@ -13,7 +13,7 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy.layout import RowMap, layout_of
 from ckptwrap.chunked.lazy.nodes import Argument, FromNode, FromTensor, Output, RowCall, RowNode, Shared, Total
-from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope
+from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope, like_of
 
 Operand = LazyView | Tensor | Shared
 
@@ -74,7 +74,7 @@ def _arguments(scope: Scope, operands: Sequence[Operand], shape: Sequence[int], 
         if isinstance(operand, Shared):
             arguments.append(operand)
             continue
-        own = (operand.like if isinstance(operand, LazyView) else operand).shape
+        own = like_of(operand).shape
         padded = [1] * (added := rank - len(own)) + [*own]
         if added < 0 or any(padded[dim] not in (1, shape[dim]) for dim in tokens):
             return None
@@ -219,7 +219,7 @@ def outer_product(scope: Scope, left: LazyView | Tensor, right: LazyView | Tenso
         left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
         add_product_(sum_so_far, left.T, right.to(left.dtype))
 
-    shape = (left.like if isinstance(left, LazyView) else left).shape
+    shape = like_of(left).shape
     return total(scope, add, [left, right], shape, token_dims(scope, shape, [left, right], [len(shape) - 1]), like)
 
 

@@ -23,10 +23,6 @@ def rule_for(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def like_of(operand: LazyView | Tensor) -> Tensor:
-    return operand.like if isinstance(operand, LazyView) else operand
-
-
 def by_rows(call: Invocation, shape: Sequence[int], along: Sequence[int], shared: Sequence[Any] = ()) -> Any:
     if (likes := call.likes()) is None or any(isinstance(each, LazyView) for each in shared):
         return None

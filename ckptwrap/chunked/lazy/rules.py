@@ -18,8 +18,8 @@ from ckptwrap.chunked.lazy import (
 )
 from ckptwrap.chunked.lazy.invocation import Invocation
 from ckptwrap.chunked.lazy.rowwise import meta, token_dims
-from ckptwrap.chunked.lazy.rule_table import RULES, by_rows, dims_of, like_of, rule_for
-from ckptwrap.chunked.lazy.scope import LazyView, values_of
+from ckptwrap.chunked.lazy.rule_table import RULES, by_rows, dims_of, rule_for
+from ckptwrap.chunked.lazy.scope import LazyView, like_of, values_of
 
 aten = torch.ops.aten
 

@@ -109,6 +109,11 @@ class LazyView:
         return LazyView(Memory(memory.scope, memory.node, memory.inner, memory.size), self.like)
 
 
+def like_of(operand: LazyView | Tensor) -> Tensor:
+    """A tensor with the operand's layout and dtype."""
+    return operand.like if isinstance(operand, LazyView) else operand
+
+
 def values_of(views: Sequence[LazyView]) -> list[Tensor]:
     """Fresh tensors, computed in chunks and in one pass. Each view must cover its memory."""
     scope = views[0].memory.scope

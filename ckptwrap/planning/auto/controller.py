@@ -208,13 +208,16 @@ class Controller:
         if any(more):
             self._drop_kept(step.calls, _ALL)
 
+    def _planned_calls(self) -> list[PlannedCall]:
+        return [] if self._step is None else [call for call in self._step.calls if call.has_plan]
+
     def _before_computing(self, nbytes: int) -> None:
-        calls = [] if self._step is None else [call for call in self._step.calls if call.has_plan]
+        calls = self._planned_calls()
         if calls and calls[-1].before_computing_logits(nbytes):
             self._drop_kept(calls, _ALL)
 
     def _before_chunks(self, token_bytes: float, tokens: int) -> None:
-        calls = [] if self._step is None else [call for call in self._step.calls if call.has_plan]
+        calls = self._planned_calls()
         if calls and calls[-1].before_chunks(token_bytes) and _compat.backward_id() == -1:
             self._drop_kept(calls, _ALL)
             self._after_reading(int(token_bytes * tokens))
