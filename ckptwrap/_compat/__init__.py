@@ -84,6 +84,17 @@ from ckptwrap._compat.dispatch import (
     without_subclass_functions,
 )
 from ckptwrap._compat.generators import interpreter_fingerprint
+from ckptwrap._compat.kernels import (
+    KernelTable,
+    autocast_operators,
+    dispatch_mode_is_next,
+    fake_mode_is_on,
+    gpu_paths_of_libraries,
+    is_fake,
+    operator_named,
+    own_kernels,
+    parse_to,
+)
 from ckptwrap._compat.modules import (
     HOOK_TABLES,
     MODULE_INTERNALS,

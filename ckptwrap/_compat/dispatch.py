@@ -73,9 +73,10 @@ below_autograd = private("torch._C:_AutoDispatchBelowADInplaceOrView")
 
 
 def default_devices() -> tuple | None:
-    """The devices that `torch.device` contexts have set. None if any other function mode is on."""
+    """The devices that `torch.device` contexts and dry runs have set. None if any other function mode is on."""
     modes = torch.overrides._get_current_function_mode_stack()
-    return tuple(mode.device for mode in modes) if all(type(mode) is _DeviceContext for mode in modes) else None
+    are_known = all(type(mode) is _DeviceContext or getattr(mode, "only_sets_device", False) for mode in modes)
+    return tuple(mode.device for mode in modes) if are_known else None
 
 
 @contextmanager

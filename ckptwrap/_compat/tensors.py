@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckptwrap import contexts
 from ckptwrap._compat.binding import private
 
 _C: Any = torch._C
@@ -63,7 +64,7 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
 
 def is_shared_outside_torch(tensor: Tensor) -> bool:
     """Whether NumPy or a buffer shares its memory, and can write it unseen."""
-    return not tensor.untyped_storage().resizable()
+    return not tensor.untyped_storage().resizable() and contexts.state.dry_run is None  # none of its storages is
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 from ckptwrap.engine import operators
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
@@ -44,6 +44,8 @@ class Backups(_compat.DispatchMode):
 
     def __init__(self, tensors: list[Tensor], names: dict[int, str]) -> None:
         super().__init__()
+        if (dry_run := contexts.state.dry_run) is not None:
+            tensors = [*filter(dry_run.memory.has_values, tensors)]
         self._guarded = {weakref.ref(tensor.untyped_storage()) for tensor in tensors}
         self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, bytes]] = {}
         self._checksums: dict[weakref.ref, tuple[str, int]] = {}

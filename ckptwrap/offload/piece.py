@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ckptwrap import contexts
 from ckptwrap.offload.devices import DeviceInterface
 from ckptwrap.offload.disk import DiskCopy, DiskTransfer
 from ckptwrap.offload.layout import ALIGNMENT_BYTES, Span, View
@@ -14,6 +15,8 @@ Transfer = StreamTransfer | DiskTransfer
 
 
 def room_on(tier: str, interface: DeviceInterface, nbytes: int) -> PinnedCopy | DiskCopy:
+    if contexts.state.dry_run is not None:
+        return contexts.state.dry_run.room_on_tier(nbytes)
     return PinnedCopy(interface, nbytes) if tier == "cpu" else DiskCopy(interface, nbytes, tier)
 
 

@@ -6,6 +6,7 @@ import os
 import torch
 from torch import Tensor, nn
 
+from ckptwrap import contexts
 from ckptwrap._compat import base, flatten_subclass, is_wrapper_subclass
 
 from . import devices
@@ -57,7 +58,7 @@ def would_move(tensor: Tensor, tier: str) -> bool:
     interface = devices.interface_for(tensor.device)
     if interface is None:
         return not (tensor.is_meta and type(tensor) is Tensor)
-    if tier == "cpu" and not interface.has_streams:
+    if tier == "cpu" and not (interface.has_streams or getattr(contexts.state.dry_run, "is_gpu", False)):
         return False
     return type(tensor) is Tensor and _has_plain_memory(tensor) and not interface.is_capturing()
 

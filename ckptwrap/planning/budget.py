@@ -21,7 +21,7 @@ from ckptwrap.snapshot.memory import local_bytes
 Budget = int | float | str
 
 _ADAM_MOMENTS = 2
-_USABLE_SHARE = 0.9  # of free memory; allocators round and fragment
+USABLE_SHARE = 0.9  # of free memory; allocators round and fragment
 _CGROUP_FILES = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.current", "/sys/fs/cgroup/memory.stat"),
     tuple(f"/sys/fs/cgroup/memory/memory.{name}" for name in ("limit_in_bytes", "usage_in_bytes", "stat")),
@@ -46,7 +46,7 @@ class Limit:
         if self.nbytes is None:
             if assume_adam and optimizer is None:
                 room -= _ADAM_MOMENTS * sum(local_bytes(p) for p in model.parameters() if p.requires_grad)
-            return max(int(room * _USABLE_SHARE), 0)
+            return max(int(room * USABLE_SHARE), 0)
         if self.nbytes > room:
             warnings.warn(
                 f"a budget of {format_bytes(self.nbytes)} is more than the {format_bytes(max(room, 0))} that {device} "

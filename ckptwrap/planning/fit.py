@@ -1,12 +1,13 @@
 """`fit`: trace, solve, measure, and tighten until the measured peak is within the budget."""
 
+import functools
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ckptwrap import offload as offloading
 from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
@@ -23,6 +24,7 @@ from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.table import Solution, Table
 from ckptwrap.planning.modes import in_training_mode, is_in_eval_mode, plan_in_either_mode
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of
+from ckptwrap.planning.printing import progress_bar
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.planning.traces import TracedStep, Traces, trace
 
@@ -75,22 +77,13 @@ def fit(
     check_optimizer(optimizer)
     trials = Trials(model, step, blocks)
     budget_bytes = limit.in_bytes(model, trials.device, optimizer)
-    with tqdm(
-        desc="ckptwrap: planning", total=2, unit="step", leave=False, disable=not (progress and trials.ranks.is_first)
-    ) as bar:
-
-        def advance() -> None:
-            bar.total = max(bar.total, bar.n + 1)
-            bar.update()
-
-        trials.on_step = advance
-        with without_full_collections():
-            share = limit.share
-            if share is not None and share < 1 and is_in_eval_mode(trials):  # a share of the model as it is
-                budget_bytes, share = int(share * _Planner(trials, objective, tier).unwrapped_peak_bytes()), None
-            plan, is_for_training = plan_in_either_mode(
-                trials, lambda: _Planner(trials, objective, tier).plan(budget_bytes, share, exact)
-            )
+    with progress_bar(progress and trials.ranks.is_first) as trials.on_step, without_full_collections():
+        share = limit.share
+        if share is not None and share < 1 and is_in_eval_mode(trials):  # a share of the model as it is
+            budget_bytes, share = int(share * Planner(trials, objective, tier).unwrapped_peak_bytes()), None
+        plan, is_for_training = plan_in_either_mode(
+            trials, lambda: Planner(trials, objective, tier).plan(budget_bytes, share, exact)
+        )
     plan.apply(model)
     accept_state(model, is_compiled=trials.is_compiled)
     if is_for_training:
@@ -99,7 +92,7 @@ def fit(
     return plan
 
 
-class _Planner:
+class Planner:
     """One run of `fit`.
 
     Every decision rests on figures gathered from all ranks, so that all run the same number of steps.
@@ -112,6 +105,16 @@ class _Planner:
         self._notes: list[str] = []
         self._unchunked: TracedStep | None = None
         self._traces: Traces
+        self._floor: Callable[[], Plan]
+        self._names_inexact_floor = True
+
+    def plan_or_floor(self, budget_bytes: int, exact: bool) -> Plan:
+        """If no plan fits, the one that peaks lowest, with that peak as its budget."""
+        self._names_inexact_floor = False
+        try:
+            return self.plan(budget_bytes, None, exact)
+        except BudgetError:
+            return replace(floor := self._floor(), budget_bytes=floor.peak_bytes)
 
     def plan(self, budget_bytes: int | None, share: float | None, exact: bool) -> Plan:
         if exact or share is not None:
@@ -219,6 +222,7 @@ class _Planner:
             target = solution.peak_bytes + solution.slack_bytes - excess * 2**correction
         lowest, peaks = self._lowest(traced, repeatable)
         if self._excess(peaks) > 0:
+            self._floor = functools.partial(self._finish, traced, lowest, peaks, table)
             raise self._out_of_reach(traced, lowest, [peak + lowest.drift_bytes for peak in peaks], exact)
         return self._finish(traced, *self._loosened(traced, table, lowest, peaks), table)
 
@@ -320,7 +324,7 @@ class _Planner:
         largest = max((item.nbytes for item in traced.analysis.trace.outside), default=0)
         if traced.chunking.heads and largest > max(self._traces.logits_bytes // 8, peaks[worst] // 5):
             notes.append(_REAL_LOGITS)
-        if exact and (lower := self._inexact_floor()) < max(peaks):
+        if exact and self._names_inexact_floor and (lower := self._inexact_floor()) < max(peaks):
             notes.append(f"With exact=False it needs {format_bytes(lower)}.")
         return BudgetError(" ".join([message, *notes, "Raise the budget, or use a smaller batch."]), max(peaks))
 

@@ -1,8 +1,11 @@
-"""Paragraphs and tables, printed for a terminal or a notebook."""
+"""Paragraphs, tables and progress, printed for a terminal or a notebook."""
 
 import html
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tqdm.auto import tqdm
 
 _LAST_COLUMN_WIDTH = 80
 
@@ -39,3 +42,15 @@ def as_html(sections: Sequence[Section]) -> str:
 
 def _html_row(cells: Sequence[str], tag: str) -> str:
     return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+@contextmanager
+def progress_bar(is_shown: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each trial step. How many there will be is not known."""
+    with tqdm(desc="ckptwrap: planning", total=2, unit="step", leave=False, disable=not is_shown) as bar:
+
+        def advance() -> None:
+            bar.total = max(bar.total, bar.n + 1)
+            bar.update()
+
+        yield advance

@@ -99,16 +99,21 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
     worked out from that, so it runs where the unwrapped step does not fit. The model is left as it was.
     """
     require_module(model, "model")
-    trials = Trials(model, step, blocks)
     current = {id(part): how for part in model.modules() if (how := routing.behaviour_of(part)) is not None}
+    return profile_of(Trials(model, step, blocks), current)
+
+
+def profile_of(trials: Trials, current: dict[int, routing.Behaviour]) -> Profile:
+    """With these behaviours, by module id."""
     strategies = {name: getattr(current.get(id(block)), "strategy", UNWRAPPED) for name, block in trials.blocks.items()}
     tiles = {name: strategy.tiles for name, strategy in strategies.items() if strategy.tiles}
-    analysis = Analysis(trials.trace(dataclasses.replace(Chunking.of_heads(trials.parts), tiles=tiles))[0])
+    chunking = Chunking.of_heads(trials.parts) if current else Chunking()
+    analysis = Analysis(trials.trace(dataclasses.replace(chunking, tiles=tiles))[0])
     calls = analysis.trace.calls
     strategies = {
         call.block: _by_result_names(call, wrapper.strategy)
         for call in calls
-        if (wrapper := wrapper_of(trials.blocks[call.block])) is not None
+        if current and (wrapper := wrapper_of(trials.blocks[call.block])) is not None
     }
     room = slack.slack_bytes(analysis.unwrapped_held(), slack.typical_large_bytes(analysis.trace))
     unwrapped = int(analysis.memory({}).max()) + room
@@ -116,7 +121,7 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
     return Profile(
         peak,
         unwrapped,
-        resident_bytes(model),
+        resident_bytes(trials.model),
         analysis.owners_at_peak(strategies),
         tuple(map(_block, calls)),
         analysis.curve(strategies),

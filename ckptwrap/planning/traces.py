@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from ckptwrap import contexts
 from ckptwrap import offload as offloading
 from ckptwrap.block_strategy import Tiles
 from ckptwrap.chunked import ChunkedHead, Chunking, Report
@@ -29,9 +30,12 @@ _MOST_TRIES = 4  # each shows which modules cannot be tiled, so that the next ca
 
 
 def tier_model(tier: str | None, device: torch.device) -> TierModel | None:
-    if tier is None or (tier == "cpu" and device.type == "cpu"):
+    dry_run = contexts.state.dry_run
+    is_accelerator = device.type != "cpu" if dry_run is None else dry_run.is_gpu
+    if tier is None or (tier == "cpu" and not is_accelerator):
         return None
-    return TierModel(offloading.bandwidth(tier, device), device.type != "cpu", offloading.MIN_BYTES)
+    bandwidth = offloading.bandwidth(tier, device) if dry_run is None else dry_run.tier_bandwidth
+    return TierModel(bandwidth, is_accelerator, offloading.MIN_BYTES)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 
 SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whether one is needed
 
@@ -85,7 +85,7 @@ def with_own_storage(tensor: Tensor) -> Tensor:
     return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _span(tensor: Tensor) -> int:
+def span_of(tensor: Tensor) -> int:
     """Elements from the first that the tensor covers to the last."""
     if tensor.numel() == 0:
         return 0
@@ -96,7 +96,7 @@ def exact_clone(tensor: Tensor) -> Tensor:
     """A copy with the same strides, on which kernels take the same path."""
     if not is_dense(tensor):
         return tensor.clone()
-    return tensor.as_strided((_span(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return tensor.as_strided((span_of(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def checksum(tensor: Tensor) -> int | None:
@@ -106,10 +106,12 @@ def checksum(tensor: Tensor) -> int | None:
     if tensor.is_cpu and tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous():  # one operator would cost more
         return zlib.crc32(_compat.window_on(tensor)) if tensor.numel() else 0
     start = tensor.storage_offset() * tensor.element_size()
-    return checksum_of(tensor.untyped_storage(), int(start), int(start) + _span(tensor) * tensor.element_size())
+    return checksum_of(tensor.untyped_storage(), int(start), int(start) + span_of(tensor) * tensor.element_size())
 
 
 def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None = None) -> int:
+    if contexts.state.dry_run is not None:
+        return 0
     with _compat.no_dispatch_modes(), _compat.no_function_modes():
         data = bytes_of(storage)[start:stop]
         head = -start % 4

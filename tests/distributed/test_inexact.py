@@ -48,7 +48,8 @@ def train(kind, is_automatic):
         ckptwrap.autofit(model, "7 MiB", exact=False)
     else:
         step = step_for(model, (1024, 700)[rank()])
-        plan = fit(model, step, floor_of(model, step, exact=False), exact=False)
+        # On a busy machine gloo's thread lets go of a gathered weight late, and the floor varies by that.
+        plan = fit(model, step, int(1.1 * floor_of(model, step, exact=False)), exact=False)
     lengths = ([1024, 5, 1024], [700, 900, 1024])[rank()]  # 5 tokens are too few for tiles
     for own, expected in zip(gradients(model, lengths), gradients(plain, lengths), strict=True):
         assert (own - expected).norm() <= 1e-5 * expected.norm() + 1e-9

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 
@@ -22,7 +22,7 @@ class Held:
 
     def seal(self) -> None:
         """Fused optimizers, FSDP and writes through `.data` change values without bumping the version."""
-        if not self.is_copy:
+        if not self.is_copy and contexts.state.dry_run is None:
             self._checksum = self._sums()
 
     def _sums(self) -> Tensor:

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import nn
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 from ckptwrap.measure.meter.allocator import AllocatorMeter, LogMeter
 from ckptwrap.measure.meter.base import Meter
 from ckptwrap.measure.meter.storages import StorageMeter
@@ -15,6 +15,11 @@ __all__ = ["Meter", "StorageMeter", "device_of", "meter_for"]
 
 def device_of(model: nn.Module) -> torch.device:
     """Where the step's memory is: the accelerator that holds weights, or else the CPU."""
+    if _compat.fake_mode_is_on() or any(map(_compat.is_fake, model.parameters())):
+        raise ValueError(
+            f"{type(model).__name__} is on fake tensors, whose memory cannot be measured. To plan without memory, give "
+            "ckptwrap.estimate a function that builds the model, outside FakeTensorMode."
+        )
     devices = {parameter.device for parameter in model.parameters()} - {torch.device("cpu")}
     if len(devices) > 1 or any(device.type == "meta" for device in devices):
         names = ", ".join(sorted(map(str, devices)))
@@ -24,6 +29,8 @@ def device_of(model: nn.Module) -> torch.device:
 
 def meter_for(device: torch.device, *, repeatable: bool = False) -> Meter:
     """`repeatable` leaves out the slack in an accelerator's large blocks, which depends on what it has cached."""
+    if contexts.state.dry_run is not None:
+        return contexts.state.dry_run.new_meter()
     if device.type == "cpu":
         return StorageMeter(device) if _compat.profiler_is_running() else LogMeter()
     try:

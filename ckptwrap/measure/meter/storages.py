@@ -131,7 +131,7 @@ class StorageMeter(Meter):
             account = self.latest = self.latest if largest is None else largest.account
         if facts.name == "set_":  # it moves a tensor to a storage that exists
             self.notice([result := kernel(*args, **kwargs)], known=_EVERY_ADDRESS)
-        elif self._has_counters and _may_need_scratch(func, facts, inputs):
+        elif self._has_counters and may_need_scratch(func, facts, inputs):
             before = _compat.allocator_counts(self._device)
             result = kernel(*args, **kwargs)
             after = _compat.allocator_counts(self._device)
@@ -156,13 +156,13 @@ class StorageMeter(Meter):
 
     def _probe(self, func: Any, facts: operators.Facts, args: Any, kwargs: dict, inputs: list[Tensor]) -> int:
         """A CPU operator's own peak, from running it a second time where that is safe and may tell something."""
-        if not (_may_need_scratch(func, facts, inputs) and facts.is_builtin and all(t.is_cpu for t in inputs)):
+        if not (may_need_scratch(func, facts, inputs) and facts.is_builtin and all(t.is_cpu for t in inputs)):
             return 0
         if facts.written(args, kwargs) or facts.draws(args, kwargs):
             return 0
         key = func, *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs)
         if key not in self._peaks:
-            self._peaks[key] = _prober().submit(_peak_of_operator, func, args, kwargs).result()
+            self._peaks[key] = run_apart(func, args, kwargs)[1]
         return self._peaks[key]
 
 
@@ -227,7 +227,7 @@ if hasattr(os, "register_at_fork"):  # not on Windows
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _may_need_scratch(func: Any, facts: operators.Facts, inputs: list[Tensor]) -> bool:
+def may_need_scratch(func: Any, facts: operators.Facts, inputs: list[Tensor]) -> bool:
     """Whether an operator may allocate much more than its results."""
     if facts.allocates or sum(tensor.nbytes for tensor in inputs) < 2**12:
         return False
@@ -239,9 +239,15 @@ def _may_need_scratch(func: Any, facts: operators.Facts, inputs: list[Tensor]) -
     return torch.Tag.pointwise not in getattr(func, "tags", ()) or len(dtypes) > 1
 
 
-def _peak_of_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
-    """Runs on a thread of its own, whose allocation log is free."""
+def run_apart(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+    """A CPU operator's result and its peak. It runs on a thread of its own, whose allocation log is free."""
+    return _prober().submit(_run_metered, func, args, kwargs, torch.get_num_threads()).result()
+
+
+def _run_metered(func: Any, args: Any, kwargs: dict[str, Any], threads: int) -> tuple[Any, int]:
+    if torch.get_num_threads() != threads:  # kernels take scratch memory for each
+        torch.set_num_threads(threads)
     meter = LogMeter()
     with meter.running(), _compat.below_autograd():
-        func(*args, **kwargs)
-    return meter.finish()
+        result = func(*args, **kwargs)
+    return result, meter.finish()

@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 
+from ckptwrap import contexts
+
 _SHORTEST_KERNEL_SECONDS = 2e-6
 _WITH_STREAM_QUERIES = ("cuda", "xpu")  # MPS has none, for one
 
 
 def timed(device: torch.device, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Callable[[], float]]:
     """The result, and a function that tells the seconds once the device has caught up."""
+    if (dry_run := contexts.state.dry_run) is not None:
+        start, result = dry_run.seconds, func(*args, **kwargs)
+        predicted = dry_run.seconds - start
+        return result, lambda: predicted
     if device.type not in _WITH_STREAM_QUERIES:
         _wait_for(device)
         start = time.perf_counter()

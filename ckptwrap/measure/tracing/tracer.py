@@ -37,7 +37,7 @@ class Tracer:
         self.ddp: nn.Module | None = None  # one that the step turned out to run under
         self.is_compiled = False  # whether `torch.compile` would have compiled a block
         self.current: CallLog | None = None  # while a block's own forward runs
-        self._host = host.costs_on(device)
+        self._host = host.costs_on(device) if contexts.state.dry_run is None else contexts.state.dry_run.host_costs
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._has_children = {path: any(True for _ in module.children()) for path, module in model.named_modules()}
         self._has_fast_path = any(takes_fast_path(module, model) for module in model.modules())

@@ -1,0 +1,139 @@
+"""Python kernels in place of torch's own, for one thread.
+
+A dispatch mode or a fake tensor changes the step: torch then sums gradients out of place, and transformers builds masks
+that a real step does not. So these kernels are registered for two dispatch keys that torch leaves unused, which only
+the threads that ask for them include.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ckptwrap._compat.binding import private
+
+_C: Any = torch._C
+
+_LOW, _HIGH = "CustomRNGKeyId", "DeferredInit"  # just above the CPU's kernels; above autocast
+_EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+Kernel = Callable[[Any, tuple, dict[str, Any]], Any]  # of the operator and its arguments
+
+
+@functools.cache
+def _keys(*names: str) -> Any:
+    keys = [_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names]
+    return functools.reduce(lambda all_keys, key: all_keys | key, keys)
+
+
+def operator_named(name: str) -> Any:
+    """As in "aten::sum.dim_IntList"."""
+    namespace, _, rest = name.partition("::")
+    stem, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")
+
+
+def autocast_operators(device_type: str) -> set[Any]:
+    """Those whose arguments that device's autocast casts."""
+    key = f"Autocast{device_type.upper()}"
+    return {operator_named(name) for name in _C._dispatch_get_registrations_for_dispatch_key(key) if "aten::" in name}
+
+
+class KernelTable:
+    """The process's Python kernels. They stay registered, and do nothing outside `in_force`.
+
+    `low` runs in place of the CPU's kernel of each operator that `is_replaced` accepts.
+    """
+
+    def __init__(self, low: Kernel, is_replaced: Callable[[Any], bool]) -> None:
+        self._low, self._is_replaced = low, is_replaced
+        self._seen: set[str] = set()
+        self._library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
+        self._library("_").fallback(self._run_low, _LOW)
+        self._library("_").fallback(torch.library.fallthrough_kernel, _HIGH)
+
+    def _run_low(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._low(func, args, kwargs)
+
+    def register_new_operators(self) -> None:
+        """An operator that is written with others is left to run those, unless it is torch's and may touch memory.
+
+        The fallback is only for operators that are newer than this call: torch cannot call it under a dispatch mode.
+        """
+        for name in {*_C._dispatch_get_all_op_names()} - self._seen:
+            self._seen.add(name)
+            has_own = _has_kernel(name, "CPU") or (not name.startswith("aten::") and _has_kernel(name, "CUDA"))
+            is_explicit = any(_has_kernel(name, key) for key in _EXPLICIT)
+            is_composite = is_explicit or _has_kernel(name, "CompositeImplicitAutograd")
+            if is_composite and not (has_own or (is_explicit and name.startswith("aten::"))):
+                continue
+            if self._is_replaced(func := operator_named(name)):
+                self._library(func.namespace).impl(func, functools.partial(self._run_low, func), _LOW)
+            elif has_own or not is_composite:
+                self._library(func.namespace).impl(func, torch.library.fallthrough_kernel, _LOW)
+
+    def replace_composite(self, func: Any, applies: Callable[[], bool]) -> None:
+        """For an operator that has a kernel on a GPU, and is made of others on the CPU."""
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            return self._low(func, args, kwargs) if applies() else func.decompose(*args, **kwargs)
+
+        self._library("aten").impl(func, kernel, _LOW)
+
+    def intercept(self, funcs: Iterable[Any], high: Callable[..., Any]) -> None:
+        """Above autocast and autograd. `high` also gets a function that goes on with the call."""
+
+        def kernel(func: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            def proceed(*, skips_autocast: bool = False) -> Any:
+                rest = keys - (_keys(_HIGH, "AutocastCPU") if skips_autocast else _keys(_HIGH))
+                return func.redispatch(rest, *args, **kwargs)
+
+            with _C.DisableTorchFunction():
+                return high(func, args, kwargs, proceed)
+
+        for func in funcs:
+            self._library("aten").impl(func, functools.partial(kernel, func), _HIGH, with_keyset=True)
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        self.register_new_operators()
+        with (
+            _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(_LOW)),
+            _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(_HIGH)),
+        ):
+            yield
+
+
+def own_kernels() -> AbstractContextManager:
+    """Operators go straight to the device's kernels: past a `KernelTable`, modes, autocast and autograd."""
+    skipped = _LOW, _HIGH, "Python", "PythonTLSSnapshot", "AutocastCPU", "AutogradFunctionality", "ADInplaceOrView"
+    return _C._ExcludeDispatchKeyGuard(_keys(*skipped))
+
+
+def dispatch_mode_is_next() -> bool:
+    """For `KernelTable.intercept`. The mode will call the operator again."""
+    is_off = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+    return bool(_C._len_torch_dispatch_stack()) and not is_off
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, private("torch._subclasses.fake_tensor:FakeTensor"))
+
+
+def fake_mode_is_on() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+parse_to = private("torch._C:_nn._parse_to")  # what `Module.to` calls first
+
+
+def gpu_paths_of_libraries() -> AbstractContextManager:
+    """bitsandbytes trains through 8-bit weights by another Function on a CPU, with other temporaries."""
+    if not hasattr(functions := sys.modules.get("bitsandbytes.autograd._functions"), "MatMul8bitFp"):
+        return nullcontext()
+    return mock.patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt)  # type: ignore[union-attr]

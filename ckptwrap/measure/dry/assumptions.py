@@ -1,0 +1,103 @@
+"""What a dry run does where a step depends on values that it lacks, and the sentences that tell the user so."""
+
+import collections
+import os
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ckptwrap.engine.operators import Facts
+from ckptwrap.errors import CheckpointError
+from ckptwrap.measure.dry.memory import Form
+
+_TORCH, _OURS = (f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+_CHUNKED = f"{_OURS}chunked{os.sep}loss"
+_MOST_READS = 20_000  # at one place in one step; more means a loop that waits for a value to change
+_MOST_PLACES = 3
+
+BALANCED = "Choices by value ({}) are taken to be balanced, as if every expert got the same number of tokens."
+AS_BUILT = "The step reads its batch ({}). This is for the batch as built, with no padding unless that has some."
+_FALSE = "A condition on computed values ({}) is taken to be false."
+_ZERO = "A computed number ({}) is taken to be 0."
+_ALL = "A mask on computed values ({}) is taken to select everything."
+
+_CHOICES = ("argmax", "argmin", "max", "min", "topk", "sort", "multinomial")
+
+
+def place() -> str | None:
+    """The line that is running, outside torch and this library. None while torch initialises a weight."""
+    for frame, line in traceback.walk_stack(None):
+        file = frame.f_code.co_filename
+        if file == torch.nn.init.__file__:
+            return None
+        if not file.startswith((_TORCH, _OURS)):
+            return f"{Path(file).name}:{line}"
+    return None
+
+
+def reader() -> str | None:
+    """`place`, unless it is the chunked loss that reads, which holds the most without padding."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return None if any(file.startswith(_CHUNKED) for file in files) else place()
+
+
+def refuse(what: str) -> NoReturn:
+    raise CheckpointError(
+        f"{place()} needs {what}, which depends on values that a dry run does not have. Give that line a fixed size in "
+        "the function that builds the step, or measure a real step with fit."
+    )
+
+
+class Assumptions:
+    """Those that one dry run has made, each with the places that it was made at."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        self.reads: collections.Counter[str | None] = collections.Counter()
+
+    def note(self, assumption: str, at: str | None) -> None:
+        if at is not None:
+            self._places[assumption][at] = None
+
+    def forget(self, assumption: str) -> None:
+        self._places.pop(assumption, None)
+
+    def sentences(self) -> list[str]:
+        return [
+            assumption.format(", ".join([*places][:_MOST_PLACES]) + " and more" * (len(places) > _MOST_PLACES))
+            for assumption, places in self._places.items()
+        ]
+
+    def value_of(self, dtype: torch.dtype) -> bool | float:
+        """An integer is likely to be a size, for which no guess is safe."""
+        self.reads[at := place()] += 1
+        if not (dtype.is_floating_point or dtype == torch.bool):
+            refuse("an integer")
+        if at is not None and self.reads[at] > _MOST_READS:
+            refuse("the end of a loop")
+        self.note(_FALSE if dtype == torch.bool else _ZERO, at)
+        return False if dtype == torch.bool else 0.0
+
+    def selected_by(self, mask: Tensor) -> int:
+        self.note(_ALL, place())
+        return mask.numel()
+
+
+def is_choice(facts: Facts, result: Form) -> bool:
+    return result.dtype == torch.int64 and facts.name in _CHOICES and ("dim" in facts.positions or facts.is_random)
+
+
+def balanced_choice(facts: Facts, args: tuple, kwargs: dict[str, Any], shape: tuple[int, ...]) -> Tensor:
+    """Indices of that shape, each as frequent as the others, and none twice in one row."""
+    scores, dim = args[0], -1 if facts.name == "multinomial" else facts.argument("dim", args, kwargs)
+    options = scores.numel() if dim is None or not scores.dim() else scores.shape[dim]
+    indices = torch.arange(torch.Size(shape).numel(), device="cpu")
+    if dim is None or len(shape) < max(scores.dim(), 1):
+        return (indices % options).view(shape)
+    rows = indices.view(shape).movedim(dim, -1).shape
+    if rows[-1] == options:  # an order, whose first few are likely to be taken
+        indices += indices // options
+    return (indices % options).view(rows).movedim(-1, dim)

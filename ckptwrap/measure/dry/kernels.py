@@ -1,0 +1,165 @@
+"""The kernels of a dry run. They compute what follows from the batch alone, and only allocate the rest."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.engine import operators
+from ckptwrap.engine.operators import Facts
+from ckptwrap.errors import CheckpointError
+from ckptwrap.measure.dry import assumptions
+from ckptwrap.measure.dry.hardware import Hardware
+from ckptwrap.measure.dry.memory import DryMemory, Form
+from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of, tensors_in
+
+_aten = torch.ops.aten
+# Made of other operators on every device, with results in between that are as large as their input.
+_COMPOSITES = ("logsumexp", "_safe_softmax")
+_READ_NO_CONTENTS = ("is_", "sym_", "_has_", "_fused_sdp_choice", "set_", "_reshape_alias", "record_stream")
+_MASKS = (torch.bool, torch.uint8)
+
+
+def is_replaced(func: Any) -> bool:
+    facts = operators.facts_of(func)
+    is_left = facts.is_view or facts.name in _COMPOSITES or facts.name.startswith(_READ_NO_CONTENTS)
+    return not (is_left and facts.is_builtin)
+
+
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
+    """Also adds its tensors to `tensors`."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, (list, tuple)):
+        return (*[_signature(item, tensors) for item in value],)
+    return type(value), None if isinstance(value, (float, torch.Generator)) else value
+
+
+class DryKernels:
+    """Runs each operator of one dry run, and adds its predicted time to `seconds`."""
+
+    def __init__(self, hardware: Hardware, memory: DryMemory) -> None:
+        self._hardware, self._memory = hardware, memory
+        self.assumptions = assumptions.Assumptions()
+        self.seconds = 0.0
+
+    def empty(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        """The two operators that every factory function allocates with."""
+        with _compat.own_kernels():
+            form = Form.of(func(*args, **kwargs | {"device": torch.device("meta"), "pin_memory": False}))
+            return self._memory.new(form, has_values=self._memory.can_hold_values(form))
+
+    def run(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with _compat.own_kernels(), _compat.no_function_modes():
+            facts, inputs = operators.facts_of(func), list[Tensor]()
+            key = id(func), (*kwargs,), _signature((*args, *kwargs.values()), inputs)
+            if not all(tensor.is_cpu for tensor in inputs) or getattr(kwargs.get("device"), "type", "cpu") != "cpu":
+                return func(*args, **kwargs)
+            if not inputs or _compat.schema(func) is None:
+                return mapped(self._memory.copy_of, func(*args, **kwargs))
+            memory, read = self._memory, inputs[facts.ignores_first or facts.allocates :]
+            has_values = all(map(memory.has_values, read))
+            if _compat.backward_id() == -1:
+                for tensor in read:
+                    self.assumptions.note(assumptions.BALANCED, memory.assumption_behind(tensor))
+            if facts.depends_on_data(args):
+                return self._by_values(facts, args, kwargs, has_values)
+            if facts.name in ("arange", "range"):  # the only sizes that follow from floats
+                key += (args,)  # type: ignore[assignment]
+            outcome = self._outcome(key, facts, args, kwargs)
+            self.seconds += outcome.seconds
+            if facts.allocates:
+                has_values = not outcome.results.dtype.is_floating_point
+            if has_values and all(map(memory.can_hold_values, outcome.made)):
+                result = self._compute(facts, args, kwargs, inputs, outcome)
+            else:
+                result = self._skip(facts, args, kwargs, inputs, outcome)
+            memory.spike(outcome.scratch_bytes)
+            return result
+
+    def _outcome(self, key: tuple, facts: Facts, args: tuple, kwargs: dict[str, Any]) -> Outcome:
+        if (outcome := self._hardware.outcomes.get(key)) is None:
+            try:
+                outcome = outcome_of(facts, args, kwargs, self._hardware, self._memory.has_values)
+            except NotImplementedError as error:
+                raise CheckpointError(
+                    f"{assumptions.place()} calls {facts.operator}, whose results a dry run cannot size. Give it a "
+                    "fake kernel with torch.library.register_fake, or measure a real step with fit."
+                ) from error
+            self._hardware.outcomes[key] = outcome
+        return outcome
+
+    def _compute(
+        self, facts: Facts, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor], outcome: Outcome
+    ) -> Any:
+        def resize(argument: Argument) -> None:
+            if argument.form is not None:
+                self._resize(inputs[argument.position], argument.form, has_values=True)
+
+        mapped(resize, outcome.results, Argument)
+        try:
+            result = facts.operator(*args, **kwargs)
+        except NotImplementedError:  # a GPU's own
+            return self._skip(facts, args, kwargs, inputs, outcome)
+        return mapped(lambda own: own if any(own is t for t in inputs) else self._memory.copy_of(own), result)
+
+    def _skip(self, facts: Facts, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor], outcome: Outcome) -> Any:
+        def make(result: Form | Argument) -> Tensor:
+            if isinstance(result, Argument):
+                if result.form is not None:
+                    self._resize(inputs[result.position], result.form, has_values=False)
+                return inputs[result.position]
+            if not (assumptions.is_choice(facts, result) and self._memory.can_hold_values(result)):
+                return self._memory.new(result)
+            indices = self._memory.new(result, has_values=True, assumption=assumptions.place())
+            return indices.copy_(assumptions.balanced_choice(facts, args, kwargs, result.shape))
+
+        result = mapped(make, outcome.results, (Form, Argument))
+        for tensor in facts.written(args, kwargs):
+            self._memory.lose_values(tensor)
+        return result
+
+    def _resize(self, tensor: Tensor, form: Form, *, has_values: bool) -> None:
+        """No storage of a dry run can grow, so the tensor moves to another."""
+        larger = self._memory.new(form, has_values=has_values)
+        if has_values and tensor.is_contiguous() and larger.is_contiguous():
+            count = min(tensor.numel(), larger.numel())
+            larger.view(-1)[:count] = tensor.view(-1)[:count]
+        tensor.set_(larger)
+
+    def _by_values(self, facts: Facts, args: tuple, kwargs: dict[str, Any], has_values: bool) -> Any:
+        """An operator that returns a value to Python, or whose results' sizes depend on values."""
+        name, first = facts.name, args[0]
+        if name == "index":
+            indices = [part for index in args[1] for part in self._positions(index)]
+            return self.run(facts.operator, (first, indices), {})
+        if name == "masked_select":
+            first, mask = torch.broadcast_tensors(*args)
+            return self.run(_aten.index.Tensor, (first, self._positions(mask)), {})
+        if has_values:
+            if first.numel() and not first.is_floating_point():
+                self.assumptions.note(assumptions.AS_BUILT, assumptions.reader())
+            given = tensors_in([*kwargs.values()])
+            result = facts.operator(*args, **kwargs)
+            return mapped(lambda own: own if any(own is t for t in given) else self._memory.copy_of(own), result)
+        if name == "_local_scalar_dense":
+            return self.assumptions.value_of(first.dtype)
+        if name in ("equal", "allclose"):
+            return self.assumptions.value_of(torch.bool)
+        if name == "nonzero" and not kwargs:
+            count, dims = self.assumptions.selected_by(first), first.dim()
+            if not self._memory.can_hold_values(form := Form((count, dims), (1, count), torch.int64, 8 * count * dims)):
+                return self._memory.new(form)
+            return self._memory.copy_of(torch.ones_like(first, dtype=torch.bool).nonzero())
+        if name == "_ctc_loss" or (name == "repeat_interleave" and kwargs.get("output_size") is not None):
+            outcome = outcome_of(facts, args, kwargs, self._hardware, self._memory.has_values)
+            return self._skip(facts, args, kwargs, [], outcome)
+        assumptions.refuse(f"the size of the result of {name}")
+
+    def _positions(self, index: Tensor | None) -> list[Any]:
+        """An index with a mask spelt out, as torch does it."""
+        if index is None or index.dtype not in _MASKS:
+            return [index]
+        return [*self.run(_aten.nonzero.default, (index,), {}).unbind(1)]

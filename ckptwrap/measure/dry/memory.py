@@ -1,0 +1,139 @@
+"""The tensors of a dry run. They are ordinary CPU tensors, and most lie on pages that nothing ever touches."""
+
+import functools
+import mmap
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.measure.meter import Meter
+from ckptwrap.snapshot import memory
+
+# Tokens, positions and masks decide what a step does, so they are really computed, up to these sizes.
+_MOST_INTEGER_BYTES = 64 * 2**20
+_MOST_FLOAT_BYTES = 4 * 2**20
+_MOST_BYTES_IN_ALL = 256 * 2**20  # beyond it, only small tensors get values
+_INDICES = (torch.int64, torch.int32, torch.bool)  # other integers hold quantised weights
+
+_LEAST_MAPPED_BYTES = 2**30
+# Linux otherwise refuses to map more than it has. Python has the flag's name from 3.13.
+_MAP_OPTIONS: Any = {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {}
+
+
+class Form(NamedTuple):
+    """A tensor's shape, strides and dtype, and the bytes of a storage that is just large enough."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, memory.span_of(tensor) * tensor.itemsize)
+
+
+@dataclass(slots=True)
+class _Allocation:
+    """What is known about one storage, for as long as it lives."""
+
+    reference: weakref.ref
+    counted_bytes: int
+    value_bytes: int  # 0 if it has no values
+    meter: Meter | None
+    assumption: str | None = None  # that its values rest on
+
+
+@functools.cache
+def _untouched_pages(nbytes: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(-1, nbytes, **_MAP_OPTIONS), np.uint8)
+
+
+class DryMemory:
+    """The allocator of a dry run. It tells `meter` what a real one would, with sizes rounded up to `grain_bytes`.
+
+    No storage is given a Python object, since autograd would then not sum into it in place.
+    """
+
+    def __init__(self, grain_bytes: int) -> None:
+        self.meter: Meter | None = None
+        self._grain_bytes, self._value_bytes = grain_bytes, 0
+        self._allocations: dict[int, _Allocation] = {}  # by storage
+
+    def can_hold_values(self, form: Form) -> bool:
+        if form.nbytes <= memory.SMALL_BYTES:
+            return True
+        if form.dtype in _INDICES:
+            return form.nbytes <= _MOST_INTEGER_BYTES and self._value_bytes <= 2 * _MOST_BYTES_IN_ALL
+        return form.nbytes <= _MOST_FLOAT_BYTES and self._value_bytes <= _MOST_BYTES_IN_ALL
+
+    def new(self, form: Form, *, has_values: bool = False, assumption: str | None = None) -> Tensor:
+        if not form.nbytes:
+            return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
+        if has_values:
+            buffer = np.zeros(form.nbytes, np.uint8)
+        else:
+            buffer = _untouched_pages(max(1 << form.nbytes.bit_length(), _LEAST_MAPPED_BYTES))[: form.nbytes]
+        tensor = torch.frombuffer(buffer, dtype=form.dtype).as_strided_(form.shape, form.strides)
+        counted = -(-form.nbytes // self._grain_bytes) * self._grain_bytes
+        self._follow(tensor, buffer, counted, form.nbytes * has_values).assumption = assumption
+        return tensor
+
+    def copy_of(self, tensor: Tensor, assumption: str | None = None) -> Tensor:
+        """Of a tensor that a real kernel has made."""
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or not tensor.numel():
+            return tensor
+        copy = self.new(form := Form.of(tensor), has_values=True, assumption=assumption)
+        flat = (form.nbytes // tensor.itemsize,), (1,)
+        copy.as_strided(*flat).copy_(tensor.as_strided(*flat))
+        return copy
+
+    def _follow(self, tensor: Tensor, owner: Any, counted_bytes: int, value_bytes: int) -> _Allocation:
+        key = _compat.storage_address(tensor)
+        reference = weakref.ref(owner, functools.partial(self._free, key))
+        allocation = self._allocations[key] = _Allocation(reference, counted_bytes, value_bytes, self.meter)
+        self._value_bytes += value_bytes
+        if self.meter is not None:
+            self.meter.change(counted_bytes)
+        return allocation
+
+    def _free(self, key: int, reference: weakref.ref) -> None:
+        if (allocation := self._allocations.get(key)) is not None and allocation.reference is reference:
+            del self._allocations[key]
+            self._value_bytes -= allocation.value_bytes
+            if allocation.meter is not None:
+                allocation.meter.change(-allocation.counted_bytes)
+
+    def spike(self, nbytes: int) -> None:
+        if self.meter is not None:
+            self.meter.change(nbytes)
+            self.meter.change(-nbytes)
+
+    def has_values(self, tensor: Tensor) -> bool:
+        """Weights never have, however small: random ones say nothing about trained ones."""
+        allocation = self._allocations.get(_compat.storage_address(tensor))
+        return (allocation is None or allocation.value_bytes > 0) and not memory.is_weight(tensor)
+
+    def lose_values(self, tensor: Tensor) -> None:
+        """A write to it has been skipped."""
+        if (allocation := self._allocations.get(_compat.storage_address(tensor))) is not None:
+            self._value_bytes -= allocation.value_bytes
+            allocation.value_bytes = 0
+        elif tensor.numel():
+            self._follow(tensor, tensor.untyped_storage(), 0, 0)
+
+    def assumption_behind(self, tensor: Tensor) -> str | None:
+        return getattr(self._allocations.get(_compat.storage_address(tensor)), "assumption", None)
+
+    def sizes(self) -> dict[int, int]:
+        """Of the storages that are alive, by address."""
+        return {key: allocation.counted_bytes for key, allocation in [*self._allocations.items()]}
+
+    def bytes_without_values(self) -> int:
+        return sum(each.counted_bytes for each in [*self._allocations.values()] if not each.value_bytes)

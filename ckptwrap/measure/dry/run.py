@@ -1,0 +1,151 @@
+"""`DryRun`: the context in which models are built and steps run without memory."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ckptwrap import _compat, contexts, offload
+from ckptwrap.measure import host
+from ckptwrap.measure.dry import assumptions, cuda, kernels
+from ckptwrap.measure.dry.hardware import Hardware
+from ckptwrap.measure.dry.memory import DryMemory
+from ckptwrap.measure.meter import Meter
+
+_CPU = torch.device("cpu")
+_EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
+_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read values by no operator
+_SIZES = (Tensor.__int__, Tensor.__index__)
+
+
+class DryRun:
+    """Kernels that take no memory, for this thread while `running()`, and what the planner asks of their device."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware, self.is_gpu = hardware, hardware.gpu is not None
+        self.memory = DryMemory(hardware.grain_bytes)
+        self.kernels = kernels.DryKernels(hardware, self.memory)
+        self.on_tier = Meter()
+        self.host_costs = host.costs_on(_CPU)._replace(is_queued=self.is_gpu)
+        self.tier_bandwidth = hardware.link_bandwidth()
+
+    def use_tier(self, tier: str | None) -> None:
+        """Outside `running()`, since a disk's speed is measured on this machine's."""
+        self.tier_bandwidth = min(self.hardware.link_bandwidth(), offload.bandwidth(tier or "cpu", _CPU))
+
+    @property
+    def seconds(self) -> float:
+        """Predicted, of all kernels so far."""
+        return self.kernels.seconds
+
+    def new_meter(self) -> Meter:
+        self.kernels.assumptions.reads.clear()
+        self.memory.meter, self.on_tier = Meter(), Meter()
+        return self.memory.meter
+
+    def room_on_tier(self, nbytes: int) -> "_CountedCopy":
+        self.on_tier.change(nbytes)
+        weakref.finalize(copy := _CountedCopy(self.memory), self.on_tier.change, -nbytes)
+        return copy
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Enter it again after importing a package that brings operators of its own."""
+        if contexts.state.dry_run is not None or _compat.fake_mode_is_on():
+            raise ValueError("estimate makes its own tensors without memory. Call it outside any other fake mode.")
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would really run
+            stack.callback(setattr, contexts.state, "dry_run", None)
+            contexts.state.dry_run = self
+            if self.is_gpu:
+                stack.enter_context(mock.patch.object(torch.autocast, "__init__", _autocast_on_the_cpu))
+                stack.enter_context(_compat.gpu_paths_of_libraries())
+            stack.enter_context(_DryCalls(self))
+            stack.enter_context(_table().in_force())
+            yield
+
+
+class _CountedCopy:
+    """Room on a tier that nothing is written to. It is its own transfer, which is over at once."""
+
+    can_fail = False
+
+    def __init__(self, memory: DryMemory) -> None:
+        self._memory = memory
+
+    def write(self, _source: Tensor) -> "_CountedCopy":
+        return self
+
+    def read(self, target: Tensor) -> "_CountedCopy":
+        self._memory.lose_values(target)
+        return self
+
+    def finish(self) -> None:
+        pass
+
+
+class _DryCalls(TorchFunctionMode):
+    """The function mode for what no kernel sees: values that leave torch, and a GPU's name for the device."""
+
+    only_sets_device = True
+
+    def __init__(self, run: DryRun) -> None:
+        self._run = run
+        self.device = "dry", run.hardware.gpu  # so that no other run uses what is learnt here of a call's operators
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        run, kwargs = self._run, kwargs or {}
+        if (func in _EXPORTS or func in _SIZES) and type(args[0]) in (Tensor, torch.nn.Parameter) and args[0].is_cpu:
+            if not run.memory.has_values(args[0]):
+                assumptions.refuse("an integer" if func in _SIZES else "a tensor's contents")
+            run.kernels.assumptions.note(assumptions.BALANCED, run.memory.assumption_behind(args[0]))
+        elif run.is_gpu:
+            if func is Tensor.cuda or func is Tensor.pin_memory:
+                return args[0]
+            if func is Tensor.to or func is _compat.parse_to:
+                args = (*map(_on_the_cpu, args),)
+            if "device" in kwargs:
+                kwargs = kwargs | {"device": _on_the_cpu(kwargs["device"])}
+        return func(*args, **kwargs)
+
+
+def _on_the_cpu(device: Any) -> Any:
+    is_gpu = type(device) is int or (isinstance(device, (str, torch.device)) and str(device).startswith("cuda"))
+    return _CPU if is_gpu else device
+
+
+def _autocast_on_the_cpu(*args: Any, _plain: Callable[..., None] = torch.autocast.__init__, **kwargs: Any) -> None:
+    call = inspect.signature(_plain).bind(*args, **kwargs)
+    if contexts.state.dry_run is not None and call.arguments["device_type"] == "cuda":
+        call.arguments["device_type"] = "cpu"
+        call.arguments["dtype"] = call.arguments.get("dtype") or torch.get_autocast_dtype("cuda")
+    _plain(*call.args, **call.kwargs)
+
+
+@functools.cache
+def _table() -> _compat.KernelTable:
+    table = _compat.KernelTable(lambda *call: contexts.state.dry_run.kernels.run(*call), kernels.is_replaced)
+    table.replace_composite(cuda.FUSED_RMS_NORM, lambda: contexts.state.dry_run.is_gpu)
+    table.intercept(_EMPTY, _empty)
+    table.intercept(cuda.operators_that_differ(), _as_on_the_device)
+    return table
+
+
+def _empty(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
+    is_dense_on_cpu = (kwargs.get("device") or _CPU).type == "cpu" and kwargs.get("layout") in (None, torch.strided)
+    if not is_dense_on_cpu or _compat.dispatch_mode_is_next():
+        return proceed()
+    return contexts.state.dry_run.kernels.empty(func, args, kwargs)
+
+
+def _as_on_the_device(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
+    gpu = contexts.state.dry_run.hardware.gpu
+    return proceed() if gpu is None else cuda.run(gpu, func, args, kwargs, proceed)

@@ -1,0 +1,64 @@
+"""The memory that a kernel takes inside, beyond its results, where it cannot be measured by running the kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap.engine.operators import Facts
+
+_COPY_THEIR_INPUTS = ("softmax", "_norm", "nll_loss", "embedding_dense", "_pool", "upsample")  # unless contiguous
+_ROWS_OF_FLASH = 128
+
+
+def scratch_bytes(facts: Facts, args: tuple, inputs: list[Tensor], outputs: list[Tensor], *, is_gpu: bool) -> int:
+    name = facts.name
+    if facts.kind == "convolution":  # the operands again, in the layout that the library prefers
+        return sum(tensor.nbytes for tensor in (inputs if "backward" in name else [*inputs, *outputs]))
+    if facts.kind == "matmul":
+        return sum(tensor.nbytes for tensor in inputs[-2:] if not _suits_blas(tensor))
+    if facts.kind == "attention":
+        return _of_attention_backward(name, *args[1:4]) if is_gpu and "backward" in name else 0
+    copies = 0
+    if any(word in name for word in _COPY_THEIR_INPUTS) and "vector_norm" not in name:
+        copies = sum(tensor.nbytes for tensor in inputs if not _is_contiguous(tensor))
+    if is_gpu:
+        # The product of softmax and its gradient; partial sums in fp32.
+        per_element = {"_softmax_backward_data": inputs and inputs[0].itemsize, "embedding_dense_backward": 4}
+        return copies + (per_element[name] * inputs[0].numel() if name in per_element else 0)
+    return copies + _of_promotion(facts, inputs, outputs)
+
+
+def _suits_blas(matrix: Tensor) -> bool:
+    steps = [stride for size, stride in zip(matrix.shape[-2:], matrix.stride()[-2:]) if size > 1]
+    return len(steps) < 2 or min(steps) == 1
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _of_attention_backward(name: str, query: Tensor, key: Tensor, value: Tensor) -> int:
+    """The query's gradient is summed in fp32. Flash attention sums those of shared keys and values afterwards."""
+    batch, heads, length, width = query.shape
+    summed = 4 * batch * heads * -(-length // _ROWS_OF_FLASH) * _ROWS_OF_FLASH * (width + 1)
+    if "flash" not in name:
+        return summed if query.itemsize < 4 else 0
+    return summed + ((key.nbytes + value.nbytes) * heads // key.shape[1] if heads != key.shape[1] else 0)
+
+
+def _of_promotion(facts: Facts, inputs: list[Tensor], outputs: list[Any]) -> int:
+    """A CPU kernel for several dtypes works on copies in the widest."""
+    is_pointwise = torch.Tag.pointwise in getattr(facts.operator, "tags", ()) and len(inputs) > 1
+    if not (outputs and (is_pointwise or facts.name in ("sum", "mean"))) or "masked" in facts.name:
+        return 0
+    operands = inputs[1:] if facts.name == "where" else inputs
+    common = max([*(tensor.dtype for tensor in operands if tensor.dim()), outputs[0].dtype], key=_width)
+    copied = [tensor for tensor in operands if tensor.dtype != common] + [t for t in outputs if t.dtype != common]
+    return sum(tensor.numel() for tensor in copied if tensor.dtype != torch.bool or tensor is not outputs[0]) * (
+        common.itemsize
+    )
+
+
+def _width(dtype: torch.dtype) -> tuple[bool, int]:
+    return dtype.is_floating_point, dtype.itemsize

@@ -1,0 +1,1 @@
+"""`estimate`: whether a step fits a device, and with what plan, from dry runs."""

@@ -1,0 +1,135 @@
+"""A model and its step, built without memory, and what dry runs of that step show."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ckptwrap import _compat
+from ckptwrap import offload as offloading
+from ckptwrap.block_strategy import UNWRAPPED
+from ckptwrap.chunked import Chunking
+from ckptwrap.measure.dry import assumptions
+from ckptwrap.measure.dry.run import DryRun
+from ckptwrap.measure.sandbox import Step, without_full_collections
+from ckptwrap.measure.trials import Trials
+from ckptwrap.planning.budget import USABLE_SHARE
+from ckptwrap.planning.dry import adapters
+from ckptwrap.planning.dry.options import Device, EstimateOptions
+from ckptwrap.planning.dry.resident import Resident
+from ckptwrap.planning.fit import Planner
+from ckptwrap.planning.model import costs
+from ckptwrap.planning.modes import in_training_mode, is_in_eval_mode
+from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of, chunking_of
+from ckptwrap.planning.profile import Profile, profile_of
+
+Build = Callable[[], tuple[nn.Module, Step]]
+
+
+class DryStep(NamedTuple):
+    """One step's figures. Its seconds are predicted, and those of its kernels alone."""
+
+    peak_bytes: int
+    seconds: float
+    offloaded_bytes: int
+
+
+@dataclass(frozen=True)
+class _TorchCheckpoint:
+    """The behaviour of a block under `torch.utils.checkpoint`."""
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        return checkpoint(functools.partial(forward, module, **kwargs), *args, use_reentrant=False)
+
+
+class BuiltStep:
+    """What `build` returns, with the adapters and quantised weights that `options` asks for."""
+
+    def __init__(self, build: Build, device: Device, options: EstimateOptions, on_step: Callable[[], None]) -> None:
+        self.device, self.run = device, DryRun(device.hardware)
+        adapters.import_libraries(options.lora, options.quantize)
+        with self.run.running():
+            model, step = _checked(build())
+            model = adapters.adapted(model, options.lora, options.quantize)
+            self._trials = trials = Trials(model, step, options.blocks)
+        self.run.kernels.assumptions.forget(assumptions.AS_BUILT)
+        gc.collect()
+        self.resident = Resident(model, trials.blocks.values(), self.run.memory.sizes(), options.optimizer)
+        self.model, trials.on_step = model, on_step
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        mode = in_training_mode(self.model) if is_in_eval_mode(self._trials) else nullcontext()
+        with self.run.running(), without_full_collections(), mode:
+            yield
+
+    def notes(self) -> list[str]:
+        notes = self.run.kernels.assumptions.sentences()
+        if is_in_eval_mode(self._trials):
+            notes.append("The model is in eval mode. This is for training mode.")
+        if any(map(_compat.is_compiled, self.model.modules())):
+            notes.append("The model is compiled. This is for the eager step, which as a rule holds more.")
+        return notes
+
+    def room_bytes(self, shards: int) -> int:
+        """For the step's peak, as `fit` would find it free. It may be negative."""
+        held = sum(self.resident.on_each(shards)) + self.resident.batch_bytes + self.device.context_bytes
+        return int(USABLE_SHARE * (self.device.memory_bytes - held))
+
+    def plan(self, budget_bytes: int, options: EstimateOptions) -> Plan:
+        """The floor's, if none fits."""
+        self.run.use_tier(tier := offloading.resolve_tier(options.offload))
+        with self._running():
+            planner = Planner(self._trials, costs.objective_named(options.minimize), tier)
+            return planner.plan_or_floor(max(budget_bytes, 1), options.exact)
+
+    def profile(self) -> Profile:
+        """Of the unwrapped step, whose peak a dry run need not predict."""
+        with self._running():
+            profile = profile_of(self._trials, {})
+        return replace(profile, peak_bytes=self.unwrapped.peak_bytes, unwrapped_peak_bytes=self.unwrapped.peak_bytes)
+
+    @functools.cached_property
+    def unwrapped(self) -> DryStep:
+        return self._measure(self._without_checkpointing())
+
+    def with_torch_checkpoint(self) -> DryStep | None:
+        """On every block. None if it cannot run this step, as when a block writes to a cache."""
+        blocks = map(id, self._trials.blocks.values())
+        try:
+            return self._measure(self._without_checkpointing() | dict.fromkeys(blocks, _TorchCheckpoint()))
+        except RuntimeError:
+            return None
+
+    def under(self, plan: Plan) -> DryStep:
+        return self._measure(behaviours_of(plan.blocks, chunking_of(plan), self._trials.parts))
+
+    def _without_checkpointing(self) -> dict[int, Any]:
+        blocks = tuple(BlockPlan.of(name, UNWRAPPED, 0) for name in self._trials.blocks)
+        return behaviours_of(blocks, Chunking(), self._trials.parts)
+
+    def _measure(self, behaviours: dict[int, Any]) -> DryStep:
+        start = self.run.seconds
+        with self._running():
+            peak = self._trials.measure(behaviours)
+        return DryStep(peak, self.run.seconds - start, self.run.on_tier.finish())
+
+
+def _checked(built: Any) -> tuple[nn.Module, Step]:
+    is_pair = isinstance(built, (tuple, list)) and len(built) >= 2
+    if not (is_pair and isinstance(built[0], nn.Module) and callable(built[1])):
+        raise TypeError(f"build must return a model and a step function, not {type(built).__name__}.")
+    model, name = built[0], type(built[0]).__name__
+    if _compat.has_sharding(model) or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError(f"{name} is under DDP or FSDP. Build the plain model, and give FSDP's ranks as shards.")
+    if elsewhere := {str(weight.device) for weight in model.parameters()} - {"cpu"}:
+        raise ValueError(
+            f"{name} has weights on {min(elsewhere)}. Make the model inside build, on the default device: in a dry run "
+            "it takes no memory there."
+        )
+    return model, built[1]
