@@ -6,6 +6,8 @@ from ckptwrap.errors import BudgetError, CheckpointError, OffloadError, PlanErro
 from ckptwrap.measure.verification import verify
 from ckptwrap.planning.auto.autofit import autofit
 from ckptwrap.planning.auto.status import Status, status
+from ckptwrap.planning.dry.estimate import estimate
+from ckptwrap.planning.dry.result import Estimate
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.profile import Profile, profile
@@ -26,6 +28,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointStrategy",
     "ElasticModuleMixin",
+    "Estimate",
     "GradientCheckpointConfig",
     "GradientCheckpointer",
     "LinearMemoryController",
@@ -46,6 +49,7 @@ __all__ = [
     "chen_sqrtn",
     "disable_checkpointing",
     "enable_checkpointing",
+    "estimate",
     "fit",
     "is_checkpointing",
     "is_recomputing",

@@ -1,9 +1,13 @@
 """Builds a model and a step from what the command line names."""
 
+import contextlib
+import copy
+import functools
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +30,37 @@ _TASKS = {
 
 
 def load(source: str, *, trust_remote_code: bool = False, **options: Any) -> Loaded:
-    """`source` is `file.py:function`, or a Hugging Face name or folder.
+    """The options are `batch_size`, `length`, `dtype` and `device`, each None if it was not asked for."""
+    return open_source(source, trust_remote_code).build(**options)
 
-    The options are `batch_size`, `length`, `dtype` and `device`, each None if it was not asked for.
-    """
-    options = {name: value for name, value in options.items() if value is not None}
+
+@dataclass(frozen=True)
+class Source:
+    """What the command line names, read once. It can build its model any number of times."""
+
+    _build: Callable[..., Loaded]
+    config: Any = None  # a Hugging Face model's
+
+    def build(self, **options: Any) -> Loaded:
+        return self._build(**{name: value for name, value in options.items() if value is not None})
+
+    def positions(self) -> tuple[int, bool]:
+        """How many tokens the model is made for, or 0 if that is unknown, and whether it can run more."""
+        return (0, True) if self.config is None else _positions(self.config.get_text_config())
+
+
+def open_source(source: str, trust_remote_code: bool) -> Source:
+    """`source` is `file.py:function`, or a Hugging Face name or folder."""
     file, _, function = source.rpartition(":")
     if file.endswith(".py"):
-        return _from_function(Path(file), function, options)
+        return Source(functools.partial(_call, _function_in(Path(file), function), function))
     if source.endswith(".py"):
         raise ValueError(f"name the function that returns a model and a step, as in {source}:build.")
-    return _from_transformers(source, trust_remote_code, **options)
+    config = _config_of(source, trust_remote_code)
+    return Source(functools.partial(_from_config, source, config, trust_remote_code), config)
 
 
-def _from_function(file: Path, name: str, options: dict[str, Any]) -> Loaded:
+def _function_in(file: Path, name: str) -> Callable[..., Any]:
     if not file.is_file():
         raise FileNotFoundError(f"there is no file {file}.")
     spec = importlib.util.spec_from_file_location(f"_ckptwrap_{file.stem}", file)
@@ -49,6 +70,10 @@ def _from_function(file: Path, name: str, options: dict[str, Any]) -> Loaded:
     spec.loader.exec_module(module)
     if not callable(function := getattr(module, name, None)):
         raise ValueError(f"{file} has no function {name!r}.")
+    return function
+
+
+def _call(function: Callable[..., Any], name: str, /, **options: Any) -> Loaded:
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for option in sorted(options.keys() - parameters.keys()):
@@ -64,15 +89,7 @@ def _from_function(file: Path, name: str, options: dict[str, Any]) -> Loaded:
     return result[0], result[1]
 
 
-def _from_transformers(
-    source: str,
-    trust_remote_code: bool,
-    batch_size: int = DEFAULT_BATCH_SIZE,
-    length: int | None = None,
-    dtype: torch.dtype = torch.float32,
-    device: torch.device | None = None,
-) -> Loaded:
-    """Weights are random, since memory and cost do not depend on them."""
+def _config_of(source: str, trust_remote_code: bool) -> Any:
     path = Path(source)
     if not path.exists() and (path.is_absolute() or source.startswith(".")):
         raise FileNotFoundError(f"there is no folder {source}.")
@@ -82,17 +99,37 @@ def _from_transformers(
         import transformers
     except ImportError:
         raise ImportError("a Hugging Face model needs transformers: pip install 'ckptwrap[transformers]'") from None
+    with _asking_for_trust(source):
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+
+
+@contextlib.contextmanager
+def _asking_for_trust(source: str) -> Iterator[None]:
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-        task = _task_of(transformers, config)
-        device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        with device:
-            auto = getattr(transformers, f"AutoModelFor{task}")
-            model = auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code).train()
+        yield
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise
         raise ValueError(f"{source} needs its own code to run. If you trust it, pass --trust-remote-code.") from None
+
+
+def _from_config(
+    source: str,
+    config: Any,
+    trust_remote_code: bool,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    length: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+) -> Loaded:
+    """Weights are random, since memory and cost do not depend on them."""
+    import transformers
+
+    task = _task_of(transformers, config)
+    device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    with device, _asking_for_trust(source):
+        auto = getattr(transformers, f"AutoModelFor{task}")
+        model = auto.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code).train()
     with device:
         if task == "ImageClassification":
             inputs = _images(model.config, batch_size, length, dtype)
@@ -127,14 +164,18 @@ def _images(config: Any, batch_size: int, side: int | None, dtype: torch.dtype) 
     return {"pixel_values": torch.randn(shape, dtype=dtype), "labels": torch.zeros(batch_size, dtype=torch.long)}
 
 
-def _text(model: Any, task: str, batch_size: int, length: int | None) -> dict[str, Any]:
-    config = model.config.get_text_config()
+def _positions(config: Any) -> tuple[int, bool]:
     positions = getattr(config, "max_position_embeddings", None) or 0
     if "roberta" in config.model_type:  # its positions start after the padding index
         positions -= 2
+    return max(positions, 0), positions <= 0 or bool(getattr(config, "rope_parameters", None))
+
+
+def _text(model: Any, task: str, batch_size: int, length: int | None) -> dict[str, Any]:
+    positions, can_run_more = _positions(config := model.config.get_text_config())
     if length is None:
         length = min(DEFAULT_LENGTH, positions) if positions > 0 else DEFAULT_LENGTH
-    elif 0 < positions < length and not getattr(config, "rope_parameters", None):
+    elif positions < length and not can_run_more:
         raise ValueError(f"a length of {length} is more than the {positions} positions that this model has.")
     tokens = torch.randint(model.get_input_embeddings().weight.shape[0], (batch_size, length))
     inputs: dict[str, Any] = {"input_ids": tokens, "labels": tokens}

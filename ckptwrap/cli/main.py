@@ -11,9 +11,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from ckptwrap.cli import loading
+from ckptwrap.cli import dry_run, loading
 from ckptwrap.errors import CheckpointError
+from ckptwrap.planning import printing
 from ckptwrap.planning.budget import parse_budget
+from ckptwrap.planning.dry.adapters import QUANTIZERS
+from ckptwrap.planning.dry.resident import OPTIMIZERS
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.profile import profile
 from ckptwrap.report.plots import plot
@@ -68,9 +71,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--inexact", action="store_true", help="allow a chunked loss, which changes rounding")
     add("--save", type=_output, metavar="FILE", help="write the plan, for Plan.load")
     add("--plot", type=_output, metavar="FILE", help="draw the plan (needs matplotlib)")
-    add("--json", action="store_true", help="print only JSON: the profile and the plan")
+    add("--json", action="store_true", help="print only JSON: the profile and the plan, or the estimate")
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
     add("--traceback", action="store_true", help="show an error in full")
+    add = parser.add_argument_group("dry runs", "Nothing takes memory. Each of these implies --dry-run.").add_argument
+    add("--dry-run", action="store_true", help="estimate without building the weights")
+    add("--gpu", metavar="NAME", help="a card such as H100 or RTX4090, or a size such as 24GiB; default: this machine")
+    add("--lora", type=_positive, metavar="RANK", help="train adapters on every linear layer (needs peft)")
+    add("--quantize", choices=QUANTIZERS, help="freeze the linear layers in this form (needs bitsandbytes)")
+    add("--optimizer", choices=list(OPTIMIZERS), help="default: adamw")
+    add("--shards", type=_positive, metavar="N", help="FSDP's ranks, each with its own batch; default: 1")
+    add("--largest", choices=("batch-size", "length"), help="find the largest that fits")
     return parser
 
 
@@ -90,16 +101,23 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _answer(options: argparse.Namespace, results: dict[str, Any]) -> None:
-    model, step = loading.load(
-        options.model,
-        batch_size=options.batch_size,
-        length=options.length,
-        dtype=_DTYPES.get(options.dtype),
-        device=options.device and torch.device(options.device),
-        trust_remote_code=options.trust_remote_code,
-    )
+    sizes = {"batch_size": options.batch_size, "length": options.length, "dtype": _DTYPES.get(options.dtype)}
+    sizes["device"] = options.device and torch.device(options.device)
+    if any(getattr(options, flag) not in (None, False) for flag in dry_run.FLAGS):
+        results["estimate"] = drawn = dry_run.answer(options, sizes)
+        plan = drawn.plan
+    else:
+        drawn = plan = _measure(options, sizes, results)
+    if options.save:
+        plan.save(options.save)
+    if options.plot:
+        plot(drawn, options.plot)
+
+
+def _measure(options: argparse.Namespace, sizes: dict[str, Any], results: dict[str, Any]) -> Any:
+    model, step = loading.load(options.model, trust_remote_code=options.trust_remote_code, **sizes)
     results["profile"] = profile(model, step, blocks=options.blocks)
-    results["plan"] = plan = fit(
+    results["plan"] = fit(
         model,
         step,
         options.budget,
@@ -109,10 +127,7 @@ def _answer(options: argparse.Namespace, results: dict[str, Any]) -> None:
         exact=not options.inexact,
         progress=sys.stderr.isatty(),
     )
-    if options.save:
-        plan.save(options.save)
-    if options.plot:
-        plot(plan, options.plot)
+    return results["plan"]
 
 
 def _one_line(error: Exception) -> str:
@@ -122,7 +137,9 @@ def _one_line(error: Exception) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = (parser := _parser()).parse_args(argv)
+    if options.largest and getattr(options, options.largest.replace("-", "_")):
+        parser.error(f"--largest {options.largest} finds that size, so leave out --{options.largest}")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about weights, which are random here
     results: dict[str, Any] = {}
     failure = None
@@ -135,6 +152,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         failure = _one_line(error)
     if options.json and failure is None:
         print(json.dumps({name: result.to_dict() for name, result in results.items()}))
+    elif "estimate" in results and not options.json:
+        print(printing.as_text(results["estimate"].sections(as_flags=True)), flush=True)
     elif results and not options.json:  # where no plan fits, the profile shows why
         print(*results.values(), sep="\n\n", flush=True)
     if failure is not None:

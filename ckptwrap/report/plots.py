@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from ckptwrap.planning.dry.result import OWNERS, Estimate, format_seconds
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.profile import Profile
 from ckptwrap.planning.sizes import format_bytes
 
 _BEFORE, _AFTER, _BUDGET = "#8a8f98", "#1f6fb2", "#c2452d"
+_OF_OWNERS = ("#4d535c", _BEFORE, "#b9bdc4", _AFTER, "#e3e5e8")
 _NAMED_BLOCKS = 24
 
 
-def plot(plan_or_profile: Plan | Profile, path: str | os.PathLike | None = None) -> Any:
-    """Draw a plan or a profile, save it to `path` if given, and return the matplotlib figure. Needs no display.
+def plot(plan_or_profile: Plan | Profile | Estimate, path: str | os.PathLike | None = None) -> Any:
+    """Draw a plan, a profile or an estimate, save it to `path` if given, and return the figure. Needs no display.
 
     A plan shows memory over the step before and after, and peak against time at other budgets. A profile shows
-    memory over the step, and what each block saves.
+    memory over the step, and what each block saves. An estimate shows memory by owner and time, beside torch's.
     """
-    if not isinstance(plan_or_profile, (Plan, Profile)):
-        raise TypeError(f"plot needs a Plan or a Profile, not {type(plan_or_profile).__name__}.")
+    if not isinstance(plan_or_profile, (Plan, Profile, Estimate)):
+        raise TypeError(f"plot needs a Plan or a Profile, or an Estimate, not {type(plan_or_profile).__name__}.")
     try:
         from matplotlib.figure import Figure  # not pyplot, which picks a window system and keeps every figure
     except ImportError as error:
@@ -30,6 +32,8 @@ def plot(plan_or_profile: Plan | Profile, path: str | os.PathLike | None = None)
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     if isinstance(plan_or_profile, Plan):
         _plan(left, right, plan_or_profile)
+    elif isinstance(plan_or_profile, Estimate):
+        _estimate(left, right, plan_or_profile)
     else:
         _profile(left, right, plan_or_profile)
     for axes in (left, right):
@@ -90,3 +94,30 @@ def _profile(left: Any, right: Any, profile: Profile) -> None:
     right.set_yticks(named, labels, fontsize="small", parse_math=False)
     right.invert_yaxis()
     right.set(title="Saved for backward, unwrapped", xlabel=name)
+
+
+def _estimate(left: Any, right: Any, estimate: Estimate) -> None:
+    ways = estimate.alternatives
+    name, unit = _unit(top := max(way.total_bytes for way in ways))
+    held = [estimate.weights_bytes, estimate.gradients_bytes, estimate.optimizer_bytes]
+    sizes = np.array(
+        [[*held, way.activations_bytes, way.total_bytes - sum(held) - way.activations_bytes] for way in ways]
+    )
+    names = [way.name for way in ways]
+    for owner, colour, widths, stops in zip(OWNERS, _OF_OWNERS, sizes.T / unit, sizes.cumsum(1).T / unit):
+        bars = left.barh(names, widths, left=stops - widths, color=colour, label=owner)
+    left.bar_label(bars, [format_bytes(way.total_bytes) for way in ways], padding=3, fontsize="small")
+    if estimate.memory_bytes <= 2 * top:
+        left.axvline(estimate.memory_bytes / unit, color=_BUDGET, linestyle="--", linewidth=1, label="the device")
+        top = max(top, estimate.memory_bytes)
+    left.set_title(f"Memory of {format_bytes(estimate.memory_bytes)} on {estimate.device}", parse_math=False)
+    left.set(xlabel=name, xlim=(0, 1.18 * top / unit), ylim=(len(ways) - 0.5, -1))
+    left.legend(frameon=False, ncols=6, loc="upper center", fontsize="x-small", columnspacing=1)
+
+    seconds = [way.predicted_seconds for way in ways]
+    bars = right.barh(names, seconds, color=[_AFTER if way.fits else _BEFORE for way in ways])
+    labels = [format_seconds(way.predicted_seconds) + ("" if way.fits else ", does not fit") for way in ways]
+    right.bar_label(bars, labels, padding=3, fontsize="small")
+    right.set(
+        title="Predicted time", xlabel="seconds", xlim=(0, 1.6 * max(seconds) or 1), ylim=left.get_ylim(), yticks=[]
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 from ckptwrap.chunked.lazy.held import Constants
 from ckptwrap.chunked.lazy.layout import Rows, as_index
 from ckptwrap.chunked.lazy.nodes import RowNode, Total
@@ -131,17 +131,27 @@ def _run(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None, const
             if allowed < len(rows) or (allowed > size == _FIRST_TRY and not start):
                 size = allowed
                 continue
-        values: list[Any] = [None] * len(lines)
-        for index, (target, own_rows, needed, freed) in enumerate(lines):
-            if isinstance(target, RowNode):
-                values[index] = target.compute(own_rows, [values[line] for line in needed], constants)
-            else:
-                target.take(own_rows, values[needed[0]])
-            for line in freed:
-                values[line] = None
-        start = rows.stop
+        # The chunks between the first and the last take the same memory, so a dry run computes one for all.
+        repeats = max((count - start - 1) // size, 1) if start and contexts.state.dry_run is not None else 1
+        contexts.state.repeats *= repeats
+        try:
+            _run_chunk(lines, constants)
+        finally:
+            contexts.state.repeats //= repeats
+        start += len(rows) * repeats
     for sink in sinks:
         sink.finish()
+
+
+def _run_chunk(lines: list[_Operation], constants: Constants) -> None:
+    values: list[Any] = [None] * len(lines)
+    for index, (target, rows, needed, freed) in enumerate(lines):
+        if isinstance(target, RowNode):
+            values[index] = target.compute(rows, [values[line] for line in needed], constants)
+        else:
+            target.take(rows, values[needed[0]])
+        for line in freed:
+            values[line] = None
 
 
 def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:

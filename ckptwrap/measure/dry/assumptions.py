@@ -1,8 +1,11 @@
 """What a dry run does where a step depends on values that it lacks, and the sentences that tell the user so."""
 
 import collections
+import functools
+import math
 import os
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -90,12 +93,17 @@ def is_choice(facts: Facts, result: Form) -> bool:
     return result.dtype == torch.int64 and facts.name in _CHOICES and ("dim" in facts.positions or facts.is_random)
 
 
-def balanced_choice(facts: Facts, args: tuple, kwargs: dict[str, Any], shape: tuple[int, ...]) -> Tensor:
-    """Indices of that shape, each as frequent as the others, and none twice in one row."""
-    scores, dim = args[0], -1 if facts.name == "multinomial" else facts.argument("dim", args, kwargs)
+def balanced_choice(facts: Facts, args: tuple, kwargs: dict[str, Any], shape: tuple[int, ...]) -> Callable[[], Tensor]:
+    """A function for indices of that shape, each as frequent as the others, and none twice in one row."""
+    scores, dim = args[0], -1 if facts.is_random else facts.argument("dim", args, kwargs)
     options = scores.numel() if dim is None or not scores.dim() else scores.shape[dim]
-    indices = torch.arange(torch.Size(shape).numel(), device="cpu")
-    if dim is None or len(shape) < max(scores.dim(), 1):
+    has_rows = dim is not None and len(shape) == scores.dim() > 0
+    return functools.partial(_in_turn, options, shape, dim if has_rows else None)
+
+
+def _in_turn(options: int, shape: tuple[int, ...], dim: int | None) -> Tensor:
+    indices = torch.arange(math.prod(shape), device="cpu")
+    if dim is None:
         return (indices % options).view(shape)
     rows = indices.view(shape).movedim(dim, -1).shape
     if rows[-1] == options:  # an order, whose first few are likely to be taken

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 from ckptwrap.engine import operators
 from ckptwrap.engine.operators import Facts
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.dry import assumptions
 from ckptwrap.measure.dry.hardware import Hardware
-from ckptwrap.measure.dry.memory import DryMemory, Form
+from ckptwrap.measure.dry.memory import DryMemory, Form, Guess
 from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of, tensors_in
 
 _aten = torch.ops.aten
@@ -61,15 +61,15 @@ class DryKernels:
                 return mapped(self._memory.copy_of, func(*args, **kwargs))
             memory, read = self._memory, inputs[facts.ignores_first or facts.allocates :]
             has_values = all(map(memory.has_values, read))
-            if _compat.backward_id() == -1:
-                for tensor in read:
-                    self.assumptions.note(assumptions.BALANCED, memory.assumption_behind(tensor))
+            for tensor in read:
+                if tensor.dtype is torch.int64:
+                    self.use(tensor)
             if facts.depends_on_data(args):
                 return self._by_values(facts, args, kwargs, has_values)
             if facts.name in ("arange", "range"):  # the only sizes that follow from floats
                 key += (args,)  # type: ignore[assignment]
             outcome = self._outcome(key, facts, args, kwargs)
-            self.seconds += outcome.seconds
+            self.seconds += outcome.seconds * contexts.state.repeats
             if facts.allocates:
                 has_values = not outcome.results.dtype.is_floating_point
             if has_values and all(map(memory.can_hold_values, outcome.made)):
@@ -78,6 +78,11 @@ class DryKernels:
                 result = self._skip(facts, args, kwargs, inputs, outcome)
             memory.spike(outcome.scratch_bytes)
             return result
+
+    def use(self, tensor: Tensor) -> None:
+        """Its values are about to be read."""
+        if (place := self._memory.use(tensor)) is not None and _compat.backward_id() == -1:
+            self.assumptions.note(assumptions.BALANCED, place)
 
     def _outcome(self, key: tuple, facts: Facts, args: tuple, kwargs: dict[str, Any]) -> Outcome:
         if (outcome := self._hardware.outcomes.get(key)) is None:
@@ -113,8 +118,8 @@ class DryKernels:
                 return inputs[result.position]
             if not (assumptions.is_choice(facts, result) and self._memory.can_hold_values(result)):
                 return self._memory.new(result)
-            indices = self._memory.new(result, has_values=True, assumption=assumptions.place())
-            return indices.copy_(assumptions.balanced_choice(facts, args, kwargs, result.shape))
+            choose = assumptions.balanced_choice(facts, args, kwargs, result.shape)
+            return self._memory.new(result, has_values=True, guess=Guess(assumptions.place(), result, choose))
 
         result = mapped(make, outcome.results, (Form, Argument))
         for tensor in facts.written(args, kwargs):

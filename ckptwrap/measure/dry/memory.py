@@ -4,6 +4,7 @@ import functools
 import mmap
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +41,15 @@ class Form(NamedTuple):
 
 
 @dataclass(slots=True)
+class Guess:
+    """Values that are assumed at `place`. Most are never used, so `make` runs only once one is."""
+
+    place: str | None
+    form: Form
+    make: Callable[[], Tensor] | None
+
+
+@dataclass(slots=True)
 class _Allocation:
     """What is known about one storage, for as long as it lives."""
 
@@ -47,7 +57,7 @@ class _Allocation:
     counted_bytes: int
     value_bytes: int  # 0 if it has no values
     meter: Meter | None
-    assumption: str | None = None  # that its values rest on
+    guess: "Guess | None" = None
 
 
 @functools.cache
@@ -73,23 +83,26 @@ class DryMemory:
             return form.nbytes <= _MOST_INTEGER_BYTES and self._value_bytes <= 2 * _MOST_BYTES_IN_ALL
         return form.nbytes <= _MOST_FLOAT_BYTES and self._value_bytes <= _MOST_BYTES_IN_ALL
 
-    def new(self, form: Form, *, has_values: bool = False, assumption: str | None = None) -> Tensor:
+    def new(self, form: Form, *, has_values: bool = False, guess: Guess | None = None) -> Tensor:
         if not form.nbytes:
             return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
         if has_values:
-            buffer = np.zeros(form.nbytes, np.uint8)
+            is_small = form.nbytes <= memory.SMALL_BYTES  # the heap would keep a large one's pages
+            buffer = np.frombuffer(
+                bytearray(form.nbytes) if is_small else mmap.mmap(-1, form.nbytes, **_MAP_OPTIONS), np.uint8
+            )
         else:
             buffer = _untouched_pages(max(1 << form.nbytes.bit_length(), _LEAST_MAPPED_BYTES))[: form.nbytes]
         tensor = torch.frombuffer(buffer, dtype=form.dtype).as_strided_(form.shape, form.strides)
         counted = -(-form.nbytes // self._grain_bytes) * self._grain_bytes
-        self._follow(tensor, buffer, counted, form.nbytes * has_values).assumption = assumption
+        self._follow(tensor, buffer, counted, form.nbytes * has_values).guess = guess
         return tensor
 
-    def copy_of(self, tensor: Tensor, assumption: str | None = None) -> Tensor:
+    def copy_of(self, tensor: Tensor) -> Tensor:
         """Of a tensor that a real kernel has made."""
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or not tensor.numel():
             return tensor
-        copy = self.new(form := Form.of(tensor), has_values=True, assumption=assumption)
+        copy = self.new(form := Form.of(tensor), has_values=True)
         flat = (form.nbytes // tensor.itemsize,), (1,)
         copy.as_strided(*flat).copy_(tensor.as_strided(*flat))
         return copy
@@ -128,8 +141,15 @@ class DryMemory:
         elif tensor.numel():
             self._follow(tensor, tensor.untyped_storage(), 0, 0)
 
-    def assumption_behind(self, tensor: Tensor) -> str | None:
-        return getattr(self._allocations.get(_compat.storage_address(tensor)), "assumption", None)
+    def use(self, tensor: Tensor) -> str | None:
+        """Before its values are read. If they are a guess, gives the place of that."""
+        if (guess := getattr(self._allocations.get(_compat.storage_address(tensor)), "guess", None)) is None:
+            return None
+        if (make := guess.make) is not None and tensor.dtype == guess.form.dtype:
+            guess.make = None
+            with _compat.own_kernels():
+                tensor.as_strided(guess.form.shape, guess.form.strides, 0).copy_(make())
+        return guess.place
 
     def sizes(self) -> dict[int, int]:
         """Of the storages that are alive, by address."""

@@ -106,7 +106,7 @@ class _DryCalls(TorchFunctionMode):
         if (func in _EXPORTS or func in _SIZES) and type(args[0]) in (Tensor, torch.nn.Parameter) and args[0].is_cpu:
             if not run.memory.has_values(args[0]):
                 assumptions.refuse("an integer" if func in _SIZES else "a tensor's contents")
-            run.kernels.assumptions.note(assumptions.BALANCED, run.memory.assumption_behind(args[0]))
+            run.kernels.use(args[0])
         elif run.is_gpu:
             if func is Tensor.cuda or func is Tensor.pin_memory:
                 return args[0]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 from ckptwrap.engine import operators
 from ckptwrap.engine.calls import keep, templates
 from ckptwrap.engine.calls.decomposition import outputs_of
@@ -68,10 +68,10 @@ class CallLog:
         operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0)
         call.reads_values = call.reads_values or facts.name in _CHOICES or facts.depends_on_data(args)
         result = step.execute(facts.operator, args, kwargs, operator)
-        operator.flops = _compat.flops_of(facts.operator, args, kwargs, result)
+        operator.flops = _compat.flops_of(facts.operator, args, kwargs, result) * contexts.state.repeats
         step.mark()
         returned = [tensor for tensor in outputs_of(result) if isinstance(tensor, Tensor) and memory.is_dense(tensor)]
-        operator.moved_bytes = sum(tensor.nbytes for tensor in (*arguments, *returned[:1]))
+        operator.moved_bytes = sum(tensor.nbytes for tensor in (*arguments, *returned[:1])) * contexts.state.repeats
         given = {weakref.ref(tensor.untyped_storage()) for tensor in arguments}
         made = [key for tensor in returned if (key := weakref.ref(tensor.untyped_storage())) not in given]
         written = [key for tensor in facts.written(args, kwargs) for key in memory.storages_of(tensor)]

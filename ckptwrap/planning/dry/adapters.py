@@ -1,6 +1,7 @@
 """LoRA and quantised weights for a model in a dry run, from the libraries that the real one will use."""
 
-import importlib
+import importlib.util
+import sys
 from typing import Any
 
 import torch
@@ -13,13 +14,24 @@ _PEFT_TASKS = {"CausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "SequenceCla
 
 def import_libraries(lora: int | None, quantize: str | None) -> None:
     """Before the dry run, so that what they make on import is real."""
-    for option, library in ((lora, "peft"), (quantize, "bitsandbytes")):
+    try:
+        if quantize is not None or lora is not None:  # peft imports it if it is there
+            _import_bitsandbytes(is_needed=quantize is not None)
+        if lora is not None:
+            importlib.import_module("peft")
+    except ImportError as error:
+        raise ImportError(f"LoRA and quantising need {error.name}: pip install 'ckptwrap[lora]'") from error
+
+
+def _import_bitsandbytes(*, is_needed: bool) -> None:
+    """Without the package `kernels`, through which it would download a kernel that a dry run does not need."""
+    if "bitsandbytes" not in sys.modules and (is_needed or importlib.util.find_spec("bitsandbytes")):
+        loaded, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
         try:
-            if option is not None:
-                importlib.import_module(library)
-        except ImportError as error:
-            what = "LoRA" if library == "peft" else "quantising"
-            raise ImportError(f"{what} needs {library}: pip install 'ckptwrap[lora]'") from error
+            importlib.import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+            sys.modules.update({"kernels": loaded} if loaded else {})
 
 
 def adapted(model: nn.Module, lora: int | None, quantize: str | None) -> nn.Module:

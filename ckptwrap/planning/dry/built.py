@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from ckptwrap.measure.dry import assumptions
 from ckptwrap.measure.dry.run import DryRun
 from ckptwrap.measure.sandbox import Step, without_full_collections
 from ckptwrap.measure.trials import Trials
-from ckptwrap.planning.budget import USABLE_SHARE
+from ckptwrap.planning.budget import USABLE_SHARE, parse_budget
 from ckptwrap.planning.dry import adapters
 from ckptwrap.planning.dry.options import Device, EstimateOptions
 from ckptwrap.planning.dry.resident import Resident
@@ -51,7 +52,7 @@ class BuiltStep:
     """What `build` returns, with the adapters and quantised weights that `options` asks for."""
 
     def __init__(self, build: Build, device: Device, options: EstimateOptions, on_step: Callable[[], None]) -> None:
-        self.device, self.run = device, DryRun(device.hardware)
+        self.device, self.options, self.run = device, options, DryRun(device.hardware)
         adapters.import_libraries(options.lora, options.quantize)
         with self.run.running():
             model, step = _checked(build())
@@ -76,10 +77,32 @@ class BuiltStep:
             notes.append("The model is compiled. This is for the eager step, which as a rule holds more.")
         return notes
 
-    def room_bytes(self, shards: int) -> int:
-        """For the step's peak, as `fit` would find it free. It may be negative."""
-        held = sum(self.resident.on_each(shards)) + self.resident.batch_bytes + self.device.context_bytes
-        return int(USABLE_SHARE * (self.device.memory_bytes - held))
+    def total_bytes(self, peak_bytes: int, shards: int) -> int:
+        """On each device, with what `fit` leaves free for the allocator."""
+        highest = max(peak_bytes, self.resident.between_steps_bytes(shards))
+        return self._held_bytes(shards) + math.ceil(highest / USABLE_SHARE)
+
+    def _held_bytes(self, shards: int) -> int:
+        return sum(self.resident.on_each(shards)) + self.resident.batch_bytes + self.device.context_bytes
+
+    def asked_bytes(self) -> float:
+        """The budget that was given. Infinite for "auto"."""
+        limit = parse_budget(self.options.budget)
+        return limit.nbytes or (math.inf if limit.share is None else int(limit.share * self.unwrapped.peak_bytes))
+
+    def budget_bytes(self, shards: int) -> int:
+        """That one, or what the device has left if that is less. It may be negative."""
+        return int(min(self.asked_bytes(), USABLE_SHARE * (self.device.memory_bytes - self._held_bytes(shards))))
+
+    def has_room(self, peak_bytes: int, shards: int) -> bool:
+        return peak_bytes <= self.asked_bytes() and self.total_bytes(peak_bytes, shards) <= self.device.memory_bytes
+
+    def fits(self, options: EstimateOptions) -> bool:
+        """With other options for the planner."""
+        shards, quick = options.shards, replace(options, minimize="flops")
+        return self.has_room(1, shards) and self.has_room(
+            self.plan(self.budget_bytes(shards), quick).peak_bytes, shards
+        )
 
     def plan(self, budget_bytes: int, options: EstimateOptions) -> Plan:
         """The floor's, if none fits."""

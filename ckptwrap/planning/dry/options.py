@@ -68,11 +68,15 @@ class Device:
     context_bytes: int = 0
 
     @classmethod
+    def of_the_cpu(cls) -> "Device":
+        return cls("this machine", Hardware(None), free_bytes(torch.device("cpu")))
+
+    @classmethod
     def named(cls, gpu: str | None) -> "Device":
         """None is this machine: its GPU if it has one, or else the memory that is free."""
         if gpu is None:
             if (card := gpus.installed()) is None:
-                return cls("this machine", Hardware(None), free_bytes(torch.device("cpu")))
+                return cls.of_the_cpu()
         elif not isinstance(gpu, str):
             raise TypeError(f"gpu must be a name such as 'H100' or a size such as '24GiB', not {gpu!r}.")
         elif gpu.strip()[-1:] in ("b", "B") and 1 <= (size := parse_bytes(gpu) or 0) < 2**60:

@@ -1,0 +1,66 @@
+"""The command's answer from dry runs."""
+
+import argparse
+import functools
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ckptwrap.cli import loading
+from ckptwrap.measure.dry import gpus
+from ckptwrap.measure.dry.assumptions import AS_BUILT
+from ckptwrap.planning.dry.estimate import estimate_on
+from ckptwrap.planning.dry.largest import LargestSearch
+from ckptwrap.planning.dry.options import Device, EstimateOptions
+from ckptwrap.planning.dry.result import Estimate
+from ckptwrap.planning.printing import progress_bar
+
+FLAGS = ("dry_run", "gpu", "lora", "quantize", "optimizer", "shards", "largest")  # each asks for a dry run
+_MOST_SIZE = 2**20
+
+
+def answer(flags: argparse.Namespace, sizes: dict[str, Any]) -> Estimate:
+    """`sizes` are the flags that go to the model's builder."""
+    device = _device(flags.gpu, sizes["device"])
+    options = EstimateOptions(
+        flags.budget,
+        flags.optimizer or "adamw",
+        flags.shards or 1,
+        flags.lora,
+        flags.quantize,
+        flags.blocks,
+        flags.minimize,
+        flags.offload,
+        exact=not flags.inexact,
+    )
+    source = loading.open_source(flags.model, flags.trust_remote_code)
+    on_the_cpu = {"device": torch.device("cpu")} if source.config is not None or sizes["device"] else {}
+    build = functools.partial(source.build, **sizes | on_the_cpu)
+    positions, can_run_more = source.positions()
+    with progress_bar(sys.stderr.isatty()) as on_step:
+        if flags.largest is None:
+            result = estimate_on(device, build, options, on_step)
+        elif flags.largest == "length":
+            most = _MOST_SIZE if can_run_more else positions
+            result = LargestSearch(build, "length", most, device, options, on_step).run(loading.DEFAULT_LENGTH)
+        else:
+            result = LargestSearch(build, "batch_size", _MOST_SIZE, device, options, on_step).run(1)
+    notes, given = [], result.notes
+    if 0 < positions < (result.largest or {}).get("length", flags.length or 0):
+        notes.append(f"The model's config is for {positions:,} positions.")
+    if source.config is not None:
+        notes.append("The batch is random, with no padding. A padded one may need an attention mask, and hold more.")
+        given = (*(note for note in given if not note.startswith(AS_BUILT.partition("{")[0])),)
+    return replace(result, notes=(*notes, *given))
+
+
+def _device(gpu: str | None, asked: torch.device | None) -> Device:
+    if asked is None:
+        return Device.named(gpu)
+    if asked.type == "cpu" and gpu is None:
+        return Device.of_the_cpu()
+    if asked.type == "cuda" and (gpu is not None or gpus.installed() is not None):
+        return Device.named(gpu)
+    raise ValueError(f"a dry run is for the CPU or for the card that --gpu names, so leave out --device {asked}.")
