@@ -22,7 +22,7 @@ from ckptwrap.modules.own_checkpointing import self_checkpointed_parts
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.wrapper import Wrapper
 
-_NOTHING_CHUNKED = chunked.Chunking()
+NOTHING_CHUNKED = chunked.Chunking()
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Trials:
         self.on_step: Callable[[], object] = lambda: None
         self._rebuilds_buckets = False
 
-    def trace(self, chunking: chunked.Chunking = _NOTHING_CHUNKED) -> tuple[Trace, chunked.Report]:
+    def trace(self, chunking: chunked.Chunking = NOTHING_CHUNKED) -> tuple[Trace, chunked.Report]:
         """With every block checkpointed and with this chunking."""
         if self._needs_warm_up:  # an accelerator's first step allocates workspaces and tries out kernels
             self._needs_warm_up = False

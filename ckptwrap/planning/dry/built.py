@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -17,8 +17,8 @@ from ckptwrap.block_strategy import UNWRAPPED
 from ckptwrap.chunked import Chunking
 from ckptwrap.measure.dry import assumptions
 from ckptwrap.measure.dry.run import DryRun
+from ckptwrap.measure.dry.trials import DryStep, DryTrials
 from ckptwrap.measure.sandbox import Step, without_full_collections
-from ckptwrap.measure.trials import Trials
 from ckptwrap.planning.budget import USABLE_SHARE, parse_budget
 from ckptwrap.planning.dry import adapters
 from ckptwrap.planning.dry.options import Device, EstimateOptions
@@ -30,14 +30,6 @@ from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of, chunking_of
 from ckptwrap.planning.profile import Profile, profile_of
 
 Build = Callable[[], tuple[nn.Module, Step]]
-
-
-class DryStep(NamedTuple):
-    """One step's figures. Its seconds are predicted, and those of its kernels alone."""
-
-    peak_bytes: int
-    seconds: float
-    offloaded_bytes: int
 
 
 @dataclass(frozen=True)
@@ -57,7 +49,7 @@ class BuiltStep:
         with self.run.running():
             model, step = _checked(build())
             model = adapters.adapted(model, options.lora, options.quantize)
-            self._trials = trials = Trials(model, step, options.blocks)
+            self._trials = trials = DryTrials(self.run, model, step, options.blocks)
         self.run.kernels.assumptions.forget(assumptions.AS_BUILT)
         gc.collect()
         self.resident = Resident(model, trials.blocks.values(), self.run.memory.sizes(), options.optimizer)
@@ -137,10 +129,8 @@ class BuiltStep:
         return behaviours_of(blocks, Chunking(), self._trials.parts)
 
     def _measure(self, behaviours: dict[int, Any]) -> DryStep:
-        start = self.run.seconds
         with self._running():
-            peak = self._trials.measure(behaviours)
-        return DryStep(peak, self.run.seconds - start, self.run.on_tier.finish())
+            return self._trials.step_with(behaviours)
 
 
 def _checked(built: Any) -> tuple[nn.Module, Step]:

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from torch import nn
 
+from ckptwrap.measure.dry.trials import DryStep
 from ckptwrap.modules.blocks import Selector
 from ckptwrap.planning.budget import Budget
-from ckptwrap.planning.dry.built import Build, BuiltStep, DryStep
+from ckptwrap.planning.dry.built import Build, BuiltStep
 from ckptwrap.planning.dry.options import Device, EstimateOptions
 from ckptwrap.planning.dry.remedies import find_remedies
 from ckptwrap.planning.dry.result import Alternative, Estimate
