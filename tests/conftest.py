@@ -11,6 +11,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+torch.set_num_threads(min(torch.get_num_threads(), 2))  # kernels take scratch memory for each, and the models are tiny
+
 pytest.register_assert_rewrite("tests.libraries.checks", "tests.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -39,3 +41,12 @@ def no_gc():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def one_thread():
+    """For a budget so tight that the attention kernel's scratch memory for a second thread would set the floor."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)

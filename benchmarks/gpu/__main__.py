@@ -12,7 +12,7 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.gpu import long_context, races, workloads
+from benchmarks.gpu import dry_run, long_context, races, workloads
 from benchmarks.gpu.report import Report
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +35,8 @@ def run_races(options: argparse.Namespace, deadline: float) -> bool:
         own_deadline = now + (deadline - _LAST_RACE_SECONDS - now) / (len(options.workloads) - index)
         try:
             original = workloads.build(name, size, device)
+            for rows in dry_run.rows(name, size, original, device):
+                report.add(rows)
             for rows in long_context.rows(original, device) if name == long_context.WORKLOAD else ():
                 report.add(rows)
             for rows in races.Races(name, original, device, options.rounds).rows(own_deadline):

@@ -87,9 +87,9 @@ from ckptwrap._compat.generators import interpreter_fingerprint
 from ckptwrap._compat.kernels import (
     KernelTable,
     autocast_operators,
+    cpu_standing_for_cuda,
     dispatch_mode_is_next,
     fake_mode_is_on,
-    gpu_paths_of_libraries,
     is_fake,
     operator_named,
     own_kernels,

@@ -6,14 +6,16 @@ the threads that ask for them include.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 
+from ckptwrap import contexts
 from ckptwrap._compat.binding import private
 
 _C: Any = torch._C
@@ -132,8 +134,29 @@ def fake_mode_is_on() -> bool:
 parse_to = private("torch._C:_nn._parse_to")  # what `Module.to` calls first
 
 
-def gpu_paths_of_libraries() -> AbstractContextManager:
-    """bitsandbytes trains through 8-bit weights by another Function on a CPU, with other temporaries."""
-    if not hasattr(functions := sys.modules.get("bitsandbytes.autograd._functions"), "MatMul8bitFp"):
-        return nullcontext()
-    return mock.patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt)  # type: ignore[union-attr]
+@contextmanager
+def cpu_standing_for_cuda() -> Iterator[None]:
+    """For the threads in a dry run, the contexts that name CUDA act on the CPU, and libraries take a GPU's paths."""
+    contexts_of_devices = private("torch.utils._device:DeviceContext")
+    enter_autocast, set_device = torch.autocast.__init__, contexts_of_devices.__torch_function__
+
+    def autocast(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(enter_autocast).bind(*args, **kwargs)
+        if contexts.state.dry_run is not None and call.arguments["device_type"] == "cuda":
+            call.arguments["device_type"] = "cpu"
+            call.arguments["dtype"] = call.arguments.get("dtype") or torch.get_autocast_dtype("cuda")
+        enter_autocast(*call.args, **call.kwargs)
+
+    def default_device(mode: Any, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if contexts.state.dry_run is not None and mode.device.type == "cuda":
+            return func(*args, **(kwargs or {}))
+        return set_device(mode, func, types, args, kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.autocast, "__init__", autocast))
+        stack.enter_context(mock.patch.object(contexts_of_devices, "__torch_function__", default_device))
+        # On a CPU, bitsandbytes trains through 8-bit weights by another Function, with other temporaries.
+        functions: Any = sys.modules.get("bitsandbytes.autograd._functions")
+        if hasattr(functions, "MatMul8bitFp"):
+            stack.enter_context(mock.patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
+        yield

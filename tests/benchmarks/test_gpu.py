@@ -11,7 +11,7 @@ import torch
 
 import ckptwrap
 from benchmarks import peers
-from benchmarks.gpu import long_context, races, workloads
+from benchmarks.gpu import dry_run, long_context, races, workloads
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,6 +30,7 @@ def test_every_workload_races_every_peer(tmp_path):
     peaks = {(row["workload"], row["race"], row["rival"]): row["peak_bytes"] for row in rows}
     for name in workloads.WORKLOADS:
         assert (name, races.OFFLOAD, "offload") in peaks
+        assert (name, dry_run.RACE, "ckptwrap") in peaks
         for peer in peers.PEERS.keys() - {"unwrapped"}:
             assert peaks[name, peer, "fit"] <= peaks[name, peer, "torch"]
     lengths = [int(row["note"].split()[0].replace(",", "")) for row in rows if row["race"] == long_context.RACE]

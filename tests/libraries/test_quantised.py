@@ -66,7 +66,7 @@ def test_planning(build, request):
     checks.check_planning(build, LENGTH)
 
 
-def test_tiles(build):
+def test_tiles(build, one_thread):
     step = checks.step_for(model := build(), 1024)
     plan = fit(model, step, floor_of(model, step, exact=False), exact=False)
     assert "mlp" in plan.blocks[-1].tiled

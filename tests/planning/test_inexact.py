@@ -38,7 +38,7 @@ def at_floor(model, step, **options):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma", "olmo2", "gpt_neox"])
-def test_tiles_lower_the_floor(family):
+def test_tiles_lower_the_floor(family, one_thread):
     step = step_for(model := language_model(family))
     exact_floor = floor_of(model, step)
     plan = at_floor(model, step)
@@ -202,7 +202,7 @@ def test_a_librarys_own_fused_head_is_left_to_it():
     assert ckptwrap.verify(model, step)
 
 
-def test_autofit_tiles_only_the_batches_that_need_it():
+def test_autofit_tiles_only_the_batches_that_need_it(one_thread):
     plain, budget = language_model(), 26 * HIDDEN_BYTES
     model = ckptwrap.autofit(copy.deepcopy(plain), budget, exact=False)
     with warnings.catch_warnings():

@@ -6,6 +6,7 @@ One of several results has a suffix, `norm:native_layer_norm#0.1`. No shape is i
 
 import fnmatch
 import functools
+import re
 from collections.abc import Iterable
 
 from torch import nn
@@ -13,6 +14,7 @@ from torch import nn
 from ckptwrap.modules.blocks import suggest
 
 KINDS = ("attention", "matmul", "convolution", "random")
+_FUSED_ATTENTION = "_scaled_dot_product_"
 _MOST_RESULTS = 16  # of one operator that can be named singly
 
 OperatorKey = tuple[str, str, int]  # submodule, operator, count
@@ -63,9 +65,16 @@ class KeepPolicy:
             is_whole = not self.entries.isdisjoint((kind, name)) or any(
                 fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"{p}#*") for p in self._patterns
             )
+            is_whole = is_whole or (kind == "attention" and self._names_another_kernel(key))
             named = (1 << number for number in range(_MOST_RESULTS) if f"{name}.{number}" in self.entries)
             decided = self._decided[key] = -1 if is_whole else sum(named)
         return decided
+
+    def _names_another_kernel(self, key: OperatorKey) -> bool:
+        """Devices differ in their fused attention, and a plan may have been made for another than this one."""
+        path, operator, count = key
+        pattern = rf"{re.escape(path)}:(?!{operator}#){_FUSED_ATTENTION}\w+#{count}(\.0)?"
+        return operator.startswith(_FUSED_ATTENTION) and any(re.fullmatch(pattern, entry) for entry in self.entries)
 
 
 policy_for = functools.lru_cache(maxsize=256)(KeepPolicy)

@@ -1,12 +1,11 @@
 """`DryRun`: the context in which models are built and steps run without memory."""
 
 import functools
-import inspect
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ _CPU = torch.device("cpu")
 _EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read values by no operator
 _SIZES = (Tensor.__int__, Tensor.__index__)
+_one_at_a_time = threading.Lock()  # the generator's state and the compiler's stance are the process's
 
 
 class DryRun:
@@ -60,14 +60,13 @@ class DryRun:
         """Enter it again after importing a package that brings operators of its own."""
         if contexts.state.dry_run is not None or _compat.fake_mode_is_on():
             raise ValueError("estimate makes its own tensors without memory. Call it outside any other fake mode.")
-        with ExitStack() as stack:
+        with _one_at_a_time, ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would really run
             stack.callback(setattr, contexts.state, "dry_run", None)
             contexts.state.dry_run = self
             if self.is_gpu:
-                stack.enter_context(mock.patch.object(torch.autocast, "__init__", _autocast_on_the_cpu))
-                stack.enter_context(_compat.gpu_paths_of_libraries())
+                stack.enter_context(_compat.cpu_standing_for_cuda())
             stack.enter_context(_DryCalls(self))
             stack.enter_context(_table().in_force())
             yield
@@ -120,14 +119,6 @@ class _DryCalls(TorchFunctionMode):
 def _on_the_cpu(device: Any) -> Any:
     is_gpu = type(device) is int or (isinstance(device, (str, torch.device)) and str(device).startswith("cuda"))
     return _CPU if is_gpu else device
-
-
-def _autocast_on_the_cpu(*args: Any, _plain: Callable[..., None] = torch.autocast.__init__, **kwargs: Any) -> None:
-    call = inspect.signature(_plain).bind(*args, **kwargs)
-    if contexts.state.dry_run is not None and call.arguments["device_type"] == "cuda":
-        call.arguments["device_type"] = "cpu"
-        call.arguments["dtype"] = call.arguments.get("dtype") or torch.get_autocast_dtype("cuda")
-    _plain(*call.args, **call.kwargs)
 
 
 @functools.cache
