@@ -66,9 +66,8 @@ def formula(_: argparse.Namespace) -> None:
 
 
 def steps(options: argparse.Namespace) -> None:
-    print(
-        "| Workload | Unwrapped, MiB | Estimate / real | Plans: estimate / real | Real / budget |\n|---|---|---|---|---|"
-    )
+    print("| Workload | Unwrapped, MiB | Estimate / real | Plans: estimate / real | Real / budget |")
+    print("|---" * 5 + "|")
     for name in options.workloads:
 
         def build(name: str = name) -> tuple[nn.Module, yardstick.Step]:

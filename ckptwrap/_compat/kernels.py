@@ -79,14 +79,6 @@ class KernelTable:
             elif has_own or not is_composite:
                 self._library(func.namespace).impl(func, torch.library.fallthrough_kernel, _LOW)
 
-    def replace_composite(self, func: Any, applies: Callable[[], bool]) -> None:
-        """For an operator that has a kernel on a GPU, and is made of others on the CPU."""
-
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            return self._low(func, args, kwargs) if applies() else func.decompose(*args, **kwargs)
-
-        self._library("aten").impl(func, kernel, _LOW)
-
     def intercept(self, funcs: Iterable[Any], high: Callable[..., Any]) -> None:
         """Above autocast and autograd. `high` also gets a function that goes on with the call."""
 

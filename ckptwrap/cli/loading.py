@@ -35,7 +35,7 @@ def load(source: str, *, trust_remote_code: bool = False, **options: Any) -> Loa
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """What the command line names, read once. It can build its model any number of times."""
 
     _build: Callable[..., Loaded]
@@ -49,15 +49,15 @@ class Source:
         return (0, True) if self.config is None else _positions(self.config.get_text_config())
 
 
-def open_source(source: str, trust_remote_code: bool) -> Source:
+def open_source(source: str, trust_remote_code: bool) -> ModelSource:
     """`source` is `file.py:function`, or a Hugging Face name or folder."""
     file, _, function = source.rpartition(":")
     if file.endswith(".py"):
-        return Source(functools.partial(_call, _function_in(Path(file), function), function))
+        return ModelSource(functools.partial(_call, _function_in(Path(file), function), function))
     if source.endswith(".py"):
         raise ValueError(f"name the function that returns a model and a step, as in {source}:build.")
     config = _config_of(source, trust_remote_code)
-    return Source(functools.partial(_from_config, source, config, trust_remote_code), config)
+    return ModelSource(functools.partial(_from_config, source, config, trust_remote_code), config)
 
 
 def _function_in(file: Path, name: str) -> Callable[..., Any]:

@@ -54,7 +54,14 @@ class Trials:
         self._rebuilds_buckets = False
 
     def trace(self, chunking: chunked.Chunking = NOTHING_CHUNKED) -> tuple[Trace, chunked.Report]:
-        """With every block checkpointed and with this chunking."""
+        """With every block checkpointed and with this chunking. Twice, if first calls are unlike later ones."""
+        findings = self.first_call_findings()
+        traced = self.ranks.in_step(lambda: self.trace_once(chunking))
+        if any(self.ranks.gather(self.first_call_findings() != findings)):
+            traced = self.ranks.in_step(lambda: self.trace_once(chunking))
+        return traced
+
+    def trace_once(self, chunking: chunked.Chunking) -> tuple[Trace, chunked.Report]:
         if self._needs_warm_up:  # an accelerator's first step allocates workspaces and tries out kernels
             self._needs_warm_up = False
             self.trace_with(chunking, Meter)

@@ -109,12 +109,12 @@ class Planner:
         self._names_inexact_floor = True
 
     def plan_or_floor(self, budget_bytes: int, exact: bool) -> Plan:
-        """If no plan fits, the one that peaks lowest, with that peak as its budget."""
+        """If no plan fits, the one that peaks lowest."""
         self._names_inexact_floor = False
         try:
             return self.plan(budget_bytes, None, exact)
         except BudgetError:
-            return replace(floor := self._floor(), budget_bytes=floor.peak_bytes)
+            return self._floor()
 
     def plan(self, budget_bytes: int | None, share: float | None, exact: bool) -> Plan:
         if exact or share is not None:

@@ -9,7 +9,7 @@ from torch import nn
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import Chunking
 from ckptwrap.engine.calls import keep
-from ckptwrap.measure.sandbox import Step
+from ckptwrap.measure.sandbox import Step, is_distributed
 from ckptwrap.measure.trace import Call
 from ckptwrap.measure.trials import Trials
 from ckptwrap.modules import routing
@@ -108,7 +108,8 @@ def profile_of(trials: Trials, current: dict[int, routing.Behaviour]) -> Profile
     strategies = {name: getattr(current.get(id(block)), "strategy", UNWRAPPED) for name, block in trials.blocks.items()}
     tiles = {name: strategy.tiles for name, strategy in strategies.items() if strategy.tiles}
     chunking = Chunking.of_heads(trials.parts) if current else Chunking()
-    analysis = Analysis(trials.trace(dataclasses.replace(chunking, tiles=tiles))[0])
+    trace = trials.trace_once if is_distributed() else trials.trace  # ranks need not profile together
+    analysis = Analysis(trace(dataclasses.replace(chunking, tiles=tiles))[0])
     calls = analysis.trace.calls
     strategies = {
         call.block: _by_result_names(call, wrapper.strategy)

@@ -50,10 +50,7 @@ class TracedStep:
 
 
 def trace(trials: Trials, chunking: Chunking) -> TracedStep:
-    findings = trials.first_call_findings()
-    traced, report = trials.ranks.in_step(lambda: trials.trace(chunking))
-    if any(trials.ranks.gather(trials.first_call_findings() != findings)):
-        traced, report = trials.ranks.in_step(lambda: trials.trace(chunking))
+    traced, report = trials.trace(chunking)
     if trials.is_compiled:
         adjust_for_compiler(traced)
     analysis = Analysis(traced)

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 import torch
@@ -39,3 +40,14 @@ def test_owners_count_no_input_that_a_chain_has_dropped():
     ckptwrap.GradientCheckpointer().apply_checkpointing(model)
     profile = ckptwrap.profile(model, lambda: model(torch.ones(512, 64)).repeat(1, 32).tanh().sum())
     assert sum(profile.at_peak.values()) == max(profile.memory)
+
+
+def test_another_thread_does_not_add_a_first_calls_dropout_masks():
+    model, done = Net(), threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()  # as in a notebook
+    try:
+        profile = ckptwrap.profile(model, step_for(model))
+    finally:
+        done.set()
+        thread.join()
+    assert profile.peak_bytes == pytest.approx(peak(model, step_for(model)), rel=0.002)

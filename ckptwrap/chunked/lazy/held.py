@@ -22,7 +22,7 @@ class Held:
 
     def seal(self) -> None:
         """Fused optimizers, FSDP and writes through `.data` change values without bumping the version."""
-        if not self.is_copy and contexts.state.dry_run is None:
+        if not self.is_copy:
             self._checksum = self._sums()
 
     def _sums(self) -> Tensor:
@@ -40,7 +40,7 @@ class Held:
         if self.tensor.untyped_storage().nbytes() == 0:
             return "freed, as FSDP does when it reshards"
         # Backward is spared the wait for the device. Without this library, it too would use the weights as they are.
-        known = self._checksum if _compat.backward_id() == -1 else None
+        known = self._checksum if _compat.backward_id() == -1 and contexts.state.dry_run is None else None
         if _compat.version(self.tensor) != self._version or (known is not None and not self._sums().equal(known)):
             return "changed in place, as an optimizer step does"
         return None

@@ -15,7 +15,6 @@ from ckptwrap.measure.dry.gpus import Gpu
 from ckptwrap.measure.dry.outcomes import mapped, tensors_in
 
 _aten = torch.ops.aten
-FUSED_RMS_NORM = _aten._fused_rms_norm.default
 
 # Among the operators that only CUDA's autocast lists. The rest of those run in fp32.
 _IN_HALF = ("conv", "_cell", "attention", "addmv", "addr", "mv", "einsum", "chain_matmul", "multi_dot")
@@ -46,7 +45,8 @@ def _autocast_lists() -> tuple[set[Any], set[Any]]:
 
 
 def operators_that_differ() -> set[Any]:
-    return {_aten.dropout.default, _aten.scaled_dot_product_attention.default}.union(*_autocast_lists())
+    fused = {_aten.dropout.default, _aten.rms_norm.default, _aten.scaled_dot_product_attention.default}
+    return fused.union(*_autocast_lists())
 
 
 def run(gpu: Gpu, func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
@@ -56,9 +56,12 @@ def run(gpu: Gpu, func: Any, args: tuple, kwargs: dict[str, Any], proceed: Calla
     if func is _aten.dropout.default:
         tensor, share, is_training = args
         return torch.native_dropout(*args)[0] if is_training and 0 < share < 1 and tensor.numel() else proceed()
-    is_attention = func is _aten.scaled_dot_product_attention.default
     if not torch.is_autocast_enabled("cpu"):
-        return _attention(gpu, *args, **kwargs) if is_attention else proceed()
+        if func is _aten.scaled_dot_product_attention.default:
+            return _attention(gpu, *args, **kwargs)
+        if func is _aten.rms_norm.default and len({tensor.dtype for tensor in tensors_in(args)}) == 1:
+            return F.layer_norm(*args[:3])  # the fused kernel holds the same, but a CPU build has no backward for it
+        return proceed()
     if func in _autocast_lists()[1]:
         return proceed(skips_autocast=True)
     with _compat.no_autocast():

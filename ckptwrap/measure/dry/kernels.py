@@ -132,7 +132,7 @@ class DryKernels:
         if has_values and tensor.is_contiguous() and larger.is_contiguous():
             count = min(tensor.numel(), larger.numel())
             larger.view(-1)[:count] = tensor.view(-1)[:count]
-        tensor.set_(larger)
+        _aten.set_.source_Tensor(tensor, larger)
 
     def _by_values(self, facts: Facts, args: tuple, kwargs: dict[str, Any], has_values: bool) -> Any:
         """An operator that returns a value to Python, or whose results' sizes depend on values."""
@@ -140,9 +140,8 @@ class DryKernels:
         if name == "index":
             indices = [part for index in args[1] for part in self._positions(index)]
             return self.run(facts.operator, (first, indices), {})
-        if name == "masked_select":
-            first, mask = torch.broadcast_tensors(*args)
-            return self.run(_aten.index.Tensor, (first, self._positions(mask)), {})
+        if name == "masked_select" and not has_values:
+            return self._selection(*torch.broadcast_tensors(*args))
         if has_values:
             if first.numel() and not first.is_floating_point():
                 self.assumptions.note(assumptions.AS_BUILT, assumptions.reader())
@@ -162,6 +161,12 @@ class DryKernels:
             outcome = outcome_of(facts, args, kwargs, self._hardware, self._memory.has_values)
             return self._skip(facts, args, kwargs, [], outcome)
         assumptions.refuse(f"the size of the result of {name}")
+
+    def _selection(self, tensor: Tensor, mask: Tensor) -> Tensor:
+        count = int(mask.sum()) if self._memory.has_values(mask) else self.assumptions.selected_by(mask)
+        result = self._memory.new(Form((count,), (1,), tensor.dtype, count * tensor.itemsize))
+        self._memory.spike(2 * mask.numel() * torch.int64.itemsize)  # to find each element's place
+        return result
 
     def _positions(self, index: Tensor | None) -> list[Any]:
         """An index with a mask spelt out, as torch does it."""

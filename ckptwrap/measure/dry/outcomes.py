@@ -66,9 +66,11 @@ def outcome_of(
     try:
         call = _Call(facts, args, kwargs, _on_meta)
         call.result = _META_KERNELS.get(facts.name, facts.operator)(*call.args, **call.on_meta())
-    except NotImplementedError:
-        if sum(tensor.nbytes for tensor in inputs) > _MOST_PROBED_BYTES:
+    except RuntimeError as error:
+        if facts.is_builtin and not isinstance(error, NotImplementedError):  # the real kernel refuses it too
             raise
+        if sum(tensor.nbytes for tensor in inputs) > _MOST_PROBED_BYTES:
+            raise NotImplementedError from error
         call = _Call(facts, args, kwargs, with_zeros)
         call.result = facts.operator(*call.args, **call.kwargs)
     flops, dtype = _flops(facts, call.args, call.kwargs, call.result), inputs[0].dtype if inputs else torch.float32

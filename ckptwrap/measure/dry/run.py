@@ -124,7 +124,6 @@ def _on_the_cpu(device: Any) -> Any:
 @functools.cache
 def _table() -> _compat.KernelTable:
     table = _compat.KernelTable(lambda *call: contexts.state.dry_run.kernels.run(*call), kernels.is_replaced)
-    table.replace_composite(cuda.FUSED_RMS_NORM, lambda: contexts.state.dry_run.is_gpu)
     table.intercept(_EMPTY, _empty)
     table.intercept(cuda.operators_that_differ(), _as_on_the_device)
     return table

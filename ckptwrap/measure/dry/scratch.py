@@ -22,11 +22,11 @@ def scratch_bytes(facts: Facts, args: tuple, inputs: list[Tensor], outputs: list
     copies = 0
     if any(word in name for word in _COPY_THEIR_INPUTS) and "vector_norm" not in name:
         copies = sum(tensor.nbytes for tensor in inputs if not _is_contiguous(tensor))
-    if is_gpu:
-        # The product of softmax and its gradient; partial sums in fp32.
-        per_element = {"_softmax_backward_data": inputs and inputs[0].itemsize, "embedding_dense_backward": 4}
-        return copies + (per_element[name] * inputs[0].numel() if name in per_element else 0)
-    return copies + _of_promotion(facts, inputs, outputs)
+    if not is_gpu:
+        return copies + _of_promotion(facts, inputs, outputs)
+    if name == "_softmax_backward_data":  # the product of the result and its gradient
+        return copies + inputs[0].nbytes
+    return copies + (4 * inputs[0].numel() if name == "embedding_dense_backward" else 0)  # partial sums in fp32
 
 
 def _suits_blas(matrix: Tensor) -> bool:

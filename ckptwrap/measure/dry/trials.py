@@ -30,7 +30,7 @@ class DryTrials(Trials):
         self._steps: dict[str, DryStep] = {}
 
     def trace(self, chunking: chunked.Chunking = NOTHING_CHUNKED) -> tuple[Trace, chunked.Report]:
-        if (key := repr((chunking, self.first_call_findings()))) not in self._traces:
+        if (key := repr(chunking)) not in self._traces:
             self._traces[key] = super().trace(chunking)
         return self._traces[key]
 

@@ -40,15 +40,14 @@ def adapted(model: nn.Module, lora: int | None, quantize: str | None) -> nn.Modu
         _quantize(model, quantize)
     if lora is None:
         return model
-    import peft
-
+    peft = importlib.import_module("peft")
     if hasattr(model, "peft_config"):
         raise ValueError(f"{type(model).__name__} has adapters already. Leave out lora.")
     task = next((task for ending, task in _PEFT_TASKS.items() if type(model).__name__.endswith(ending)), None)
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and model.can_generate():  # type: ignore[operator]
         task = "SEQ_2_SEQ_LM"
     config = peft.LoraConfig(r=lora, target_modules="all-linear", task_type=task if hasattr(model, "config") else None)
-    return peft.get_peft_model(model, config)  # type: ignore[arg-type]
+    return peft.get_peft_model(model, config)
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
@@ -63,8 +62,7 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def _quantize(model: nn.Module, kind: str) -> None:
-    import bitsandbytes as bnb
-
+    bnb = importlib.import_module("bitsandbytes")
     if hasattr(model, "peft_config"):
         raise ValueError(f"{type(model).__name__} has adapters already. Build it without, and give their rank as lora.")
     if not (layers := linear_layers(model)):

@@ -22,12 +22,14 @@ from ckptwrap.measure.sandbox import Step, without_full_collections
 from ckptwrap.planning.budget import USABLE_SHARE, parse_budget
 from ckptwrap.planning.dry import adapters
 from ckptwrap.planning.dry.options import Device, EstimateOptions
-from ckptwrap.planning.dry.resident import Resident
+from ckptwrap.planning.dry.resident import ResidentMemory
 from ckptwrap.planning.fit import Planner
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.modes import in_training_mode, is_in_eval_mode
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of, chunking_of
 from ckptwrap.planning.profile import Profile, profile_of
+
+_MARGIN = 1.01
 
 Build = Callable[[], tuple[nn.Module, Step]]
 
@@ -52,7 +54,7 @@ class BuiltStep:
             self._trials = trials = DryTrials(self.run, model, step, options.blocks)
         self.run.kernels.assumptions.forget(assumptions.AS_BUILT)
         gc.collect()
-        self.resident = Resident(model, trials.blocks.values(), self.run.memory.sizes(), options.optimizer)
+        self.resident = ResidentMemory(model, trials.blocks.values(), self.run.memory.sizes(), options.optimizer)
         self.model, trials.on_step = model, on_step
 
     @contextmanager
@@ -99,9 +101,16 @@ class BuiltStep:
     def plan(self, budget_bytes: int, options: EstimateOptions) -> Plan:
         """The floor's, if none fits."""
         self.run.use_tier(tier := offloading.resolve_tier(options.offload))
+        # A plan that fills its budget to the byte would pass it by what a dry run misses, such as scalars.
+        is_tight = budget_bytes < self.unwrapped.peak_bytes
+        aim = max(int(budget_bytes / _MARGIN), 1) if is_tight else budget_bytes
         with self._running():
-            planner = Planner(self._trials, costs.objective_named(options.minimize), tier)
-            return planner.plan_or_floor(max(budget_bytes, 1), options.exact)
+            plan = Planner(self._trials, costs.objective_named(options.minimize), tier).plan_or_floor(
+                aim, options.exact
+            )
+        return replace(
+            plan, budget_bytes=budget_bytes if plan.peak_bytes <= budget_bytes else int(plan.peak_bytes * _MARGIN)
+        )
 
     def profile(self) -> Profile:
         """Of the unwrapped step, whose peak a dry run need not predict."""

@@ -18,12 +18,14 @@ def find_remedies(
 ) -> tuple[list[Change], list[str]]:
     """Those that are enough, and notes on those that could not be tried."""
     options, notes = built.options, []
-    found = [*_of_the_plan(built, {})]
+    is_plan_enough = bool(found := [*_of_the_plan(built, {})])
     if floor_bytes <= built.asked_bytes():  # else only a smaller step helps
         for change in _of_the_weights(built):
             try:
                 other = rebuild(replace(options, **change))
-                enough = change if other.fits(other.options) else next(_of_the_plan(other, change), None)
+                enough = change if other.fits(other.options) else None
+                if not (enough or is_plan_enough):
+                    enough = next(_of_the_plan(other, change), None)
             except Exception as error:  # the step as it was given has run
                 notes.append(f"With {' and '.join(change)} it was not tried: {' '.join(str(error).split())}")
                 break

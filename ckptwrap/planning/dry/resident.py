@@ -43,7 +43,7 @@ class ResidentBytes(NamedTuple):
     optimizer: int
 
 
-class Resident:
+class ResidentMemory:
     """A model's share of `alive`, which has the bytes of each storage that building it has left, by address."""
 
     def __init__(self, model: nn.Module, blocks: Iterable[nn.Module], alive: dict[int, int], optimizer: str) -> None:

@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+
+import pytest
+import transformers as hf
+
+from ckptwrap import Plan
+from ckptwrap.cli.loading import load
+from tests.cli.test_main import CONFIGS, _in_a_folder, run  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _models(_in_a_folder):  # noqa: F811
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
+    hf.LlamaConfig(vocab_size=8000, **sizes).save_pretrained("llama")
+    CONFIGS["BertForMaskedLM"]().save_pretrained("bert")
+
+
+def answer(capfd, line):
+    status, out, err = run(capfd, f"{line} --json")
+    assert status == 0, err
+    return json.loads(out)["estimate"]
+
+
+def test_prints_a_table_and_saves_a_plan_and_a_picture(capfd):
+    status, out, _ = run(capfd, "./llama --gpu 400MiB --length 1024 --save plan.json --plot plan.png")
+    assert status == 0 and out.startswith("Fits: ") and Path("plan.png").stat().st_size
+    verdicts = [
+        line.split()[-1] for line in out.splitlines() if line.startswith(("no check", "torch, all", "ckptwrap"))
+    ]
+    assert verdicts == ["yes", "yes", "yes"] and "unconfirmed" in out
+    assert Plan.load("plan.json").apply(load("./llama")[0])
+
+
+def test_not_fitting_is_no_error_and_names_flags_that_are_enough(capfd):
+    line = "./llama --gpu 300MiB --length 4096"
+    status, out, _ = run(capfd, line)
+    assert status == 0 and out.startswith("Does not fit, by ") and "\n  --inexact\n" in out
+    assert answer(capfd, f"{line} --inexact")["fits"]
+
+
+def test_each_flag_asks_for_a_dry_run_and_has_its_effect(capfd):
+    pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
+    plain, *others = (
+        answer(capfd, f"./llama {flags}")
+        for flags in ("--dry-run", "--optimizer sgd", "--lora 2", "--quantize nf4", "--shards 4")
+    )
+    owners = ("optimizer_bytes", "gradients_bytes", "weights_bytes", "optimizer_bytes")
+    assert all(other[owner] < 0.6 * plain[owner] for other, owner in zip(others, owners))
+
+
+@pytest.mark.parametrize("flags", ["", "--inexact"])
+def test_the_largest_length_fits_and_a_longer_one_does_not(capfd, flags):
+    found = answer(capfd, f"./llama --gpu 1GiB {flags} --largest length")
+    assert found["fits"] and found["total_bytes"] > 0.97 * found["memory_bytes"]
+    assert not answer(capfd, f"./llama --gpu 1GiB {flags} --length {int(1.05 * found['largest']['length'])}")["fits"]
+
+
+@pytest.mark.parametrize("model", ["./llama --gpu 1GiB", "model.py:build --gpu 4MiB"])
+def test_the_largest_batch_fits_and_one_more_does_not(capfd, model):
+    size = answer(capfd, f"{model} --largest batch-size")["largest"]["batch_size"]
+    assert [answer(capfd, f"{model} --batch-size {size + more}")["fits"] for more in (0, 1)] == [True, False]
+
+
+def test_the_search_stops_at_the_models_positions_and_says_when_nothing_fits(capfd):
+    assert answer(capfd, "./bert --gpu H100 --largest length")["largest"] == {"length": 32}
+    found = answer(capfd, "./llama --gpu 100MiB --largest batch-size")
+    assert found["largest"] == {"batch_size": 0} and not found["fits"] and found["remedies"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("./llama --gpu H10", "H100"),
+        ("./llama --gpu H100 --device cpu", "leave out --device"),
+        ("./llama --largest length --length 8", "leave out --length"),
+        ("./llama --shards 0", "positive"),
+        ("model.py:build --largest length", "no parameter 'length'"),
+    ],
+)
+def test_errors_are_one_line(capfd, line, message):
+    status, out, err = run(capfd, line)
+    assert status != 0 and out == "" and len(err.splitlines()) == 1 and message in err

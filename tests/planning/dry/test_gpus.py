@@ -1,0 +1,136 @@
+"""Memory is counted as a GPU's kernels hold it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ckptwrap
+from benchmarks import dry_runs, yardstick
+from ckptwrap.measure.dry import gpus
+from tests.planning.dry.test_estimate import estimate, llama
+from tests.planning.models import Net, assert_exact, peak, step_for
+
+
+@pytest.mark.parametrize("sizes", [(2048, 1, 12288, 96), (512, 2, 512, 8)])
+def test_a_layer_holds_what_korthikanti_et_al_count(sizes):
+    assert dry_runs.over_the_formula(*sizes) == pytest.approx(1, rel=0.002)
+
+
+class Calling(nn.Module):
+    def __init__(self, function, dtype):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.ones(64, dtype=dtype))
+
+    def forward(self, x):
+        return self.function(x * self.weight)
+
+
+def operators_of(function, gpu="H100", dtype=torch.bfloat16):
+    def build():
+        model, x = Calling(function, dtype), torch.ones(1, 4, 256, 64, dtype=dtype)
+        return model, lambda: model(x).sum()
+
+    (block,) = estimate(build, gpu=gpu).profile.blocks
+    return {operator.name.partition(":")[2].partition("#")[0]: operator for operator in block.operators}
+
+
+def grouped(x):
+    return F.scaled_dot_product_attention(x, x[:, :2], x[:, :2], enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "gpu", "dtype", "kernel"),
+    [
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "H100", torch.half, "flash_attention"),
+        (grouped, "H100", torch.half, "flash_attention"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), "H100", torch.float, "efficient_attention"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), "T4", torch.half, "efficient_attention"),
+        (
+            lambda x: F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :1].T > 0),
+            "L4",
+            torch.half,
+            "efficient_attention",
+        ),
+        (grouped, "H100", torch.float, "_safe_softmax"),
+        (grouped, "T4", torch.half, "_safe_softmax"),
+        (lambda x: F.rms_norm(x, [64]), "H100", torch.half, "_norm"),
+    ],
+)
+def test_kernels_are_those_that_the_card_would_run(function, gpu, dtype, kernel):
+    assert [name for name in operators_of(function, gpu, dtype) if name.endswith(kernel)]
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "cpu"])
+def test_autocast_follows_cudas_lists(device_type):
+    seen = set()
+
+    def function(x):
+        with torch.autocast(device_type, torch.bfloat16):
+            y = x @ x.mT
+            results = y, y.softmax(-1), F.layer_norm(y, [256]), y**2, y.sum(), F.gelu(y), torch.einsum("...j->...", x)
+        seen.add(tuple(result.dtype.itemsize for result in results))
+        return y
+
+    operators_of(function, dtype=torch.float32)
+    assert seen == {(2, 4, 4, 4, 4, 2, 2)}
+
+
+def test_code_that_names_cuda_runs():
+    def build():
+        with torch.device("cuda"):
+            model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).cuda(), nn.Linear(8, 8, device="cuda:0"))
+        x = torch.ones(128, 8).to("cuda") + torch.ones(8, device=torch.device("cuda")).cuda()
+        return model.to("cuda"), lambda: model(x).sum()
+
+    assert estimate(build, gpu="T4").weights_bytes == 3 * 72 * 4
+
+
+def test_a_faster_card_is_predicted_faster_and_the_answer_is_unconfirmed():
+    build = llama(4096, torch.bfloat16, hidden_size=4096, intermediate_size=16384)
+    slow, fast = (estimate(build, gpu=name) for name in ("A100-80GB", "H100"))
+    assert 2 < slow.alternatives[0].predicted_seconds / fast.alternatives[0].predicted_seconds < 3.2
+    weights = 4 * (4 * 4096**2 + 3 * 4096 * 16384)
+    assert 1 < slow.alternatives[0].predicted_seconds / (6 * weights * 4096 / 312e12) < 2
+    assert "predicted" in str(fast) and "unconfirmed" in str(fast)
+
+
+def test_an_update_that_only_a_fused_optimizer_has_room_for_is_pointed_out():
+    build = llama(16, hidden_size=1024)
+    weights = estimate(build, gpu="H100").weights_bytes
+    assert "fused=True" in str(estimate(build, gpu=f"{5 * weights}B"))
+    assert "fused=True" not in str(estimate(build, gpu=f"{6 * weights}B"))
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("h100", "H100"),
+        ("H100 80GB", "H100"),
+        ("a100 80 gb", "A100-80GB"),
+        ("NVIDIA GeForce RTX 4090", "RTX4090"),
+        ("rtx-4090", "RTX4090"),
+        ("A6000", "RTXA6000"),
+    ],
+)
+def test_names_are_forgiving(written, name):
+    assert gpus.named(written).name == name
+
+
+def test_a_plan_keeps_attention_whichever_fused_kernel_it_names():
+    def flops(keep):
+        return yardstick.flops(step_for(ckptwrap.apply_checkpointing(model, keep=keep)))
+
+    model = Net()
+    assert flops([":_scaled_dot_product_flash_attention#0.0"]) == flops("attention") < flops(())
+    assert_exact(model)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_peaks_are_those_of_this_machines_gpu(dtype):
+    result = estimate(build := llama(4096, dtype, hidden_size=256, intermediate_size=2048), 0.5)
+    with torch.device("cuda"):
+        model, step = build()
+    assert result.profile.unwrapped_peak_bytes == pytest.approx(min(peak(model, step) for _ in range(2)), rel=0.05)
+    assert result.activations_bytes == pytest.approx(peak(result.plan.apply(model), step), rel=0.05)
