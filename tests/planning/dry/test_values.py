@@ -43,7 +43,6 @@ def test_a_size_from_computed_values_is_an_error(loss):
         (lambda y: y.sum() if y.isnan().any() else y.mean(), "false"),
         (lambda y: y.sum() * (1 + y.mean().item()), "to be 0"),
         (lambda y: y[y[:, 0] > -100].exp().sum(), "everything"),
-        (lambda y: y.masked_select(y > -100).exp().sum(), "everything"),
         (lambda y: y[torch.where(y[:, 0] > -100)].exp().sum(), "everything"),
         (lambda y: y.gather(1, y.topk(2).indices).sum(), "balanced"),
         (lambda y: y[torch.arange(512) % 2 == 0].exp().sum(), "no padding"),
@@ -75,6 +74,11 @@ def test_every_expert_gets_as_many_tokens(choose):
 
     estimate(with_loss(loss))
     assert len(counts) == 1 and min(counts) > 0
+
+
+def test_masked_select_is_counted_at_its_largest():
+    result = estimate(build := with_loss(lambda y: y.masked_select(y > -100).exp().sum()))
+    assert "everything" in str(result) and result.activations_bytes >= peak(*build())
 
 
 def test_a_loop_that_waits_for_a_value_ends_in_an_error(monkeypatch):
