@@ -4,7 +4,8 @@ import functools
 import mmap
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -120,8 +121,8 @@ class DryMemory:
         if (allocation := self._allocations.get(key)) is not None and allocation.reference is reference:
             del self._allocations[key]
             self._value_bytes -= allocation.value_bytes
-            if allocation.meter is not None:
-                allocation.meter.change(-allocation.counted_bytes)
+            if self.meter is not None and allocation.meter is self.meter:
+                self.meter.change(-allocation.counted_bytes)
 
     def spike(self, nbytes: int) -> None:
         if self.meter is not None:
@@ -157,3 +158,19 @@ class DryMemory:
 
     def bytes_without_values(self) -> int:
         return sum(each.counted_bytes for each in [*self._allocations.values()] if not each.value_bytes)
+
+
+class DryMeter(Meter):
+    """A meter of what a dry run allocates."""
+
+    def __init__(self, memory: DryMemory) -> None:
+        super().__init__()
+        self._memory = memory
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._memory.meter = self
+        try:
+            yield
+        finally:
+            self._memory.meter = None

@@ -15,7 +15,7 @@ from ckptwrap import _compat, contexts, offload
 from ckptwrap.measure import host
 from ckptwrap.measure.dry import assumptions, cuda, kernels
 from ckptwrap.measure.dry.hardware import Hardware
-from ckptwrap.measure.dry.memory import DryMemory
+from ckptwrap.measure.dry.memory import DryMemory, DryMeter
 from ckptwrap.measure.meter import Meter
 
 _CPU = torch.device("cpu")
@@ -47,8 +47,8 @@ class DryRun:
 
     def new_meter(self) -> Meter:
         self.kernels.assumptions.reads.clear()
-        self.memory.meter, self.on_tier = Meter(), Meter()
-        return self.memory.meter
+        self.on_tier = Meter()
+        return DryMeter(self.memory)
 
     def room_on_tier(self, nbytes: int) -> "_CountedCopy":
         self.on_tier.change(nbytes)
