@@ -111,6 +111,7 @@ from ckptwrap._compat.modules import (
     hook_tables,
     hooks_registered,
     is_compiled,
+    keep_versions_when_parametrizing,
     module_tables,
     parametrization_cache,
     parametrization_state,

@@ -136,7 +136,7 @@ def cpu_standing_for_cuda() -> Iterator[None]:
         call = inspect.signature(enter_autocast).bind(*args, **kwargs)
         if contexts.state.dry_run is not None and call.arguments["device_type"] == "cuda":
             call.arguments["device_type"] = "cpu"
-            call.arguments["dtype"] = call.arguments.get("dtype") or torch.get_autocast_dtype("cuda")
+            call.arguments["dtype"] = call.arguments.get("dtype") or half
         enter_autocast(*call.args, **call.kwargs)
 
     def default_device(mode: Any, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -144,7 +144,25 @@ def cpu_standing_for_cuda() -> Iterator[None]:
             return func(*args, **(kwargs or {}))
         return set_device(mode, func, types, args, kwargs)
 
+    def on_the_cpu(function: Callable[..., Any], position: int) -> Callable[..., Any]:
+        """For one whose argument at this position is a device type, CUDA's by default."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if contexts.state.dry_run is not None and not kwargs and args[position : position + 1] in ((), ("cuda",)):
+                args = (*args[:position], "cpu", *args[position + 1 :])
+            return function(*args, **kwargs)
+
+        return call
+
+    half = torch.get_autocast_dtype("cuda")
     with ExitStack() as stack:
+        casting: Any = torch.amp.autocast_mode  # `custom_fwd` goes by all three
+        for owner, name, position in (
+            (torch, "is_autocast_enabled", 0),
+            (torch, "get_autocast_dtype", 0),
+            (casting, "_cast", 1),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, on_the_cpu(getattr(owner, name), position)))
         stack.enter_context(mock.patch.object(torch.autocast, "__init__", autocast))
         stack.enter_context(mock.patch.object(contexts_of_devices, "__torch_function__", default_device))
         # On a CPU, bitsandbytes trains through 8-bit weights by another Function, with other temporaries.

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -47,13 +48,29 @@ def answer(flags: argparse.Namespace, sizes: dict[str, Any]) -> Estimate:
             result = LargestSearch(build, "length", most, device, options, on_step).run(loading.DEFAULT_LENGTH)
         else:
             result = LargestSearch(build, "batch_size", _MOST_SIZE, device, options, on_step).run(1)
-    notes, given = [], result.notes
-    if 0 < positions < (result.largest or {}).get("length", flags.length or 0):
-        notes.append(f"The model's config is for {positions:,} positions.")
-    if source.config is not None:
-        notes.append("The batch is random, with no padding. A padded one may need an attention mask, and hold more.")
-        given = (*(note for note in given if not note.startswith(AS_BUILT.partition("{")[0])),)
-    return replace(result, notes=(*notes, *given))
+    if source.config is None:
+        return result
+    given = (note for note in result.notes if not note.startswith(AS_BUILT.partition("{")[0]))  # the first says it
+    sizes = sizes | {name: size or None for name, size in (result.largest or {}).items()}
+    return replace(result, notes=(*_about_the_build(source, sizes, flags.quantize), *given))
+
+
+def _about_the_build(source: loading.ModelSource, sizes: dict[str, Any], quantize: str | None) -> Iterator[str]:
+    """What was built, and where that is not what the config describes."""
+    config, positions, name = source.config, source.positions()[0], source.class_name()
+    dtype, stored = (str(each).removeprefix("torch.") for each in (sizes["dtype"] or torch.float32, config.dtype))
+    length = f"{sizes['length']:,}" if sizes["length"] else "the default length"
+    yield f"This is for {name} in {dtype}, on a random batch of {sizes['batch_size'] or 1} x {length} with no padding."
+    if config.architectures and name not in config.architectures:
+        yield f"The config names {config.architectures[0]}, which may hold more. For that, pass file.py:function."
+    elif config.get_text_config() is not config and not config.is_encoder_decoder:
+        yield "The batch is text alone. For images or audio, pass file.py:function."
+    if sizes["dtype"] is None and stored in ("bfloat16", "float16"):
+        yield f"The config's weights are in {stored}. For that, pass --dtype {stored}."
+    if quantize is None and getattr(config, "quantization_config", None):
+        yield "The config's quantisation is not counted. For bitsandbytes', pass --quantize."
+    if 0 < positions < (sizes["length"] or 0):
+        yield f"The config is for {positions:,} positions."
 
 
 def _device(gpu: str | None, asked: torch.device | None) -> Device:

@@ -44,6 +44,12 @@ class ModelSource:
     def build(self, **options: Any) -> Loaded:
         return self._build(**{name: value for name, value in options.items() if value is not None})
 
+    def class_name(self) -> str:
+        """Of the Hugging Face model that it builds."""
+        import transformers
+
+        return _task_of(transformers, self.config)[1]
+
     def positions(self) -> tuple[int, bool]:
         """How many tokens the model is made for, or 0 if that is unknown, and whether it can run more."""
         return (0, True) if self.config is None else _positions(self.config.get_text_config())
@@ -125,7 +131,7 @@ def _from_config(
     """Weights are random, since memory and cost do not depend on them."""
     import transformers
 
-    task = _task_of(transformers, config)
+    task = _task_of(transformers, config)[0]
     device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     with device, _asking_for_trust(source):
         auto = getattr(transformers, f"AutoModelFor{task}")
@@ -138,8 +144,8 @@ def _from_config(
     return model, lambda: model(**inputs).loss
 
 
-def _task_of(transformers: Any, config: Any) -> str:
-    """The head that the config names, if a step can be made for it, and else the usual one for its type."""
+def _task_of(transformers: Any, config: Any) -> tuple[str, str]:
+    """The head that the config names, if a step can be made for it, or else the usual one; and its class's name."""
     own_code, named = getattr(config, "auto_map", None) or {}, getattr(config, "architectures", None) or ()
     classes = {}
     for task, key in _TASKS.items():
@@ -154,7 +160,8 @@ def _task_of(transformers: Any, config: Any) -> str:
             f"no step is known for a {config.model_type!r} model. Write a function that returns the model and a "
             "step, and pass file.py:function."
         )
-    return next((task for task in classes if any(name in named for name in classes[task])), next(iter(classes)))
+    pairs = [(task, name) for task, names in classes.items() for name in names]
+    return next((pair for pair in pairs if pair[1] in named), pairs[0])
 
 
 def _images(config: Any, batch_size: int, side: int | None, dtype: torch.dtype) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ckptwrap.errors import CheckpointError
 from ckptwrap.planning import printing
 from ckptwrap.planning.budget import parse_budget
 from ckptwrap.planning.dry.adapters import QUANTIZERS
+from ckptwrap.planning.dry.options import Device
 from ckptwrap.planning.dry.resident import OPTIMIZERS
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.profile import profile
@@ -49,6 +50,14 @@ def _budget(text: str) -> float | str:
     return budget
 
 
+def _gpu(text: str) -> str:
+    try:
+        Device.named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def _output(text: str) -> Path:
     """Checked now, and not after minutes of planning."""
     if Path(text).is_dir() or not Path(text).parent.is_dir():
@@ -76,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--traceback", action="store_true", help="show an error in full")
     add = parser.add_argument_group("dry runs", "Nothing takes memory. Each of these implies --dry-run.").add_argument
     add("--dry-run", action="store_true", help="estimate without building the weights")
-    add("--gpu", metavar="NAME", help="a card such as H100 or RTX4090, or a size such as 24GiB; default: this machine")
+    add("--gpu", type=_gpu, metavar="NAME", help="a card such as H100, or a size such as 24GiB; default: this machine")
     add("--lora", type=_positive, metavar="RANK", help="train adapters on every linear layer (needs peft)")
     add("--quantize", choices=QUANTIZERS, help="freeze the linear layers in this form (needs bitsandbytes)")
     add("--optimizer", choices=list(OPTIMIZERS), help="default: adamw")

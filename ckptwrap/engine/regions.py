@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ckptwrap import contexts
+from ckptwrap import _compat, contexts
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.calls.keep import policy_for
 from ckptwrap.engine.calls.region import RecordedRegion
@@ -61,6 +61,7 @@ def obstacle_to_recording(module: nn.Module | None) -> str | None:
 def _record(
     name: str, strategy: BlockStrategy, options: CallOptions, function: Callable, args: tuple, kwargs: dict, module: Any
 ) -> Any:
+    _compat.keep_versions_when_parametrizing()
     policy = policy_for(keep := strategy.keep or frozenset())
     region = RecordedRegion(
         name, strategy, options, policy, Submodules.of(module).paths if policy.names_modules else {}

@@ -3,6 +3,7 @@
 import ctypes
 import warnings
 import weakref
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -73,7 +74,8 @@ class Backups(_compat.DispatchMode):
         unseen = [(key(), *known) for key, known in checksums.items() if key not in self._copies]
         for key, (storage, copy) in list(self._copies.items()):
             if not _on_host(storage).startswith(copy):
-                memory.bytes_of(storage)[: len(copy)].copy_(torch.frombuffer(bytearray(copy), dtype=torch.uint8))
+                with nullcontext() if contexts.state.dry_run is None else _compat.own_kernels():
+                    memory.bytes_of(storage)[: len(copy)].copy_(torch.frombuffer(bytearray(copy), dtype=torch.uint8))
             elif is_first and len(copy) > memory.SMALL_BYTES:
                 del self._copies[key]
         if lost := [name for own, name, known in unseen if own is not None and memory.checksum_of(own) != known]:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ckptwrap import _compat, chunked
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
@@ -116,6 +116,9 @@ class Trials:
         with self._sandbox.trial(pairs, gradients=gradients, meter=meter):
             with around_forward:
                 losses = [loss_of(self._sandbox.forward())]
-            self._sandbox.backward(losses)
+            self._backward(losses)
             del losses
         self.on_step()
+
+    def _backward(self, losses: list[Tensor]) -> None:
+        self._sandbox.backward(losses)

@@ -32,11 +32,20 @@ def test_prints_a_table_and_saves_a_plan_and_a_picture(capfd):
     assert Plan.load("plan.json").apply(load("./llama")[0])
 
 
-def test_not_fitting_is_no_error_and_names_flags_that_are_enough(capfd):
+def test_not_fitting_is_no_error_and_names_flags_that_are_enough(capfd, monkeypatch):
+    monkeypatch.setattr("ckptwrap.planning.dry.remedies._MOST_SECONDS", float("inf"))
     line = "./llama --gpu 300MiB --length 4096"
     status, out, _ = run(capfd, line)
     assert status == 0 and out.startswith("Does not fit, by ") and "\n  --inexact\n" in out
     assert answer(capfd, f"{line} --inexact")["fits"]
+
+
+def test_it_says_where_the_model_is_not_the_configs(capfd):
+    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 2, "dtype": "bfloat16"}
+    hf.WhisperConfig(architectures=["WhisperForConditionalGeneration"], **sizes).save_pretrained("whisper")
+    notes = " ".join(answer(capfd, "./whisper --gpu T4 --length 16")["notes"])
+    assert "for WhisperForCausalLM in float32" in notes and "names WhisperForConditionalGeneration" in notes
+    assert "--dtype bfloat16" in notes
 
 
 def test_each_flag_asks_for_a_dry_run_and_has_its_effect(capfd):

@@ -21,6 +21,10 @@ class Gpu(NamedTuple):
     capability: int  # 80 is sm_80
     source: str
 
+    def supports(self, dtype: torch.dtype) -> bool:
+        """On its tensor cores."""
+        return dtype != torch.bfloat16 or self.capability >= 80
+
 
 def _gpu(name: str, mib: int, gb: float, half: float, single: float, pcie: int, capability: int, source: str) -> Gpu:
     link = 2 ** (pcie + 1) * _GIGA  # sixteen lanes
@@ -32,6 +36,7 @@ GPUS = (
     _gpu("V100-16GB", 16_384, 900, 125, 15.7, 3, 70, "V100 datasheet, SXM2"),
     _gpu("V100-32GB", 32_768, 900, 125, 15.7, 3, 70, "V100 datasheet, SXM2"),
     _gpu("A10", 22_731, 600, 125, 31.2, 4, 86, "A10 datasheet"),
+    _gpu("A10G", 23_028, 600, 70, 35, 4, 86, "A10G datasheet"),
     _gpu("A40", 46_068, 696, 149.7, 37.4, 4, 86, "A40 datasheet"),
     _gpu("A100-40GB", 40_960, 1555, 312, 19.5, 4, 80, "A100 datasheet, SXM"),
     _gpu("A100-80GB", 81_920, 2039, 312, 19.5, 4, 80, "A100 datasheet, SXM"),

@@ -28,7 +28,7 @@ class Hardware:
         """By a roofline: a kernel waits for arithmetic or for memory, whichever is slower."""
         if self.gpu is None:
             return max(flops and flops / _cpu_flops(dtype), moved_bytes / _cpu_bandwidth())
-        rate = self.gpu.half_flops if dtype.itemsize <= 2 else self.gpu.float_flops
+        rate = self.gpu.half_flops if dtype.itemsize <= 2 and self.gpu.supports(dtype) else self.gpu.float_flops
         moving = moved_bytes / (_OF_PEAK_BANDWIDTH * self.gpu.bytes_per_second)
         return max(flops / (_OF_PEAK_FLOPS * rate), moving, _SHORTEST_KERNEL_SECONDS)
 

@@ -11,19 +11,20 @@ from ckptwrap.engine.operators import Facts
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.dry import assumptions
 from ckptwrap.measure.dry.hardware import Hardware
-from ckptwrap.measure.dry.memory import DryMemory, Form, Guess
+from ckptwrap.measure.dry.memory import AssumedChoice, DryMemory, Form
 from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of, tensors_in
 
 _aten = torch.ops.aten
 # Made of other operators on every device, with results in between that are as large as their input.
 _COMPOSITES = ("logsumexp", "_safe_softmax")
 _READ_NO_CONTENTS = ("is_", "sym_", "_has_", "_fused_sdp_choice", "set_", "_reshape_alias", "record_stream")
+_UNDECLARED_VIEWS = ("unsafe_split", "unsafe_chunk")
 _MASKS = (torch.bool, torch.uint8)
 
 
 def is_replaced(func: Any) -> bool:
     facts = operators.facts_of(func)
-    is_left = facts.is_view or facts.name in _COMPOSITES or facts.name.startswith(_READ_NO_CONTENTS)
+    is_left = facts.is_view or facts.name in _COMPOSITES or facts.name.startswith(_READ_NO_CONTENTS + _UNDECLARED_VIEWS)
     return not (is_left and facts.is_builtin)
 
 
@@ -60,11 +61,11 @@ class DryKernels:
             if not inputs or _compat.schema(func) is None:
                 return mapped(self._memory.copy_of, func(*args, **kwargs))
             memory, read = self._memory, inputs[facts.ignores_first or facts.allocates :]
-            has_values = all(map(memory.has_values, read))
+            has_values = all([*map(memory.has_values, read)])  # each, so that it sees every weight
             for tensor in read:
                 if tensor.dtype is torch.int64:
                     self.use(tensor)
-            if facts.depends_on_data(args):
+            if facts.depends_on_data(args) or facts.name == "_pack_padded_sequence":
                 return self._by_values(facts, args, kwargs, has_values)
             if facts.name in ("arange", "range"):  # the only sizes that follow from floats
                 key += (args,)  # type: ignore[assignment]
@@ -119,8 +120,9 @@ class DryKernels:
             if not (assumptions.is_choice(facts, result) and self._memory.can_hold_values(result)):
                 return self._memory.new(result)
             choose = assumptions.balanced_choice(facts, args, kwargs, result.shape)
-            return self._memory.new(result, has_values=True, guess=Guess(assumptions.place(), result, choose))
+            return self._memory.new(result, has_values=True, choice=AssumedChoice(assumptions.place(), result, choose))
 
+        self.assumptions.follows_a_nan_test |= facts.name in ("isnan", "isinf")
         result = mapped(make, outcome.results, (Form, Argument))
         for tensor in facts.written(args, kwargs):
             self._memory.lose_values(tensor)
@@ -152,6 +154,10 @@ class DryKernels:
             return self.assumptions.value_of(first.dtype)
         if name in ("equal", "allclose"):
             return self.assumptions.value_of(torch.bool)
+        if name == "_pack_padded_sequence" and self._memory.has_values(args[1]):
+            sizes = facts.operator(first.new_zeros(first.shape[:2]), *args[1:])[1]
+            data = torch.empty(int(sizes.sum()), *first.shape[2:], dtype=first.dtype, device="meta")
+            return self._memory.new(Form.of(data)), self._memory.copy_of(sizes)
         if name == "nonzero" and not kwargs:
             count, dims = self.assumptions.selected_by(first), first.dim()
             if not self._memory.can_hold_values(form := Form((count, dims), (1, count), torch.int64, 8 * count * dims)):

@@ -4,7 +4,7 @@ import functools
 import mmap
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Form(NamedTuple):
 
 
 @dataclass(slots=True)
-class Guess:
+class AssumedChoice:
     """Values that are assumed at `place`. Most are never used, so `make` runs only once one is."""
 
     place: str | None
@@ -58,7 +58,7 @@ class _Allocation:
     counted_bytes: int
     value_bytes: int  # 0 if it has no values
     meter: Meter | None
-    guess: "Guess | None" = None
+    choice: "AssumedChoice | None" = None
 
 
 @functools.cache
@@ -75,6 +75,7 @@ class DryMemory:
     def __init__(self, grain_bytes: int) -> None:
         self.meter: Meter | None = None
         self._grain_bytes, self._value_bytes = grain_bytes, 0
+        self.real_weights: dict[int, int] = {}  # the bytes of those that are used but were not made here, by storage
         self._allocations: dict[int, _Allocation] = {}  # by storage
 
     def can_hold_values(self, form: Form) -> bool:
@@ -84,7 +85,7 @@ class DryMemory:
             return form.nbytes <= _MOST_INTEGER_BYTES and self._value_bytes <= 2 * _MOST_BYTES_IN_ALL
         return form.nbytes <= _MOST_FLOAT_BYTES and self._value_bytes <= _MOST_BYTES_IN_ALL
 
-    def new(self, form: Form, *, has_values: bool = False, guess: Guess | None = None) -> Tensor:
+    def new(self, form: Form, *, has_values: bool = False, choice: AssumedChoice | None = None) -> Tensor:
         if not form.nbytes:
             return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
         if has_values:
@@ -96,7 +97,7 @@ class DryMemory:
             buffer = _untouched_pages(max(1 << form.nbytes.bit_length(), _LEAST_MAPPED_BYTES))[: form.nbytes]
         tensor = torch.frombuffer(buffer, dtype=form.dtype).as_strided_(form.shape, form.strides)
         counted = -(-form.nbytes // self._grain_bytes) * self._grain_bytes
-        self._follow(tensor, buffer, counted, form.nbytes * has_values).guess = guess
+        self._follow(tensor, buffer, counted, form.nbytes * has_values).choice = choice
         return tensor
 
     def copy_of(self, tensor: Tensor) -> Tensor:
@@ -132,7 +133,16 @@ class DryMemory:
     def has_values(self, tensor: Tensor) -> bool:
         """Weights never have, however small: random ones say nothing about trained ones."""
         allocation = self._allocations.get(_compat.storage_address(tensor))
-        return (allocation is None or allocation.value_bytes > 0) and not memory.is_weight(tensor)
+        if allocation is not None:
+            return allocation.value_bytes > 0 and not memory.is_weight(tensor)
+        if (is_weight := memory.is_weight(tensor)) and tensor.is_cpu:
+            self.real_weights[_compat.storage_address(tensor)] = tensor.untyped_storage().nbytes()
+        return not is_weight
+
+    def count(self, tensor: Tensor) -> None:
+        """One that torch's own allocator has made."""
+        if tensor.nbytes and _compat.storage_address(tensor) not in self._allocations:
+            self._follow(tensor, tensor.untyped_storage(), tensor.nbytes, tensor.nbytes)
 
     def lose_values(self, tensor: Tensor) -> None:
         """A write to it has been skipped."""
@@ -143,21 +153,23 @@ class DryMemory:
             self._follow(tensor, tensor.untyped_storage(), 0, 0)
 
     def use(self, tensor: Tensor) -> str | None:
-        """Before its values are read. If they are a guess, gives the place of that."""
-        if (guess := getattr(self._allocations.get(_compat.storage_address(tensor)), "guess", None)) is None:
+        """Before its values are read. If they are an assumed choice, gives the place of that."""
+        if (choice := getattr(self._allocations.get(_compat.storage_address(tensor)), "choice", None)) is None:
             return None
-        if (make := guess.make) is not None and tensor.dtype == guess.form.dtype:
-            guess.make = None
+        if (make := choice.make) is not None and tensor.dtype == choice.form.dtype:
+            choice.make = None
             with _compat.own_kernels():
-                tensor.as_strided(guess.form.shape, guess.form.strides, 0).copy_(make())
-        return guess.place
+                tensor.as_strided(choice.form.shape, choice.form.strides, 0).copy_(make())
+        return choice.place
 
     def sizes(self) -> dict[int, int]:
         """Of the storages that are alive, by address."""
         return {key: allocation.counted_bytes for key, allocation in [*self._allocations.items()]}
 
-    def bytes_without_values(self) -> int:
-        return sum(each.counted_bytes for each in [*self._allocations.values()] if not each.value_bytes)
+    def bytes_without_values(self, excused: Container[Meter | None]) -> int:
+        """Leaving out what was allocated under these meters."""
+        alive = [*self._allocations.values()]
+        return sum(each.counted_bytes for each in alive if not each.value_bytes and each.meter not in excused)
 
 
 class DryMeter(Meter):

@@ -61,15 +61,16 @@ def outcome_of(
         if has_values(tensor) and all(tensor is not other for other in written):
             return tensor
         form = Form.of(tensor)
-        return torch.zeros(form.nbytes // tensor.itemsize, dtype=form.dtype, device="cpu").as_strided(*form[:2])
+        value = int(tensor is facts.argument("bag_size", args, kwargs))  # an empty bag would be passed over
+        return torch.full([form.nbytes // tensor.itemsize], value, dtype=form.dtype, device="cpu").as_strided(*form[:2])
 
     try:
         call = _Call(facts, args, kwargs, _on_meta)
         call.result = _META_KERNELS.get(facts.name, facts.operator)(*call.args, **call.on_meta())
     except RuntimeError as error:
-        if facts.is_builtin and not isinstance(error, NotImplementedError):  # the real kernel refuses it too
-            raise
         if sum(tensor.nbytes for tensor in inputs) > _MOST_PROBED_BYTES:
+            if facts.is_builtin:  # unless there is no meta kernel, it is likely about the arguments
+                raise
             raise NotImplementedError from error
         call = _Call(facts, args, kwargs, with_zeros)
         call.result = facts.operator(*call.args, **call.kwargs)
@@ -131,11 +132,22 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, bias: Any = 
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out_dtype)
 
 
+def _lstm_layer(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """torch's meta kernel leaves out oneDNN's workspace. Its size is fitted to real ones."""
+    *results, _ = torch.ops.aten.mkldnn_rnn_layer(x, *args)
+    width, tokens = results[0].shape[-1], x.shape[0] * x.shape[1]
+    return *results, x.new_empty(int(4 * tokens * (9 * width + 6.3 * max(width, x.shape[-1]))), dtype=torch.uint8)
+
+
 def _as_it_is(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
     return tensor
 
 
-_META_KERNELS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_product, "_index_put_impl_": _as_it_is}
+_META_KERNELS: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_product,
+    "_index_put_impl_": _as_it_is,
+    "mkldnn_rnn_layer": _lstm_layer,
+}
 
 
 def _flops(facts: Facts, args: tuple, kwargs: dict[str, Any], result: Any) -> float:

@@ -1,17 +1,19 @@
 """`DryRun`: the context in which models are built and steps run without memory."""
 
 import functools
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ckptwrap import _compat, contexts, offload
+from ckptwrap.errors import CheckpointError
 from ckptwrap.measure import host
 from ckptwrap.measure.dry import assumptions, cuda, kernels
 from ckptwrap.measure.dry.hardware import Hardware
@@ -22,7 +24,18 @@ _CPU = torch.device("cpu")
 _EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read values by no operator
 _SIZES = (Tensor.__int__, Tensor.__index__)
+_SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+MADE_EARLIER = (
+    "build must make a new model, but it uses one that was made before, whose weights a dry run would spoil. Make it "
+    "inside build, or give a copy.deepcopy of it there: that takes no memory."
+)
 _one_at_a_time = threading.Lock()  # the generator's state and the compiler's stance are the process's
+
+
+def all_weights() -> list[nn.Parameter]:
+    """Of the whole process, but those of lazy modules."""
+    found = (item for item in gc.get_objects() if issubclass(type(item), nn.Parameter))
+    return [weight for weight in found if not nn.parameter.is_lazy(weight)]
 
 
 class DryRun:
@@ -32,9 +45,14 @@ class DryRun:
         self.hardware, self.is_gpu = hardware, hardware.gpu is not None
         self.memory = DryMemory(hardware.grain_bytes)
         self.kernels = kernels.DryKernels(hardware, self.memory)
-        self.on_tier = Meter()
+        self._earlier_weights = {id(weight): weakref.ref(weight) for weight in all_weights()}
+        self.meter, self.on_tier = Meter(), Meter()  # of the latest step
+        self.failed_steps: list[Meter] = []  # whose graphs may never be freed
         self.host_costs = host.costs_on(_CPU)._replace(is_queued=self.is_gpu)
         self.tier_bandwidth = hardware.link_bandwidth()
+
+    def was_made_earlier(self, weight: Tensor) -> bool:
+        return self._earlier_weights.get(id(weight), type(None))() is weight
 
     def use_tier(self, tier: str | None) -> None:
         """Outside `running()`, since a disk's speed is measured on this machine's."""
@@ -46,9 +64,10 @@ class DryRun:
         return self.kernels.seconds
 
     def new_meter(self) -> Meter:
-        self.kernels.assumptions.reads.clear()
+        self.kernels.assumptions.begin_step()
         self.on_tier = Meter()
-        return DryMeter(self.memory)
+        self.meter = DryMeter(self.memory)
+        return self.meter
 
     def room_on_tier(self, nbytes: int) -> "_CountedCopy":
         self.on_tier.change(nbytes)
@@ -67,9 +86,21 @@ class DryRun:
             contexts.state.dry_run = self
             if self.is_gpu:
                 stack.enter_context(_compat.cpu_standing_for_cuda())
-            stack.enter_context(_DryCalls(self))
+            calls = stack.enter_context(_DryCalls(self))
+            _compat.surround_backward(calls.around_backward, True)
+            stack.callback(_compat.surround_backward, calls.around_backward, False)
             stack.enter_context(_table().in_force())
-            yield
+            try:
+                yield
+            except (AssertionError, RuntimeError) as error:
+                if not any(
+                    words in str(error) for words in ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs")
+                ):
+                    raise
+                remedy = (
+                    "Leave out device_map, and calls of torch.cuda" if self.is_gpu else "Name a GPU to estimate for"
+                )
+                raise CheckpointError(f"{assumptions.place_of(error)} needs a real GPU. {remedy}.") from error
 
 
 class _CountedCopy:
@@ -100,8 +131,15 @@ class _DryCalls(TorchFunctionMode):
         self._run = run
         self.device = "dry", run.hardware.gpu  # so that no other run uses what is learnt here of a call's operators
 
+    def around_backward(self, _roots: tuple, _retains_graph: bool, run: Callable[[], Any]) -> Any:
+        """`backward` is a call that has passed through this mode, which is then off."""
+        with self if contexts.state.dry_run is self._run else nullcontext():
+            return run()
+
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         run, kwargs = self._run, kwargs or {}
+        if func == _SETS_DATA and run.was_made_earlier(args[0]):
+            raise ValueError(MADE_EARLIER)
         if (func in _EXPORTS or func in _SIZES) and type(args[0]) in (Tensor, torch.nn.Parameter) and args[0].is_cpu:
             if not run.memory.has_values(args[0]):
                 assumptions.refuse("an integer" if func in _SIZES else "a tensor's contents")
@@ -125,6 +163,7 @@ def _on_the_cpu(device: Any) -> Any:
 def _table() -> _compat.KernelTable:
     table = _compat.KernelTable(lambda *call: contexts.state.dry_run.kernels.run(*call), kernels.is_replaced)
     table.intercept(_EMPTY, _empty)
+    table.intercept([torch.ops.aten.lift_fresh.default], _constant)
     table.intercept(cuda.operators_that_differ(), _as_on_the_device)
     return table
 
@@ -134,6 +173,13 @@ def _empty(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[...
     if not is_dense_on_cpu or _compat.dispatch_mode_is_next():
         return proceed()
     return contexts.state.dry_run.kernels.empty(func, args, kwargs)
+
+
+def _constant(_func: Any, args: tuple, _kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
+    """`torch.tensor` allocates unseen, and then calls this."""
+    if args[0].is_cpu and args[0].untyped_storage().resizable():  # else it is NumPy's
+        contexts.state.dry_run.memory.count(args[0])
+    return proceed()
 
 
 def _as_on_the_device(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:

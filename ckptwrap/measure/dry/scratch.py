@@ -1,5 +1,6 @@
 """The memory that a kernel takes inside, beyond its results, where it cannot be measured by running the kernel."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ _ROWS_OF_FLASH = 128
 
 def scratch_bytes(facts: Facts, args: tuple, inputs: list[Tensor], outputs: list[Tensor], *, is_gpu: bool) -> int:
     name = facts.name
+    if name.startswith("mkldnn_rnn_layer"):  # fitted to oneDNN's, in states of one layer
+        return (6 if "backward" in name else 5) * 4 * math.prod(args[0].shape[:2]) * len(args[1]) // 4
+    if facts.kind == "convolution" and not is_gpu and (inputs[0].itemsize == 8 or not _has_onednn()):
+        return _of_unfolding(facts, args, outputs)
     if facts.kind == "convolution":  # the operands again, in the layout that the library prefers
         return sum(tensor.nbytes for tensor in (inputs if "backward" in name else [*inputs, *outputs]))
     if facts.kind == "matmul":
@@ -27,6 +32,16 @@ def scratch_bytes(facts: Facts, args: tuple, inputs: list[Tensor], outputs: list
     if name == "_softmax_backward_data":  # the product of the result and its gradient
         return copies + inputs[0].nbytes
     return copies + (4 * inputs[0].numel() if name == "embedding_dense_backward" else 0)  # partial sums in fp32
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def _of_unfolding(facts: Facts, args: tuple, outputs: list[Tensor]) -> int:
+    """torch's own convolution copies the patch behind every position of the result."""
+    result, weight = (args[0], args[2]) if "backward" in facts.name else (outputs[0], args[1])
+    return result.nbytes // result.shape[1] * math.prod(weight.shape[1:])
 
 
 def _suits_blas(matrix: Tensor) -> bool:

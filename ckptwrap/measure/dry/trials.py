@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ckptwrap import chunked
 from ckptwrap.measure.dry.run import DryRun
+from ckptwrap.measure.graph import leaves_of
 from ckptwrap.measure.sandbox import Step
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.trials import NOTHING_CHUNKED, Trials
@@ -26,6 +27,7 @@ class DryTrials(Trials):
     def __init__(self, run: DryRun, model: nn.Module, step: Step, selector: Selector | None) -> None:
         super().__init__(model, step, selector)
         self._dry_run = run
+        self.trained: list[nn.Parameter] = []  # the weights that get gradients, in the model or not
         self._traces: dict[str, tuple[Trace, chunked.Report]] = {}
         self._steps: dict[str, DryStep] = {}
 
@@ -38,8 +40,22 @@ class DryTrials(Trials):
         return self.step_with(behaviours).peak_bytes
 
     def step_with(self, behaviours: dict[int, Any]) -> DryStep:
-        if (key := repr((behaviours, self.first_call_findings()))) not in self._steps:
-            run = self._dry_run
-            start, peak = run.seconds, super().measure(behaviours)
-            self._steps[key] = DryStep(peak, run.seconds - start, run.on_tier.finish())
+        run = self._dry_run
+        if (key := repr((behaviours, self.first_call_findings(), run.kernels.assumptions.true))) not in self._steps:
+            self._steps[key] = self.run_anew(behaviours)
         return self._steps[key]
+
+    def run_anew(self, behaviours: dict[int, Any]) -> DryStep:
+        run = self._dry_run
+        try:
+            start, peak = run.seconds, super().measure(behaviours)
+        except Exception:
+            run.failed_steps.append(run.meter)
+            raise
+        return DryStep(peak, run.seconds - start, run.on_tier.finish())
+
+    def _backward(self, losses: list[Tensor]) -> None:
+        if not self.trained:  # here, and not in each step, since it walks the whole graph
+            leaves = (node.variable for node in leaves_of(losses))
+            self.trained = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+        super()._backward(losses)

@@ -1,11 +1,14 @@
 """LoRA and quantised weights for a model in a dry run, from the libraries that the real one will use."""
 
 import importlib.util
+import logging
 import sys
 from typing import Any
 
 import torch
 from torch import nn
+
+from ckptwrap.snapshot.memory import local_bytes
 
 QUANTIZERS = ("nf4", "int8")
 _INT8_THRESHOLD = 6.0  # transformers' default
@@ -27,9 +30,11 @@ def _import_bitsandbytes(*, is_needed: bool) -> None:
     """Without the package `kernels`, through which it would download a kernel that a dry run does not need."""
     if "bitsandbytes" not in sys.modules and (is_needed or importlib.util.find_spec("bitsandbytes")):
         loaded, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+        (logger := logging.getLogger("bitsandbytes.backends.cpu.ops")).disabled = True  # it would ask for that package
         try:
             importlib.import_module("bitsandbytes")
         finally:
+            logger.disabled = False
             del sys.modules["kernels"]
             sys.modules.update({"kernels": loaded} if loaded else {})
 
@@ -59,6 +64,12 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
         for name, part in model.named_modules()
         if (type(part) is nn.Linear or type(part).__name__ == "Conv1D") and part not in spared and ".lora_" not in name
     }
+
+
+def quantisable_share(model: nn.Module) -> float:
+    """Of its weights' bytes. Experts that are one tensor, as in transformers, are not linear layers."""
+    quantisable = sum(local_bytes(layer.weight) for layer in linear_layers(model).values())
+    return quantisable / max(sum(map(local_bytes, model.parameters())), 1)
 
 
 def _quantize(model: nn.Module, kind: str) -> None:

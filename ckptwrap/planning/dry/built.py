@@ -15,8 +15,8 @@ from ckptwrap import _compat
 from ckptwrap import offload as offloading
 from ckptwrap.block_strategy import UNWRAPPED
 from ckptwrap.chunked import Chunking
-from ckptwrap.measure.dry import assumptions
-from ckptwrap.measure.dry.run import DryRun
+from ckptwrap.measure.dry.guesses import Guesses
+from ckptwrap.measure.dry.run import MADE_EARLIER, DryRun, all_weights
 from ckptwrap.measure.dry.trials import DryStep, DryTrials
 from ckptwrap.measure.sandbox import Step, without_full_collections
 from ckptwrap.planning.budget import USABLE_SHARE, parse_budget
@@ -49,13 +49,26 @@ class BuiltStep:
         self.device, self.options, self.run = device, options, DryRun(device.hardware)
         adapters.import_libraries(options.lora, options.quantize)
         with self.run.running():
-            model, step = _checked(build())
-            model = adapters.adapted(model, options.lora, options.quantize)
-            self._trials = trials = DryTrials(self.run, model, step, options.blocks)
-        self.run.kernels.assumptions.forget(assumptions.AS_BUILT)
+            model, step = _checked(build(), self.run)
+            self.quantisable_share = adapters.quantisable_share(model)
+            self.model = adapters.adapted(model, options.lora, options.quantize)
+            self._trials = trials = DryTrials(self.run, self.model, step, options.blocks)
         gc.collect()
-        self.resident = ResidentMemory(model, trials.blocks.values(), self.run.memory.sizes(), options.optimizer)
-        self.model, trials.on_step = model, on_step
+        self.resident = ResidentMemory(self.model, trials.blocks.values(), self.run.memory.sizes(), all_weights())
+        trials.on_step = on_step
+        self.unwrapped: DryStep
+        self.torch_failure: str | None = None
+        with self._running():
+            Guesses(self.run.kernels.assumptions, self._run_unwrapped).settle()
+        self.resident.add_what_the_step_uses(self.run.memory.real_weights, trials.trained)
+
+    def call_after_each_step(self, function: Callable[[], None]) -> None:
+        self._trials.on_step = function
+
+    def _run_unwrapped(self) -> int:
+        self._trials.trained = []
+        self.unwrapped = self._trials.run_anew(self._without_checkpointing())
+        return self.unwrapped.peak_bytes
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -67,36 +80,37 @@ class BuiltStep:
         notes = self.run.kernels.assumptions.sentences()
         if is_in_eval_mode(self._trials):
             notes.append("The model is in eval mode. This is for training mode.")
+        if any(getattr(part, _compat.OWN_CHECKPOINT_FLAG, False) for part in self.model.modules()):
+            notes.append("The model's own checkpointing gives way to the plan, and is off in the other rows too.")
         if any(map(_compat.is_compiled, self.model.modules())):
             notes.append("The model is compiled. This is for the eager step, which as a rule holds more.")
         return notes
 
-    def total_bytes(self, peak_bytes: int, shards: int) -> int:
-        """On each device, with what `fit` leaves free for the allocator."""
-        highest = max(peak_bytes, self.resident.between_steps_bytes(shards))
-        return self._held_bytes(shards) + math.ceil(highest / USABLE_SHARE)
+    def total_bytes(self, peak_bytes: int, options: EstimateOptions) -> int:
+        """On each device, with what `fit` leaves free for the allocator. Only shards and the optimizer may differ."""
+        highest = max(peak_bytes, self.resident.between_steps_bytes(options.shards))
+        return self._held_bytes(options) + math.ceil(highest / USABLE_SHARE)
 
-    def _held_bytes(self, shards: int) -> int:
-        return sum(self.resident.on_each(shards)) + self.resident.batch_bytes + self.device.context_bytes
+    def _held_bytes(self, options: EstimateOptions) -> int:
+        held = self.resident.on_each(options.shards, options.optimizer)
+        return sum(held) + self.resident.batch_bytes + self.device.context_bytes
 
     def asked_bytes(self) -> float:
         """The budget that was given. Infinite for "auto"."""
         limit = parse_budget(self.options.budget)
         return limit.nbytes or (math.inf if limit.share is None else int(limit.share * self.unwrapped.peak_bytes))
 
-    def budget_bytes(self, shards: int) -> int:
+    def budget_bytes(self) -> int:
         """That one, or what the device has left if that is less. It may be negative."""
-        return int(min(self.asked_bytes(), USABLE_SHARE * (self.device.memory_bytes - self._held_bytes(shards))))
+        return int(min(self.asked_bytes(), USABLE_SHARE * (self.device.memory_bytes - self._held_bytes(self.options))))
 
-    def has_room(self, peak_bytes: int, shards: int) -> bool:
-        return peak_bytes <= self.asked_bytes() and self.total_bytes(peak_bytes, shards) <= self.device.memory_bytes
+    def has_room(self, peak_bytes: int, options: EstimateOptions) -> bool:
+        return peak_bytes <= self.asked_bytes() and self.total_bytes(peak_bytes, options) <= self.device.memory_bytes
 
     def fits(self, options: EstimateOptions) -> bool:
         """With other options for the planner."""
-        shards, quick = options.shards, replace(options, minimize="flops")
-        return self.has_room(1, shards) and self.has_room(
-            self.plan(self.budget_bytes(shards), quick).peak_bytes, shards
-        )
+        quick = replace(options, minimize="flops")
+        return self.has_room(1, options) and self.has_room(self.plan(self.budget_bytes(), quick).peak_bytes, options)
 
     def plan(self, budget_bytes: int, options: EstimateOptions) -> Plan:
         """The floor's, if none fits."""
@@ -118,16 +132,13 @@ class BuiltStep:
             profile = profile_of(self._trials, {})
         return replace(profile, peak_bytes=self.unwrapped.peak_bytes, unwrapped_peak_bytes=self.unwrapped.peak_bytes)
 
-    @functools.cached_property
-    def unwrapped(self) -> DryStep:
-        return self._measure(self._without_checkpointing())
-
     def with_torch_checkpoint(self) -> DryStep | None:
         """On every block. None if it cannot run this step, as when a block writes to a cache."""
         blocks = map(id, self._trials.blocks.values())
         try:
             return self._measure(self._without_checkpointing() | dict.fromkeys(blocks, _TorchCheckpoint()))
-        except RuntimeError:
+        except RuntimeError as error:
+            self.torch_failure = str(error).strip().partition("\n")[0][:200]
             return None
 
     def under(self, plan: Plan) -> DryStep:
@@ -142,11 +153,13 @@ class BuiltStep:
             return self._trials.step_with(behaviours)
 
 
-def _checked(built: Any) -> tuple[nn.Module, Step]:
+def _checked(built: Any, run: DryRun) -> tuple[nn.Module, Step]:
     is_pair = isinstance(built, (tuple, list)) and len(built) >= 2
     if not (is_pair and isinstance(built[0], nn.Module) and callable(built[1])):
         raise TypeError(f"build must return a model and a step function, not {type(built).__name__}.")
     model, name = built[0], type(built[0]).__name__
+    if any(map(run.was_made_earlier, model.parameters())):
+        raise ValueError(MADE_EARLIER)
     if _compat.has_sharding(model) or isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError(f"{name} is under DDP or FSDP. Build the plain model, and give FSDP's ranks as shards.")
     if elsewhere := {str(weight.device) for weight in model.parameters()} - {"cpu"}:

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.printing import progress_bar
 from ckptwrap.planning.sizes import format_bytes
 
+_MOST, _LITTLE = 0.5, 0.01  # shares that are worth a note
 _WITHOUT_FOREACH = {"adamw": "fused=True", "adafactor": "foreach=False"}
 _UNCONFIRMED = "These figures are unconfirmed: no real GPU has checked this count of its kernels' memory."
 
@@ -64,16 +66,15 @@ def estimate(
 
 
 def estimate_on(device: Device, build: Build, options: EstimateOptions, on_step: Callable[[], None]) -> Estimate:
-    built = BuiltStep(build, device, options, on_step)
-    result, memory = describe(built, built.plan(built.budget_bytes(options.shards), options)), built.run.memory
+    start, built = time.monotonic(), BuiltStep(build, device, options, on_step)
+    result, run = describe(built, built.plan(built.budget_bytes(), options)), built.run
     if not result.fits:
-        remedies, notes = find_remedies(
-            built, result.activations_bytes, lambda other: BuiltStep(build, device, other, on_step)
-        )
+        remedies, notes = find_remedies(built, build, result.activations_bytes, on_step, start)
         result = replace(result, remedies=(*remedies,), notes=(*notes, *result.notes))
     del built
-    gc.collect()
-    if nbytes := memory.bytes_without_values():
+    for _ in range(2):  # a parametrized module's class goes first
+        gc.collect()
+    if nbytes := run.memory.bytes_without_values(run.failed_steps):
         note = (
             f"Something still holds {format_bytes(nbytes)} of this dry run's tensors, such as a cache. They have no "
             "values, so build the real model anew, without them."
@@ -84,11 +85,11 @@ def estimate_on(device: Device, build: Build, options: EstimateOptions, on_step:
 
 def describe(built: BuiltStep, plan: Plan) -> Estimate:
     """Without remedies."""
-    device, shards = built.device, built.options.shards
+    device, options, shards = built.device, built.options, built.options.shards
 
     def alternative(name: str, step: DryStep) -> Alternative:
         peak = step.peak_bytes
-        return Alternative(name, peak, built.total_bytes(peak, shards), built.has_room(peak, shards), step.seconds)
+        return Alternative(name, peak, built.total_bytes(peak, options), built.has_room(peak, options), step.seconds)
 
     planned = built.under(plan)._replace(peak_bytes=plan.peak_bytes)  # which allows for blocks that did not run
     ways = {
@@ -97,7 +98,7 @@ def describe(built: BuiltStep, plan: Plan) -> Estimate:
         "ckptwrap": planned,
     }
     alternatives = [alternative(name, step) for name, step in ways.items() if step is not None]
-    own, held, profile = alternatives[-1], built.resident.on_each(shards), built.profile()
+    own, held, profile = alternatives[-1], built.resident.on_each(shards, options.optimizer), built.profile()
     asked = built.asked_bytes()
     return Estimate(
         own.fits,
@@ -109,28 +110,34 @@ def describe(built: BuiltStep, plan: Plan) -> Estimate:
         reserve_bytes=own.total_bytes - sum(held) - plan.peak_bytes,
         alternatives=(*alternatives,),
         remedies=(),
-        notes=(*built.notes(), *_notes(built, planned, has_torch=len(alternatives) == len(ways))),
+        notes=(*built.notes(), *_notes(built, planned)),
         profile=profile,
         plan=replace(plan, unwrapped_peak_bytes=built.unwrapped.peak_bytes),
-        budget_bytes=int(asked) if asked <= built.budget_bytes(shards) else None,
+        budget_bytes=int(asked) if asked <= built.budget_bytes() else None,
     )
 
 
-def _notes(built: BuiltStep, planned: DryStep, *, has_torch: bool) -> Iterator[str]:
+def _notes(built: BuiltStep, planned: DryStep) -> Iterator[str]:
     options, resident, gpu = built.options, built.resident, built.device.hardware.gpu
-    if 0 < (room := built.budget_bytes(options.shards)) < built.asked_bytes() < math.inf:
+    if 0 < (room := built.budget_bytes()) < built.asked_bytes() < math.inf:
         yield f"The budget is more than the device has left, so the plan is for {format_bytes(room)}."
-    if not has_torch:
-        yield "torch.utils.checkpoint cannot run this step's blocks."
+    if built.torch_failure is not None:
+        yield f"torch's checkpoint fails on this step, as it does with use_cache=True: {built.torch_failure}"
+    if options.quantize is not None and built.quantisable_share < _MOST:
+        yield f"Only {built.quantisable_share:.0%} of the weights are in linear layers, and so quantised."
+    if resident.batch_bytes > _LITTLE * built.device.memory_bytes:
+        yield f"The reserve has {format_bytes(resident.batch_bytes)} of data from build, all taken to be on the device."
+    if gpu is not None and not all(gpu.supports(weight.dtype) for weight in built.model.parameters()):
+        yield f"{gpu.name} has no tensor cores for bfloat16. With float16 it is faster, and attention holds less."
     if resident.outside_bytes:
-        yield f"Weights include {format_bytes(resident.outside_bytes)} outside the model, as frozen and not sharded."
+        yield f"Weights include {format_bytes(resident.outside_bytes)} outside the model, which are not sharded."
     if planned.offloaded_bytes:
         place = "host memory" if options.offload == "cpu" else "disk"
         yield f"The plan also needs {format_bytes(planned.offloaded_bytes)} of {place}. Its copies are not in the time."
     update_bytes = resident.trained_bytes // options.shards  # a temporary for every weight at once
-    is_too_much = built.total_bytes(update_bytes, options.shards) > built.device.memory_bytes
+    is_too_much = built.total_bytes(update_bytes, options) > built.device.memory_bytes
     setting = _WITHOUT_FOREACH.get(options.optimizer)
-    if gpu is not None and setting and is_too_much and built.has_room(planned.peak_bytes, options.shards):
+    if gpu is not None and setting and is_too_much and built.has_room(planned.peak_bytes, options):
         yield f"It fits only with the optimizer's {setting}: a foreach update takes {format_bytes(update_bytes)}."
     rates = "this machine's measured rates" if gpu is None else gpu.source
     yield f"Time is predicted by a roofline ({rates}), for the kernels of forward and backward."

@@ -57,14 +57,14 @@ class LargestSearch:
 
     def _planned(self, size: int) -> Estimate:
         built = self._built(size)
-        return describe(built, built.plan(built.budget_bytes(self._options.shards), self._options))
+        return describe(built, built.plan(built.budget_bytes(), self._options))
 
     def _by_the_floor(self, first: int) -> int:
-        built, shards = self._built(first), self._options.shards
-        if built.budget_bytes(shards) <= 0:
+        built = self._built(first)
+        if built.budget_bytes() <= 0:
             return 0
         peak = (built.with_torch_checkpoint() or built.unwrapped).peak_bytes
-        size = self._within(first * built.budget_bytes(shards) / max(peak, 1) * (1 if self._options.exact else 2))
+        size = self._within(first * built.budget_bytes() / max(peak, 1) * (1 if self._options.exact else 2))
         for _ in range(2):
             plan = self._built(size).plan(1, replace(self._options, minimize="flops"))
             self._loads = {size: self._share(size, plan.peak_bytes)}
@@ -75,7 +75,7 @@ class LargestSearch:
         return found
 
     def _share(self, size: int, peak_bytes: int) -> float:
-        return peak_bytes / max(self._built(size).budget_bytes(self._options.shards), 1)
+        return peak_bytes / max(self._built(size).budget_bytes(), 1)
 
     def _load(self, plan: Plan, size: int) -> float:
         """The share of the budget that the plan takes at this size."""

@@ -1,74 +1,99 @@
-"""The options that would make a step fit. Each is tried in a dry run of its own, except shards, which add up."""
+"""The options that would make a step fit. Each is tried in a dry run of its own, unless its effect only adds up."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ckptwrap.planning.dry.built import BuiltStep
-from ckptwrap.planning.dry.options import EstimateOptions
+from ckptwrap.planning.dry.built import Build, BuiltStep
 
 Change = dict[str, Any]
 
 _RANK = 16
 _SHARDS = tuple(2**power for power in range(1, 11))
+_MOST_SECONDS, _LEAST_SECONDS = 40, 15  # until the search ends: from the estimate's start, and from its own
+
+
+class _OutOfTime(BaseException):
+    """Ends the search between two steps. The planner would take an `Exception` for the step's own."""
 
 
 def find_remedies(
-    built: BuiltStep, floor_bytes: int, rebuild: Callable[[EstimateOptions], BuiltStep]
+    built: BuiltStep, build: Build, floor_bytes: int, on_step: Callable[[], None], start: float
 ) -> tuple[list[Change], list[str]]:
     """Those that are enough, and notes on those that could not be tried."""
-    options, notes = built.options, []
-    is_plan_enough = bool(found := [*_of_the_plan(built, {})])
-    if floor_bytes <= built.asked_bytes():  # else only a smaller step helps
+    deadline, options, notes = max(start + _MOST_SECONDS, time.monotonic() + _LEAST_SECONDS), built.options, []
+
+    def step_in_time() -> None:
+        on_step()
+        if time.monotonic() > deadline:
+            raise _OutOfTime
+
+    sums = [{"optimizer": "adamw8bit"}] * (options.optimizer == "adamw"), _more_shards(built)
+    enough = (
+        [change for change in changes if built.has_room(floor_bytes, replace(options, **change))] for changes in sums
+    )
+    added, found = [changes[0] for changes in enough if changes], list[Change]()
+    built.call_after_each_step(step_in_time)
+    trying = "inexact plans and offload"
+    try:
+        found += _of_the_plan(built, {})  # one by one, so that they stay if time runs out
+        is_plan_enough, trying = bool(found), "LoRA and quantising"
         for change in _of_the_weights(built):
             try:
-                other = rebuild(replace(options, **change))
-                enough = change if other.fits(other.options) else None
-                if not (enough or is_plan_enough):
-                    enough = next(_of_the_plan(other, change), None)
+                other = BuiltStep(build, built.device, replace(options, **change), step_in_time)
+                if other.fits(other.options):
+                    found.append(change)
+                    break
+                found += [] if is_plan_enough else filter(None, [next(_of_the_plan(other, change), None)])
             except Exception as error:  # the step as it was given has run
                 notes.append(f"With {' and '.join(change)} it was not tried: {' '.join(str(error).split())}")
                 break
-            found += filter(None, [enough])
-            if enough == change:
-                break
-    more = [count for count in _SHARDS if count > options.shards]
-    if (shards := next((count for count in more if built.has_room(floor_bytes, count)), None)) is not None:
-        found.append({"shards": shards})
-    elif not found:
-        found += _with_shards(built, more)
-    return found, notes
+        trying = "shards with other options"
+        found += [] if found or added else _with_shards(built)
+    except _OutOfTime:
+        notes.append(f"The search for options ran out of time at {trying}. Try those, and the later ones, yourself.")
+    return found + added, notes
+
+
+def _for_a_lower_floor(built: BuiltStep) -> list[Change]:
+    tier = {"offload": "cpu" if built.run.is_gpu else "disk"}
+    return [{"exact": False}] * built.options.exact + [tier] * (built.options.offload is None)
+
+
+def _more_shards(built: BuiltStep) -> list[Change]:
+    return [{"shards": count} for count in _SHARDS if count > built.options.shards]
 
 
 def _of_the_plan(built: BuiltStep, made: Change) -> Iterator[Change]:
     """On top of the change that has been made."""
-    options = built.options
-    changes: list[Change] = [{"exact": False}] * options.exact
-    if options.offload is None:
-        changes.append({"offload": "cpu" if built.run.is_gpu else "disk"})
-    is_found = False
+    options, changes, is_found = built.options, _for_a_lower_floor(built), False
     for change in changes:
-        if built.fits(replace(options, **made | change)):
+        if built.fits(replace(options, **change)):
             is_found = True
             yield made | change
-    if len(changes) > 1 and not is_found and built.fits(replace(options, **(both := made | changes[0] | changes[1]))):
-        yield both
+    if len(changes) > 1 and not is_found and built.fits(replace(options, **changes[0] | changes[1])):
+        yield made | changes[0] | changes[1]
 
 
 def _of_the_weights(built: BuiltStep) -> Iterator[Change]:
-    options, lora = built.options, dict[str, Any]()
-    if options.lora is None and not hasattr(built.model, "peft_config"):
-        yield (lora := {"lora": _RANK})
-    if options.quantize != "nf4":
-        yield lora | {"quantize": "nf4"}
+    """Only those that would leave room for anything beside the weights."""
+    if not built.quantisable_share:
+        return
+    options, memory_bytes = built.options, built.device.memory_bytes
+    weights_bytes = built.resident.on_each(options.shards, options.optimizer).weights
+    lora = {"lora": _RANK} if options.lora is None and not hasattr(built.model, "peft_config") else {}
+    if lora and weights_bytes < memory_bytes:
+        yield {**lora}
+    if options.quantize != "nf4" and weights_bytes * (1 - built.quantisable_share) < memory_bytes:
+        yield {**lora, "quantize": "nf4"}
 
 
-def _with_shards(built: BuiltStep, counts: list[int]) -> list[Change]:
+def _with_shards(built: BuiltStep) -> list[Change]:
     """With everything else that lowers the floor."""
-    if not counts or not built.has_room(0, counts[-1]):
+    options, counts = built.options, _more_shards(built)
+    lower = {name: value for change in _for_a_lower_floor(built) for name, value in change.items()}
+    if not (lower and counts and built.has_room(0, replace(options, **counts[-1]))):
         return []
-    most = replace(built.options, shards=counts[-1])
-    change: Change = {"exact": False} if most.exact else {}
-    change |= {} if most.offload else {"offload": "cpu" if built.run.is_gpu else "disk"}
-    floor = built.plan(1, replace(most, **change)).peak_bytes if change else None
-    return [change | {"shards": count} for count in counts if floor is not None and built.has_room(floor, count)][:1]
+    floor = built.plan(1, replace(options, minimize="flops", **lower)).peak_bytes
+    return [lower | shards for shards in counts if built.has_room(floor, replace(options, **shards))][:1]

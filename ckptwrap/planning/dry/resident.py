@@ -1,6 +1,5 @@
 """What stays on a device between steps: weights, gradients and the optimizer's state, whole or in shards."""
 
-import gc
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -44,31 +43,47 @@ class ResidentBytes(NamedTuple):
 
 
 class ResidentMemory:
-    """A model's share of `alive`, which has the bytes of each storage that building it has left, by address."""
+    """What a model and its step hold between steps.
 
-    def __init__(self, model: nn.Module, blocks: Iterable[nn.Module], alive: dict[int, int], optimizer: str) -> None:
-        weights = [*model.parameters()]
-        self._whole = _held(weights, OPTIMIZERS[optimizer])
+    `alive` has the bytes of each storage that building them has left, by address, and `weights` are all that exist.
+    """
+
+    def __init__(
+        self, model: nn.Module, blocks: Iterable[nn.Module], alive: dict[int, int], weights: list[nn.Parameter]
+    ) -> None:
+        own = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
+        self._whole = {name: _held(own, state_bytes) for name, state_bytes in OPTIMIZERS.items()}
         self._buffer_bytes = sum(map(local_bytes, model.buffers()))
-        by_block = [{id(weight): weight for weight in block.parameters()} for block in blocks]
-        inside = {key for own in by_block for key in own}
-        self._root = _held([weight for weight in weights if id(weight) not in inside])
-        self._block = ResidentBytes(*map(max, zip(ResidentBytes(0, 0, 0), *(_held(own.values()) for own in by_block))))
-        own = {*map(_compat.storage_address, (part for t in (*weights, *model.buffers()) for part in _parts(t)))}
-        others = {key: nbytes for key, nbytes in alive.items() if key not in own}
-        parameters = (item for item in gc.get_objects() if issubclass(type(item), nn.Parameter))
-        dense = (part for weight in parameters if not nn.parameter.is_lazy(weight) for part in _parts(weight))
-        self.outside_bytes = sum(others.pop(_compat.storage_address(part), 0) for part in dense)  # as of a teacher
+        inside = [{*map(id, block.parameters())} for block in blocks]
+        in_blocks = set().union(*inside)
+        self._root = _held([weight for weight in own if id(weight) not in in_blocks])
+        by_id = {id(weight): weight for weight in own}
+        each_block = (_held([by_id[key] for key in keys if key in by_id]) for keys in inside)
+        self._block = ResidentBytes(*map(max, zip(ResidentBytes(0, 0, 0), *each_block)))
+        self._storages = _storages([*own, *filter(lambda buffer: not nn.parameter.is_lazy(buffer), model.buffers())])
+        others = {key: nbytes for key, nbytes in alive.items() if key not in self._storages}
+        self.outside_bytes = sum(others.pop(key, 0) for key in _storages(weights))  # as of a teacher
         self.batch_bytes = sum(others.values())
-        self.trained_bytes = self._whole.gradients
+        self._trained_outside: list[nn.Parameter] = []
 
-    def on_each(self, shards: int) -> ResidentBytes:
+    def add_what_the_step_uses(self, real_weights: dict[int, int], trained: list[nn.Parameter]) -> None:
+        """Weights outside the model that were made before it, and those that are trained."""
+        self.outside_bytes += sum(nbytes for key, nbytes in real_weights.items() if key not in self._storages)
+        self._trained_outside = [weight for weight in trained if _storages([weight]).isdisjoint(self._storages)]
+
+    def on_each(self, shards: int, optimizer: str) -> ResidentBytes:
         """With FSDP around each block and around the model, whose own weights stay gathered for the whole step."""
-        weights, gradients, optimizer = (-(-nbytes // shards) for nbytes in self._whole)
+        weights, gradients, state = (-(-nbytes // shards) for nbytes in self._whole[optimizer])
         if shards > 1:
             weights += self._root.weights + _GATHERED_BLOCKS * self._block.weights
             gradients += self._root.gradients + _GATHERED_BLOCKS * self._block.gradients
-        return ResidentBytes(weights + self._buffer_bytes + self.outside_bytes, gradients, optimizer)
+        outside = _held(self._trained_outside, OPTIMIZERS[optimizer])
+        weights += self._buffer_bytes + self.outside_bytes
+        return ResidentBytes(weights, gradients + outside.gradients, state + outside.optimizer)
+
+    @property
+    def trained_bytes(self) -> int:
+        return self._whole["sgd"].gradients
 
     def between_steps_bytes(self, shards: int) -> int:
         """Beyond `on_each`: FSDP's second copy of what lies outside the blocks, while it gathers or reduces that."""
@@ -79,6 +94,10 @@ def _held(weights: Collection[Tensor], state_bytes: Callable[[Tensor], int] = OP
     trained = [weight for weight in weights if weight.requires_grad]
     parts = {(_compat.storage_address(t), t.storage_offset()): t.nbytes for weight in weights for t in _parts(weight)}
     return ResidentBytes(sum(parts.values()), sum(weight.nbytes for weight in trained), sum(map(state_bytes, trained)))
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    return {_compat.storage_address(part) for tensor in tensors for part in _parts(tensor)}
 
 
 def _parts(value: Any) -> Iterator[Tensor]:

@@ -58,7 +58,7 @@ class Estimate:
         sizes = f"{format_bytes(self.total_bytes)} of {format_bytes(self.memory_bytes)} on {self.device}"
         if self.budget_bytes is not None:
             activations, budget = format_bytes(self.activations_bytes), format_bytes(self.budget_bytes)
-            sizes += f", with activations of {activations} for a budget of {budget}"
+            sizes = f"activations of {activations} for a budget of {budget}. In all, {sizes}"
         lines = [f"Fits: {sizes}." if self.fits else f"Does not fit, by {format_bytes(self.missing_bytes)}: {sizes}."]
         for name, size in (self.largest or {}).items():
             what = name.replace("_", " ")
@@ -66,7 +66,7 @@ class Estimate:
         if self.remedies:
             lines += ["Any one of these would be enough:", *(f"  {_spelt(each, as_flags)}" for each in self.remedies)]
         elif not self.fits:
-            lines.append("Inexact plans, offload, LoRA, quantising and more shards would not be enough.")
+            lines.append("No option was found to be enough, of inexact plans, offload, LoRA, quantising and shards.")
         owners = [OWNERS, [format_bytes(getattr(self, f"{owner}_bytes")) for owner in OWNERS]]
         ways = [("", "activations", "total", "predicted time", "fits"), *map(_row, self.alternatives)]
         return ["\n".join(lines), owners, ways, *["\n".join(self.notes)] * bool(self.notes)]
@@ -91,5 +91,6 @@ def _spelt(options: dict[str, Any], as_flags: bool) -> str:
     if as_flags:
         return " ".join("--inexact" if name == "exact" else f"--{name} {value}" for name, value in options.items())
     words = {"exact": "inexact", "lora": "LoRA", "quantize": "quantising", "shards": "more shards"}
+    words["optimizer"] = "a smaller optimizer"
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
     return f"{' and '.join(words.get(name, name) for name in options)}: {arguments}"

@@ -1,6 +1,8 @@
 """`estimate` against real steps, and what it says where a step does not fit."""
 
+import copy
 import json
+import math
 import threading
 import warnings
 
@@ -15,6 +17,7 @@ import ckptwrap
 from benchmarks import peers
 from ckptwrap import _compat
 from ckptwrap.measure.dry import outcomes
+from ckptwrap.planning.dry import remedies
 from tests.planning.models import Net, fit, outcome, peak, step_for
 from tests.planning.test_architectures import ARCHITECTURES
 
@@ -74,6 +77,41 @@ def test_one_chunk_costs_as_much_as_all_that_it_stands_for(one_thread):
     assert plan.blocks[0].tiles > 4 and plan.replayed_flops == pytest.approx(real.replayed_flops, rel=0.15)
 
 
+class Through(nn.Module):
+    def __init__(self, layer, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return self.call(self.layer, x)
+
+
+def packed(layer, x):
+    lengths = torch.arange(64, 32, -1)
+    return nn.utils.rnn.pad_packed_sequence(layer(nn.utils.rnn.pack_padded_sequence(x, lengths))[0])[0]
+
+
+LAYERS = {
+    "lstm": lambda: Through(nn.LSTM(128, 128), lambda layer, x: layer(x)[0]),
+    "gru": lambda: Through(nn.GRU(128, 128), lambda layer, x: layer(x)[0]),
+    "packed": lambda: Through(nn.GRU(128, 128), packed),
+    "fp64 convolution": lambda: Through(nn.Conv1d(32, 32, 7, padding=3).double(), lambda f, x: f(x.double()).float()),
+    "a constant": lambda: Through(nn.Linear(128, 128), lambda f, x: f(x) * torch.tensor([[[2.0] * 128] * 32] * 64)),
+}
+
+
+@pytest.mark.parametrize("is_probed", [True, False])
+@pytest.mark.parametrize("name", LAYERS)
+def test_other_layers(name, is_probed, monkeypatch):
+    def build():
+        model, x = nn.Sequential(*(LAYERS[name]() for _ in range(3))), torch.randn(64, 32, 128)
+        return model, lambda: model(x).square().sum()
+
+    if not is_probed:
+        monkeypatch.setattr(outcomes, "_MOST_PROBED_BYTES", 0)
+    assert estimate(build).activations_bytes == pytest.approx(peak(*build()), rel=0.02 if is_probed else 0.05)
+
+
 def test_torchs_checkpoint_is_counted_as_it_runs():
     model, step = net()
     peers.whole_blocks([*model.blocks])
@@ -113,13 +151,29 @@ def test_owners_are_what_training_allocates_and_add_up(name):
     assert found["total_bytes"] == sum(found[f"{owner}_bytes"] for owner in owners) <= found["memory_bytes"]
 
 
-def test_a_teacher_outside_the_model_counts_as_weights():
-    def build():
-        model, teacher, tokens = Net(), Net(width=64), torch.zeros(2, 16, dtype=torch.long)
-        return model, lambda: (model(tokens) - teacher(tokens).detach()).square().mean()
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_a_teacher_and_a_head_outside_the_model_are_counted(is_earlier):
+    def bytes_of(*models):
+        return sum(weight.nbytes for model in models for weight in model.parameters())
 
-    expected = sum(weight.nbytes for model in (Net(), Net(width=64)) for weight in model.parameters())
-    assert (result := estimate(build)).weights_bytes == expected and "outside the model" in str(result)
+    def build():
+        model, head, tokens = Net(), nn.Linear(16, 16), torch.zeros(2, 16, dtype=torch.long)
+        teacher = earlier if is_earlier else Net(width=64)
+        return model, lambda: (head(model(tokens)) - teacher(tokens).detach()).square().mean()
+
+    earlier, trained = Net(width=64), bytes_of(Net(), nn.Linear(16, 16))
+    result = estimate(build)
+    assert (result.weights_bytes, result.optimizer_bytes) == (trained + bytes_of(earlier), 2 * trained)
+
+
+@pytest.mark.parametrize("change", [lambda model: model, lambda model: model.bfloat16()])
+def test_a_model_that_was_made_earlier_is_refused_and_left_alone(change):
+    model, step = net()
+    expected = outcome(model, step)
+    with pytest.raises(ValueError, match="must make a new model"):
+        estimate(lambda: (change(model), step), lora=2)
+    assert_close(outcome(model, step), expected, rtol=0, atol=0)
+    assert estimate(lambda: (own := copy.deepcopy(model), step_for(own))).fits
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
@@ -142,7 +196,11 @@ def test_a_plan_for_adapters_holds_on_the_model_that_the_libraries_make(quantize
     ("build", "gpu", "expected"),
     [
         (llama(4096, torch.bfloat16, vocab_size=32000), "1GiB", [{"exact": False}]),
-        (llama(64, hidden_size=1024, num_hidden_layers=12), "1GiB", [{"lora": 16}, {"shards": 2}]),
+        (
+            llama(64, hidden_size=1024, num_hidden_layers=12),
+            "1GiB",
+            [{"lora": 16}, {"optimizer": "adamw8bit"}, {"shards": 2}],
+        ),
         (
             llama(64, hidden_size=1024, num_hidden_layers=12),
             "200MiB",
@@ -150,16 +208,24 @@ def test_a_plan_for_adapters_holds_on_the_model_that_the_libraries_make(quantize
         ),
     ],
 )
-def test_not_fitting_is_an_answer_whose_remedies_are_enough(build, gpu, expected):
+def test_not_fitting_is_an_answer_whose_remedies_are_enough(build, gpu, expected, monkeypatch):
+    monkeypatch.setattr(remedies, "_MOST_SECONDS", math.inf)
     result = estimate(build, gpu=gpu)
     assert not result.fits and result.missing_bytes == result.total_bytes - result.memory_bytes > 0
     assert [*result.remedies] == expected and "Does not fit, by" in str(result)
     assert all(estimate(build, gpu=gpu, **remedy).fits for remedy in result.remedies)
 
 
+def test_a_search_for_remedies_that_runs_out_of_time_says_so(monkeypatch):
+    monkeypatch.setattr(remedies, "_MOST_SECONDS", -1)
+    monkeypatch.setattr(remedies, "_LEAST_SECONDS", -1)
+    result = estimate(llama(64, hidden_size=1024, num_hidden_layers=12), gpu="1GiB")
+    assert {"shards": 2} in result.remedies and "ran out of time at LoRA" in str(result)
+
+
 def test_a_budget_is_missed_by_what_it_would_have_to_grow():
     result = estimate(net, "100KiB")
-    assert not result.fits and not result.remedies and "would not be enough" in str(result)
+    assert not result.fits and not result.remedies and "No option was found" in str(result)
     enough = 100 * 2**10 + result.missing_bytes
     assert estimate(net, enough).fits and not estimate(net, enough - 1).fits
 

@@ -86,6 +86,31 @@ def test_code_that_names_cuda_runs():
     assert estimate(build, gpu="T4").weights_bytes == 3 * 72 * 4
 
 
+def test_a_block_may_name_cuda_and_cast_as_its_autocast_says():
+    seen = set()
+
+    class InFloat(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+        def forward(ctx, x):
+            seen.add(x.dtype)
+            return x + 1
+
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    def function(x):
+        with torch.autocast("cuda"):
+            return InFloat.apply(x * torch.ones(64, device="cuda", dtype=x.dtype).cuda()).exp()
+
+    assert "exp" in operators_of(function) and seen == {torch.float32}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it has one")
+def test_a_call_that_needs_a_real_gpu_is_named():
+    with pytest.raises(ckptwrap.CheckpointError, match=r"test_gpus.py:\d+ needs a real GPU"):
+        operators_of(lambda x: x * torch.cuda.current_device())
+
+
 def test_a_faster_card_is_predicted_faster_and_the_answer_is_unconfirmed():
     build = llama(4096, torch.bfloat16, hidden_size=4096, intermediate_size=16384)
     slow, fast = (estimate(build, gpu=name) for name in ("A100-80GB", "H100"))

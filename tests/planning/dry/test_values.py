@@ -26,6 +26,7 @@ def place_of(function):
     [
         lambda y: y[: (y > 0).sum().item()].sum(),
         lambda y: y[: int(y.max())].sum(),
+        lambda y: y[: int(512 * y.sigmoid().mean().item())].repeat(1, 8).exp().sum(),
         lambda y: y.sum() * len(y[0].tolist()),
         lambda y: y.sum() * len(y.detach().numpy()),
         lambda y: y.sum() * len(y.detach().unique()),
@@ -41,6 +42,8 @@ def test_a_size_from_computed_values_is_an_error(loss):
     ("loss", "words"),
     [
         (lambda y: y.sum() if y.isnan().any() else y.mean(), "false"),
+        (lambda y: y.repeat(1, 8).exp().sum() if y.isfinite().all() else y.sum(), "true"),
+        (lambda y: torch.distributions.Normal(y, y.exp()).entropy().sum(), "true"),
         (lambda y: y.sum() * (1 + y.mean().item()), "to be 0"),
         (lambda y: y[y[:, 0] > -100].exp().sum(), "everything"),
         (lambda y: y[torch.where(y[:, 0] > -100)].exp().sum(), "everything"),
@@ -81,7 +84,7 @@ def test_masked_select_is_counted_at_its_largest():
     assert "everything" in str(result) and result.activations_bytes >= peak(*build())
 
 
-def test_a_loop_that_waits_for_a_value_ends_in_an_error(monkeypatch):
+def test_a_loop_that_waits_for_a_value_ends(monkeypatch):
     monkeypatch.setattr("ckptwrap.measure.dry.assumptions._MOST_READS", 50)
 
     def loss(y):
@@ -89,7 +92,23 @@ def test_a_loop_that_waits_for_a_value_ends_in_an_error(monkeypatch):
             y = y / 2
         return y.sum()
 
-    with pytest.raises(ckptwrap.CheckpointError, match="the end of a loop"):
+    assert "taken to be true" in str(estimate(with_loss(loss)))
+
+
+def test_an_error_after_a_guess_names_where_that_was():
+    def loss(y):
+        return y.sum() * (1 / y.mean().item())
+
+    with pytest.raises(ckptwrap.CheckpointError, match=r"ZeroDivisionError.* at test_values.py:\d+"):
+        estimate(with_loss(loss))
+
+
+def test_backward_may_not_read_values_either():
+    def loss(y):
+        y.register_hook(lambda gradient: gradient * len(gradient.tolist()))
+        return y.exp().sum()
+
+    with pytest.raises(ckptwrap.CheckpointError, match="a tensor's contents"):
         estimate(with_loss(loss))
 
 
