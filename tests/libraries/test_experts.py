@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.libraries import checks
-from tests.oracle import every_keep
 
 
 def build():
@@ -18,6 +17,6 @@ def build():
     return peft.inject_adapter_in_model(config, model).train()
 
 
-@every_keep
+@pytest.mark.parametrize("keep", [None, ()])
 def test_no_copy_of_the_experts_is_held(keep):
     checks.check_keep(build, keep, 32)

@@ -69,8 +69,8 @@ def reader() -> str | None:
 
 def refuse(what: str, at: str | None = None) -> NoReturn:
     raise CheckpointError(
-        f"{at or place()} needs {what}, which depends on values that a dry run does not have. Give that line a fixed size in "
-        "the function that builds the step, or measure a real step with fit."
+        f"{at or place()} needs {what}, which depends on values that a dry run does not have. "
+        "Give that line a fixed size in the function that builds the step, or measure a real step with fit."
     )
 
 

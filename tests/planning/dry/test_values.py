@@ -43,7 +43,7 @@ def test_a_size_from_computed_values_is_an_error(loss):
     [
         (lambda y: y.sum() if y.isnan().any() else y.mean(), "false"),
         (lambda y: y.repeat(1, 8).exp().sum() if y.isfinite().all() else y.sum(), "true"),
-        (lambda y: torch.distributions.Normal(y, y.exp()).entropy().sum(), "true"),
+        (lambda y: torch.distributions.Normal(y, y.exp(), validate_args=True).entropy().sum(), "true"),
         (lambda y: y.sum() * (1 + y.mean().item()), "to be 0"),
         (lambda y: y[y[:, 0] > -100].exp().sum(), "everything"),
         (lambda y: y[torch.where(y[:, 0] > -100)].exp().sum(), "everything"),
