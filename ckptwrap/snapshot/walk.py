@@ -368,3 +368,8 @@ def _describer(cls: type) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
     if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase):
         return Walk._iterator
     return Walk._holder if is_plain or str(cls.__module__).startswith("torch.utils.data") else Walk._itself
+
+
+def forget_classes() -> None:
+    """A parametrized module has a class of its own, which holds on to it."""
+    _describer.cache_clear()

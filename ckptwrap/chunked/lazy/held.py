@@ -1,5 +1,7 @@
 """A real tensor that lazy values will be computed from, and the proof that it is still the same."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from ckptwrap import _compat, contexts
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 
+_LONGEST_ROW = 256  # that a long column is folded into, whose sums would otherwise be twice its size
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -27,6 +30,8 @@ class Held:
 
     def _sums(self) -> Tensor:
         rows = self.tensor if self.tensor.dim() > 1 else self.tensor.reshape(-1, 1)
+        if rows.shape[-1] == 1 and rows.numel() > _LONGEST_ROW**2 and rows.is_contiguous():  # as 4-bit weights are
+            rows = rows.view(-1, math.gcd(rows.numel(), _LONGEST_ROW))
         bits = rows.view(_INTEGERS[rows.element_size()])
         return torch.stack([bits.sum(-1, dtype=bits.dtype), bits[..., 0]])
 

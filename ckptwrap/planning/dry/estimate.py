@@ -19,6 +19,7 @@ from ckptwrap.planning.dry.result import Alternative, Estimate
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.printing import progress_bar
 from ckptwrap.planning.sizes import format_bytes
+from ckptwrap.snapshot import walk
 
 _MOST, _LITTLE = 0.5, 0.01  # shares that are worth a note
 _WITHOUT_FOREACH = {"adamw": "fused=True", "adafactor": "foreach=False"}
@@ -72,8 +73,8 @@ def estimate_on(device: Device, build: Build, options: EstimateOptions, on_step:
         remedies, notes = find_remedies(built, build, result.activations_bytes, on_step, start)
         result = replace(result, remedies=(*remedies,), notes=(*notes, *result.notes))
     del built
-    for _ in range(2):  # a parametrized module's class goes first
-        gc.collect()
+    walk.forget_classes()
+    gc.collect()
     if nbytes := run.memory.bytes_without_values(run.failed_steps):
         note = (
             f"Something still holds {format_bytes(nbytes)} of this dry run's tensors, such as a cache. They have no "

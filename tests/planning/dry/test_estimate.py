@@ -293,7 +293,12 @@ def test_other_threads_compute_meanwhile():
 
 def test_tensors_that_outlive_the_dry_run_are_pointed_out():
     kept = []
-    assert "still holds" not in str(estimate(net))
+
+    def parametrized():
+        nn.utils.parametrizations.weight_norm((built := net())[0].head)
+        return built
+
+    assert "still holds" not in str(estimate(parametrized))
     assert "still holds" in str(estimate(lambda: (kept.append(net()), kept[0])[1]))
 
 
