@@ -131,14 +131,12 @@ def _run(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None, const
             if allowed < len(rows) or (allowed > size == _FIRST_TRY and not start):
                 size = allowed
                 continue
-        # The chunks between the first and the last take the same memory, so a dry run computes one for all.
-        repeats = max((count - start - 1) // size, 1) if start and contexts.state.dry_run is not None else 1
-        contexts.state.repeats *= repeats
-        try:
+        if contexts.state.dry_run is None or count <= 2 * size:
             _run_chunk(lines, constants)
-        finally:
-            contexts.state.repeats //= repeats
-        start += len(rows) * repeats
+            start = rows.stop
+        else:
+            _run_two_for_all(lines, _schedule(sinks, range(count - size, count)), -(-count // size), constants)
+            start = count
     for sink in sinks:
         sink.finish()
 
@@ -152,6 +150,17 @@ def _run_chunk(lines: list[_Operation], constants: Constants) -> None:
             target.take(rows, values[needed[0]])
         for line in freed:
             values[line] = None
+
+
+def _run_two_for_all(first: list[_Operation], last: list[_Operation], chunks: int, constants: Constants) -> None:
+    """In a dry run. Every chunk after the first takes the same memory, and each takes the same time."""
+    earlier = contexts.state.repeats
+    try:
+        contexts.state.repeats = earlier * (chunks - 1)
+        _run_chunk(first, constants)
+    finally:
+        contexts.state.repeats = earlier
+    _run_chunk(last, constants)
 
 
 def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:

@@ -25,6 +25,7 @@ _EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.defau
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read values by no operator
 _SIZES = (Tensor.__int__, Tensor.__index__)
 _SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_WATCHED = {*_EXPORTS, *_SIZES, _SETS_DATA, Tensor.cuda, Tensor.pin_memory, Tensor.to, _compat.parse_to}
 MADE_EARLIER = (
     "build must make a new model, but it uses one that was made before, whose weights a dry run would spoil. Make it "
     "inside build, or give a copy.deepcopy of it there: that takes no memory."
@@ -137,6 +138,8 @@ class _DryCalls(TorchFunctionMode):
             return run()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func not in _WATCHED and not (kwargs and "device" in kwargs):
+            return func(*args, **kwargs) if kwargs else func(*args)
         run, kwargs = self._run, kwargs or {}
         if func == _SETS_DATA and run.was_made_earlier(args[0]):
             raise ValueError(MADE_EARLIER)
