@@ -98,8 +98,8 @@ class Planner:
     Every decision rests on figures gathered from all ranks, so that all run the same number of steps.
     """
 
-    def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None) -> None:
-        self._trials, self._objective, self._tier = trials, objective, tier
+    def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None, least_tiles: int = 1) -> None:
+        self._trials, self._objective, self._tier, self._least_tiles = trials, objective, tier, least_tiles
         self._budgets: list[int] = []
         self._skipped_input_bytes: list[int] = []
         self._notes: list[str] = []
@@ -131,7 +131,7 @@ class Planner:
         return (None if first.chunking.tiles else self._unwrapped_if_it_fits(share)) or self._solve(exact)
 
     def _begin(self, exact: bool) -> TracedStep:
-        self._traces = Traces(self._trials, self._objective, self._tier, self._budgets)
+        self._traces = Traces(self._trials, self._objective, self._tier, self._budgets, self._least_tiles)
         if exact:
             assert self._unchunked is not None
             self._traces.by_count = {1: self._unchunked}

@@ -60,12 +60,14 @@ def trace(trials: Trials, chunking: Chunking) -> TracedStep:
 class Traces:
     """The traces of one step that have the same chunks, by their count of tiles. `notes` are for the plan."""
 
-    def __init__(self, trials: Trials, objective: costs.Objective, tier: str | None, budgets: list[int]) -> None:
+    def __init__(
+        self, trials: Trials, objective: costs.Objective, tier: str | None, budgets: list[int], least_tiles: int
+    ) -> None:
         self._trials, self._objective, self._tier, self._budgets = trials, objective, tier, budgets
         self.by_count: dict[int, TracedStep] = {}
         self.notes: list[str] = []
         self.logits_bytes = 0  # in fp32, of the heads that are chunked
-        self._can_tile = True
+        self._can_tile, self._least_tiles = True, least_tiles
 
     @property
     def first(self) -> TracedStep:
@@ -140,7 +142,7 @@ class Traces:
         if counts and self._can_tile and self._trials.is_compiled:
             self._can_tile = False
             self.notes.append("A compiled block is not tiled.")
-        return (lambda: self._add_tiles(max(counts))) if counts and self._can_tile else None
+        return (lambda: self._add_tiles(max(*counts, self._least_tiles))) if counts and self._can_tile else None
 
     def _trace_again(self, head: ChunkedHead) -> None:
         self.by_count = {n: trace(self._trials, replace(own.chunking, head=head)) for n, own in self.by_count.items()}

@@ -24,6 +24,7 @@ from ckptwrap.planning.dry import adapters
 from ckptwrap.planning.dry.options import Device, EstimateOptions
 from ckptwrap.planning.dry.resident import ResidentMemory
 from ckptwrap.planning.fit import Planner
+from ckptwrap.planning.inexact import MANY_TILES
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.modes import in_training_mode, is_in_eval_mode
 from ckptwrap.planning.plan import BlockPlan, Plan, behaviours_of, chunking_of
@@ -125,6 +126,12 @@ class BuiltStep:
         return replace(
             plan, budget_bytes=budget_bytes if plan.peak_bytes <= budget_bytes else int(plan.peak_bytes * _MARGIN)
         )
+
+    def floor(self, options: EstimateOptions) -> Plan:
+        """A plan that peaks as low as any, and is quick to find but may be slow to run."""
+        self.run.use_tier(tier := offloading.resolve_tier(options.offload))
+        with self._running():
+            return Planner(self._trials, costs.FLOPS, tier, least_tiles=MANY_TILES).plan_or_floor(1, options.exact)
 
     def profile(self) -> Profile:
         """Of the unwrapped step, whose peak a dry run need not predict."""

@@ -66,7 +66,7 @@ class LargestSearch:
         peak = (built.with_torch_checkpoint() or built.unwrapped).peak_bytes
         size = self._within(first * built.budget_bytes() / max(peak, 1) * (1 if self._options.exact else 2))
         for _ in range(2):
-            plan = self._built(size).plan(1, replace(self._options, minimize="flops"))
+            plan = self._built(size).floor(self._options)
             self._loads = {size: self._share(size, plan.peak_bytes)}
             found = self._search(size, functools.partial(self._load, plan))
             if not found or size / _FAR <= found <= size * _FAR:
@@ -92,6 +92,8 @@ class LargestSearch:
             if fitting == self._most or self._next(fitting) >= failing:
                 return fitting
             slope = (load - last[1]) / (size - last[0])
+            if self._name == "length" and load <= 1 < load + slope * self._grain(size):  # no need to see the next fail
+                return fitting
             if 0 < slope < math.inf and tries <= _MOST_SECANTS:
                 guess = min(size + (1 - load) / slope, 16 * size)
             elif failing <= self._most:

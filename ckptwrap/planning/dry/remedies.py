@@ -95,5 +95,5 @@ def _with_shards(built: BuiltStep) -> list[Change]:
     lower = {name: value for change in _for_a_lower_floor(built) for name, value in change.items()}
     if not (lower and counts and built.has_room(0, replace(options, **counts[-1]))):
         return []
-    floor = built.plan(1, replace(options, minimize="flops", **lower)).peak_bytes
+    floor = built.floor(replace(options, **lower)).peak_bytes
     return [lower | shards for shards in counts if built.has_room(floor, replace(options, **shards))][:1]
