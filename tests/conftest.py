@@ -50,3 +50,11 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(count)
+
+
+@pytest.fixture
+def frozen_heap():
+    """A dry run goes over all of Python's objects, which is slow once other tests have imported their packages."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

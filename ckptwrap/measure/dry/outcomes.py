@@ -73,7 +73,7 @@ def outcome_of(
                 raise
             raise NotImplementedError from error
         call = _Call(facts, args, kwargs, with_zeros)
-        call.result = facts.operator(*call.args, **call.kwargs)
+        call.run()
     flops, dtype = _flops(facts, call.args, call.kwargs, call.result), inputs[0].dtype if inputs else torch.float32
     outputs = tensors_in(call.result)
     scratch = scratch_bytes(facts, args, inputs, outputs, is_gpu=is_gpu)
@@ -83,7 +83,7 @@ def outcome_of(
     if not is_gpu and is_small and may_need_scratch(facts.operator, facts, inputs):
         real = _Call(facts, args, kwargs, with_zeros)
         try:
-            real.result, peak = run_apart(facts.operator, real.args, real.kwargs)
+            peak = run_apart(real.run)
             call, scratch = real, max(peak - sum(form.nbytes for form in real.made()), 0)
         except (RuntimeError, IndexError):  # zeros do not suit every kernel, such as a factorisation
             pass
@@ -101,6 +101,11 @@ class _Call:
         self.args, self.kwargs = mapped(stand_in, args), {key: mapped(stand_in, item) for key, item in kwargs.items()}
         self._inputs = tensors_in([self.args, [*self.kwargs.values()]])
         self._shapes = [tensor.shape for tensor in self._inputs]
+
+    def run(self) -> None:
+        """Only the layouts of its new results are kept."""
+        result = self._facts.operator(*self.args, **self.kwargs)
+        self.result = mapped(lambda own: own if any(own is t for t in self._inputs) else _on_meta(own), result)
 
     def on_meta(self) -> dict[str, Any]:
         keywords = {key: item for key, item in self.kwargs.items() if key not in ("generator", "pin_memory")}

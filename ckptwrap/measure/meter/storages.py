@@ -162,7 +162,7 @@ class StorageMeter(Meter):
             return 0
         key = func, *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs)
         if key not in self._peaks:
-            self._peaks[key] = run_apart(func, args, kwargs)[1]
+            self._peaks[key] = run_apart(lambda: func(*args, **kwargs))
         return self._peaks[key]
 
 
@@ -239,15 +239,18 @@ def may_need_scratch(func: Any, facts: operators.Facts, inputs: list[Tensor]) ->
     return torch.Tag.pointwise not in getattr(func, "tags", ()) or len(dtypes) > 1
 
 
-def run_apart(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
-    """A CPU operator's result and its peak. It runs on a thread of its own, whose allocation log is free."""
-    return _prober().submit(_run_metered, func, args, kwargs, torch.get_num_threads()).result()
+def run_apart(work: Callable[[], object]) -> int:
+    """The peak of a CPU operator. It runs on a thread of its own, whose allocation log is free.
+
+    Its results must be freed there too, or a profiler on this thread would take that for the step's.
+    """
+    return _prober().submit(_peak_of, work, torch.get_num_threads()).result()
 
 
-def _run_metered(func: Any, args: Any, kwargs: dict[str, Any], threads: int) -> tuple[Any, int]:
+def _peak_of(work: Callable[[], object], threads: int) -> int:
     if torch.get_num_threads() != threads:  # kernels take scratch memory for each
         torch.set_num_threads(threads)
     meter = LogMeter()
     with meter.running(), _compat.below_autograd():
-        result = func(*args, **kwargs)
-    return result, meter.finish()
+        work()
+    return meter.finish()
