@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -143,10 +144,13 @@ class BuiltStep:
         """On every block. None if it cannot run this step, as when a block writes to a cache."""
         blocks = map(id, self._trials.blocks.values())
         try:
-            return self._measure(self._without_checkpointing() | dict.fromkeys(blocks, _TorchCheckpoint()))
+            step = self._measure(self._without_checkpointing() | dict.fromkeys(blocks, _TorchCheckpoint()))
         except RuntimeError as error:
             self.torch_failure = str(error).strip().partition("\n")[0][:200]
             return None
+        # Each call holds the generator's state in host memory, which no operator makes.
+        states = 0 if self.run.is_gpu else len(self._trials.blocks) * torch.get_rng_state().nbytes
+        return step._replace(peak_bytes=step.peak_bytes + states)
 
     def under(self, plan: Plan) -> DryStep:
         return self._measure(behaviours_of(plan.blocks, chunking_of(plan), self._trials.parts))

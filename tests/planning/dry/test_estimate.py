@@ -116,8 +116,7 @@ def test_torchs_checkpoint_is_counted_as_it_runs():
     model, step = net()
     peers.whole_blocks([*model.blocks])
     _, theirs, _ = estimate(net).alternatives
-    states = len(model.blocks) * torch.get_rng_state().nbytes  # which no operator makes
-    assert theirs.activations_bytes + states == pytest.approx(peak(model, step), rel=0.002)
+    assert theirs.activations_bytes == pytest.approx(peak(model, step), rel=0.002)
 
 
 def test_a_large_model_takes_no_memory():
