@@ -91,7 +91,6 @@ from ckptwrap._compat.kernels import (
     dispatch_mode_is_next,
     fake_mode_is_on,
     is_fake,
-    operator_named,
     own_kernels,
     parse_to,
 )

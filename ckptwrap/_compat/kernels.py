@@ -33,7 +33,7 @@ def _keys(*names: str) -> Any:
     return functools.reduce(lambda all_keys, key: all_keys | key, keys)
 
 
-def operator_named(name: str) -> Any:
+def _operator_named(name: str) -> Any:
     """As in "aten::sum.dim_IntList"."""
     namespace, _, rest = name.partition("::")
     stem, _, overload = rest.partition(".")
@@ -43,7 +43,7 @@ def operator_named(name: str) -> Any:
 def autocast_operators(device_type: str) -> set[Any]:
     """Those whose arguments that device's autocast casts."""
     key = f"Autocast{device_type.upper()}"
-    return {operator_named(name) for name in _C._dispatch_get_registrations_for_dispatch_key(key) if "aten::" in name}
+    return {_operator_named(name) for name in _C._dispatch_get_registrations_for_dispatch_key(key) if "aten::" in name}
 
 
 class KernelTable:
@@ -74,7 +74,7 @@ class KernelTable:
             is_composite = is_explicit or _has_kernel(name, "CompositeImplicitAutograd")
             if is_composite and not (has_own or (is_explicit and name.startswith("aten::"))):
                 continue
-            if self._is_replaced(func := operator_named(name)):
+            if self._is_replaced(func := _operator_named(name)):
                 self._library(func.namespace).impl(func, functools.partial(self._run_low, func), _LOW)
             elif has_own or not is_composite:
                 self._library(func.namespace).impl(func, torch.library.fallthrough_kernel, _LOW)

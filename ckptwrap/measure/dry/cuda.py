@@ -12,7 +12,8 @@ from torch.backends import cuda
 from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.measure.dry.gpus import Gpu
-from ckptwrap.measure.dry.outcomes import mapped, tensors_in
+from ckptwrap.measure.dry.outcomes import mapped
+from ckptwrap.snapshot.memory import tensor_arguments
 
 _aten = torch.ops.aten
 
@@ -51,7 +52,7 @@ def operators_that_differ() -> set[Any]:
 
 def run(gpu: Gpu, func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
     """One of `operators_that_differ`."""
-    if not all(tensor.is_cpu and not tensor.is_nested for tensor in tensors_in(args)):
+    if not all(tensor.is_cpu and not tensor.is_nested for tensor in tensor_arguments(args, {})):
         return proceed()
     if func is _aten.dropout.default:
         tensor, share, is_training = args
@@ -59,7 +60,7 @@ def run(gpu: Gpu, func: Any, args: tuple, kwargs: dict[str, Any], proceed: Calla
     if not torch.is_autocast_enabled("cpu"):
         if func is _aten.scaled_dot_product_attention.default:
             return _attention(gpu, *args, **kwargs)
-        if func is _aten.rms_norm.default and len({tensor.dtype for tensor in tensors_in(args)}) == 1:
+        if func is _aten.rms_norm.default and len({tensor.dtype for tensor in tensor_arguments(args, {})}) == 1:
             return F.layer_norm(*args[:3])  # the fused kernel holds the same, but a CPU build has no backward for it
         return proceed()
     if func in _autocast_lists()[1]:
@@ -78,7 +79,7 @@ def _with_autocast(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
         return func(*args[: facts.positions["dtype"]], **kwargs | {"dtype": torch.float32})
     if facts.name in _IN_WIDEST:
-        dtype = torch.float32 if any(tensor.dtype == torch.float32 for tensor in tensors_in(args)) else half
+        dtype = torch.float32 if any(tensor.dtype == torch.float32 for tensor in tensor_arguments(args, {})) else half
     else:
         dtype = half if any(word in facts.name for word in _IN_HALF) else torch.float32
     return func(*mapped(lambda tensor: tensor.to(dtype) if is_eligible(tensor) else tensor, args), **kwargs)

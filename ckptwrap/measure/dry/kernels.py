@@ -12,7 +12,8 @@ from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.dry import assumptions
 from ckptwrap.measure.dry.hardware import Hardware
 from ckptwrap.measure.dry.memory import AssumedChoice, DryMemory, Form
-from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of, tensors_in
+from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of
+from ckptwrap.snapshot.memory import tensor_arguments
 
 _aten = torch.ops.aten
 # Made of other operators on every device, with results in between that are as large as their input.
@@ -109,7 +110,11 @@ class DryKernels:
             result = facts.operator(*args, **kwargs)
         except NotImplementedError:  # a GPU's own
             return self._skip(facts, args, kwargs, inputs, outcome)
-        return mapped(lambda own: own if any(own is t for t in inputs) else self._memory.copy_of(own), result)
+        return self._in_dry_memory(result, inputs)
+
+    def _in_dry_memory(self, result: Any, given: list[Tensor]) -> Any:
+        """A real kernel's result, with a copy of each tensor that it was not given."""
+        return mapped(lambda own: own if any(own is t for t in given) else self._memory.copy_of(own), result)
 
     def _skip(self, facts: Facts, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor], outcome: Outcome) -> Any:
         def make(result: Form | Argument) -> Tensor:
@@ -147,9 +152,7 @@ class DryKernels:
         if has_values:
             if first.numel() and not first.is_floating_point():
                 self.assumptions.note(assumptions.AS_BUILT, assumptions.reader())
-            given = tensors_in([*kwargs.values()])
-            result = facts.operator(*args, **kwargs)
-            return mapped(lambda own: own if any(own is t for t in given) else self._memory.copy_of(own), result)
+            return self._in_dry_memory(facts.operator(*args, **kwargs), tensor_arguments((), kwargs))
         if name == "_local_scalar_dense":
             return self.assumptions.value_of(first.dtype)
         if name in ("equal", "allclose"):

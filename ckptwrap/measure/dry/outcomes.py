@@ -13,6 +13,7 @@ from ckptwrap.measure.dry.hardware import Hardware
 from ckptwrap.measure.dry.memory import Form
 from ckptwrap.measure.dry.scratch import scratch_bytes
 from ckptwrap.measure.meter.storages import may_need_scratch, run_apart
+from ckptwrap.snapshot.memory import tensor_arguments
 
 # A CPU kernel within these limits runs once, on zeros, to show its scratch memory. Many CPUs are slow in 16 bits.
 _MOST_PROBED_BYTES = 256 * 2**20
@@ -38,12 +39,6 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
 def mapped(function: Callable[[Any], Any], value: Any, leaf: Any = Tensor) -> Any:
     if isinstance(value, leaf):
         return function(value)
@@ -54,7 +49,7 @@ def outcome_of(
     facts: Facts, args: tuple, kwargs: dict[str, Any], hardware: Hardware, has_values: Callable[[Tensor], bool]
 ) -> Outcome:
     """Raises NotImplementedError if only running the kernel would tell, and it is too large for that."""
-    inputs, is_gpu = tensors_in([args, [*kwargs.values()]]), hardware.gpu is not None
+    inputs, is_gpu = tensor_arguments(args, kwargs), hardware.gpu is not None
     written = facts.written(args, kwargs)
 
     def with_zeros(tensor: Tensor) -> Tensor:
@@ -75,7 +70,7 @@ def outcome_of(
         call = _Call(facts, args, kwargs, with_zeros)
         call.run()
     flops, dtype = _flops(facts, call.args, call.kwargs, call.result), inputs[0].dtype if inputs else torch.float32
-    outputs = tensors_in(call.result)
+    outputs = tensor_arguments((call.result,), {})
     scratch = scratch_bytes(facts, args, inputs, outputs, is_gpu=is_gpu)
     is_small = sum(tensor.nbytes for tensor in (*inputs, *outputs)) <= _MOST_PROBED_BYTES and flops <= (
         _MOST_PROBED_FLOPS if dtype.itemsize > 2 else _MOST_PROBED_HALF_FLOPS
@@ -99,7 +94,7 @@ class _Call:
     def __init__(self, facts: Facts, args: tuple, kwargs: dict[str, Any], stand_in: Callable[[Tensor], Tensor]) -> None:
         self._facts = facts
         self.args, self.kwargs = mapped(stand_in, args), {key: mapped(stand_in, item) for key, item in kwargs.items()}
-        self._inputs = tensors_in([self.args, [*self.kwargs.values()]])
+        self._inputs = tensor_arguments(self.args, self.kwargs)
         self._shapes = [tensor.shape for tensor in self._inputs]
 
     def run(self) -> None:
@@ -117,7 +112,7 @@ class _Call:
         return mapped(self._describe, self.result)
 
     def made(self) -> tuple[Form, ...]:
-        results = map(self._describe, tensors_in(self.result))
+        results = map(self._describe, tensor_arguments((self.result,), {}))
         return (*filter(None, (each.form if isinstance(each, Argument) else each for each in results)),)
 
     def _describe(self, output: Tensor) -> Form | Argument:

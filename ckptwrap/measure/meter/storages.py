@@ -70,7 +70,7 @@ class StorageMeter(Meter):
                     followed.references.append(weakref.ref(tensor, self._on_death(key)))
             elif key not in known and tensor.device == self._device:
                 owner = tensor if by_tensors else tensor.untyped_storage()
-                nbytes = _extent_of(tensor) if by_tensors else tensor.untyped_storage().nbytes()
+                nbytes = memory.span_of(tensor) * tensor.itemsize if by_tensors else tensor.untyped_storage().nbytes()
                 self._follow(key, owner, nbytes, account or self.latest)
 
     def resize(self, storage: torch.UntypedStorage, before: int) -> None:
@@ -172,12 +172,6 @@ def _plain_parts(value: Any) -> list[Tensor]:
     if isinstance(value, (list, tuple)):
         return [part for each in value for part in _plain_parts(each)]
     return [part for part in _compat.inner_tensors(value) if memory.is_dense(part)] if isinstance(value, Tensor) else []
-
-
-def _extent_of(tensor: Tensor) -> int:
-    """The bytes from its first element to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 class CountingMode(_compat.DispatchMode):

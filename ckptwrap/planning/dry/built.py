@@ -112,10 +112,11 @@ class BuiltStep:
     def fits(self, options: EstimateOptions) -> bool:
         """With other options for the planner."""
         quick = replace(options, minimize="flops")
-        return self.has_room(1, options) and self.has_room(self.plan(self.budget_bytes(), quick).peak_bytes, options)
+        return self.has_room(1, options) and self.has_room(self.plan(quick).peak_bytes, options)
 
-    def plan(self, budget_bytes: int, options: EstimateOptions) -> Plan:
-        """The floor's, if none fits."""
+    def plan(self, options: EstimateOptions) -> Plan:
+        """For `budget_bytes()`. The floor's, if none fits."""
+        budget_bytes = self.budget_bytes()
         self.run.use_tier(tier := offloading.resolve_tier(options.offload))
         # A plan that fills its budget to the byte would pass it by what a dry run misses, such as scalars.
         is_tight = budget_bytes < self.unwrapped.peak_bytes

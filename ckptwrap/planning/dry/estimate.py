@@ -21,7 +21,7 @@ from ckptwrap.planning.printing import progress_bar
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.snapshot import walk
 
-_MOST, _LITTLE = 0.5, 0.01  # shares that are worth a note
+_LEAST_QUANTISED_SHARE, _MOST_BATCH_SHARE = 0.5, 0.01  # beyond these there is a note
 _WITHOUT_FOREACH = {"adamw": "fused=True", "adafactor": "foreach=False"}
 _UNCONFIRMED = "These figures are unconfirmed: no real GPU has checked this count of its kernels' memory."
 
@@ -68,7 +68,7 @@ def estimate(
 
 def estimate_on(device: Device, build: Build, options: EstimateOptions, on_step: Callable[[], None]) -> Estimate:
     start, built = time.monotonic(), BuiltStep(build, device, options, on_step)
-    result, run = describe(built, built.plan(built.budget_bytes(), options)), built.run
+    result, run = describe(built, built.plan(options)), built.run
     if not result.fits:
         remedies, notes = find_remedies(built, build, result.activations_bytes, on_step, start)
         result = replace(result, remedies=(*remedies,), notes=(*notes, *result.notes))
@@ -124,9 +124,9 @@ def _notes(built: BuiltStep, planned: DryStep) -> Iterator[str]:
         yield f"The budget is more than the device has left, so the plan is for {format_bytes(room)}."
     if built.torch_failure is not None:
         yield f"torch's checkpoint fails on this step, as it does with use_cache=True: {built.torch_failure}"
-    if options.quantize is not None and built.quantisable_share < _MOST:
+    if options.quantize is not None and built.quantisable_share < _LEAST_QUANTISED_SHARE:
         yield f"Only {built.quantisable_share:.0%} of the weights are in linear layers, and so quantised."
-    if resident.batch_bytes > _LITTLE * built.device.memory_bytes:
+    if resident.batch_bytes > _MOST_BATCH_SHARE * built.device.memory_bytes:
         yield f"The reserve has {format_bytes(resident.batch_bytes)} of data from build, all taken to be on the device."
     if gpu is not None and not all(gpu.supports(weight.dtype) for weight in built.model.parameters()):
         yield f"{gpu.name} has no tensor cores for bfloat16. With float16 it is faster, and attention holds less."

@@ -57,7 +57,7 @@ class LargestSearch:
 
     def _planned(self, size: int) -> Estimate:
         built = self._built(size)
-        return describe(built, built.plan(built.budget_bytes(), self._options))
+        return describe(built, built.plan(self._options))
 
     def _by_the_floor(self, first: int) -> int:
         built = self._built(first)
