@@ -8,6 +8,7 @@ def test_something(pair):       # the fixture is in conftest.py
 """
 
 import datetime
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -86,7 +87,9 @@ class Pair:
                 try:
                     failure, results[pipe] = pickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
-                    failure = "the process died"
+                    process = self.processes[self._pipes.index(pipe)]
+                    process.join(TIMEOUT_SECONDS)
+                    failure = f"the process died with exit code {process.exitcode}"
                 if failure:
                     raise RankFailed(f"on rank {self._pipes.index(pipe)}: {failure}")
         return [results[pipe] for pipe in self._pipes]
@@ -102,7 +105,25 @@ class Pair:
         self.processes, self._pipes, self._folder = [], [], None
 
 
+def _give_gloo_one_worker():
+    """Its two workers record a finished collective's name without a lock, and at times free that string twice.
+
+    `init_process_group` passes no options on to gloo, so they go in through the constructor.
+    """
+    gloo = dist.ProcessGroupGloo
+    construct = gloo.__init__
+
+    def with_one_worker(self, store, rank, size, timeout):
+        options = gloo._Options()
+        options._devices, options._threads, options._timeout = [gloo.create_device(interface=LOOPBACK)], 1, timeout
+        construct(self, store, rank, size, options)
+
+    gloo.__init__ = with_one_worker
+
+
 def _serve(index, folder, pipe):
+    faulthandler.enable()
+    _give_gloo_one_worker()
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
     if on_gpus():
