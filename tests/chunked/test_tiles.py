@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks import yardstick
@@ -306,6 +307,23 @@ def test_retained_graph_and_second_order(wrapped):
         results.append(gradients(block))
     for own, expected in zip(*results):
         assert_near(own, expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 150, WIDTH), (2, 75, WIDTH), (2, 3, 25, WIDTH), (150, 1, WIDTH)])
+def test_kernels_get_tiles_with_ordinary_strides(shape):
+    """With a stride of 0 on a dimension of size 1, oneDNN's GELU is many times slower and takes scratch memory."""
+    seen = {}
+
+    class Gelus(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "gelu" in func.name() and not types and not args[0].is_meta:
+                seen.setdefault(func, []).extend((arg.stride(), torch.empty(arg.shape).stride()) for arg in args)
+            return func(*args, **kwargs or {})
+
+    block = tiled(Block(Mlp(lambda m, x: m.down(F.gelu(m.up(x))))))
+    with Gelus():
+        block(torch.randn(shape)).sum().backward()
+    assert len(seen) == 2 and all(own == usual for pairs in seen.values() for own, usual in pairs)
 
 
 def test_tiles_at_the_end_of_a_replayed_block_add_no_products():

@@ -54,6 +54,11 @@ class _Chunked:
         shape, strides = self._shape.copy(), [step * feature_stride for step in self._steps]
         if self._lead is not None:
             shape[self._lead], strides[self._lead] = count, row_stride
+        spanned = 1
+        for dim in reversed(range(len(shape))):
+            if shape[dim] == 1:  # any stride is right here, but with an unusual one oneDNN takes its slowest kernel
+                strides[dim] = spanned
+            spanned = shape[dim] * strides[dim]
         return source.as_strided(shape, strides, source.storage_offset() + offset)
 
 
