@@ -12,7 +12,7 @@ from torch import Tensor
 from ckptwrap import _compat, contexts
 from ckptwrap.chunked.lazy.held import Constants
 from ckptwrap.chunked.lazy.layout import Rows, as_index
-from ckptwrap.chunked.lazy.nodes import RowNode, Total
+from ckptwrap.chunked.lazy.nodes import RowCall, RowNode, Shared, Total
 
 # From the rows in all, and the bytes that each takes while it is computed: how many rows a chunk may have.
 ChunkSize = Callable[[int, float], int]
@@ -33,6 +33,10 @@ class _Sink:
 
     node: RowNode
 
+    def allocate(self, device: torch.device) -> Tensor:
+        """The uninitialised memory that it holds from its first chunk on."""
+        raise NotImplementedError
+
     def take(self, rows: range, values: Any) -> None:
         raise NotImplementedError
 
@@ -47,6 +51,10 @@ class _Filling(_Sink):
         self.node, self._inner, self._is_unowned = node, inner, is_unowned
         self.memory: Any = None
 
+    def allocate(self, device: torch.device) -> Tensor:
+        self.memory = torch.empty(self.node.rows * self.node.width, dtype=self.node.dtype, device=device)
+        return self.memory
+
     def take(self, rows: range, values: Tensor) -> None:
         node, inner = self.node, self._inner
         if self.memory is None:
@@ -54,7 +62,7 @@ class _Filling(_Sink):
             if is_all and self._is_unowned(values):
                 self.memory = values.view(-1)
                 return
-            self.memory = values.new_empty(node.rows * node.width, dtype=node.dtype)
+            self.allocate(values.device)
         if inner == 1:
             self.memory.view(-1, node.width)[rows.start : rows.stop] = values
         else:
@@ -70,12 +78,16 @@ class _Summing(_Sink):
         self.node, self._total = total.terms, total
         self._sum: Any = None
 
-    def take(self, rows: range, values: Any) -> None:
+    def allocate(self, device: torch.device) -> Tensor:
         total = self._total
+        dtype = torch.promote_types(total.dtype, torch.float32) if total.dtype.is_floating_point else total.dtype
+        self._sum = torch.empty(total.shape, dtype=dtype, device=device)
+        return self._sum
+
+    def take(self, rows: range, values: Any) -> None:
         if self._sum is None:
-            dtype = torch.promote_types(total.dtype, torch.float32) if total.dtype.is_floating_point else total.dtype
-            self._sum = values[0].new_zeros(total.shape, dtype=dtype)
-        total.add(self._sum, *values)
+            self.allocate(values[0].device).zero_()
+        self._total.add(self._sum, *values)
 
     def finish(self) -> None:
         self._total.value, self._total.terms, self._sum = self._sum.to(self._total.dtype), None, None
@@ -122,7 +134,9 @@ def _peak_bytes(lines: list[_Operation]) -> int:
     return peak
 
 
-def _run(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None, constants: Constants) -> None:
+def _run(
+    sinks: Sequence[_Sink], count: int, device: torch.device, chunk_size: ChunkSize | None, constants: Constants
+) -> None:
     start, size = 0, count if chunk_size is None else min(count, _FIRST_TRY)
     while start < count:
         lines = _schedule(sinks, rows := range(start, min(start + size, count)))
@@ -135,7 +149,7 @@ def _run(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None, const
             _run_chunk(lines, constants)
             start = rows.stop
         else:
-            _run_two_for_all(lines, _schedule(sinks, range(count - size, count)), -(-count // size), constants)
+            _run_one_for_all(lines, -(-count // size), device, constants)
             start = count
     for sink in sinks:
         sink.finish()
@@ -152,15 +166,20 @@ def _run_chunk(lines: list[_Operation], constants: Constants) -> None:
             values[line] = None
 
 
-def _run_two_for_all(first: list[_Operation], last: list[_Operation], chunks: int, constants: Constants) -> None:
-    """In a dry run. Every chunk after the first takes the same memory, and each takes the same time."""
+def _run_one_for_all(lines: list[_Operation], chunks: int, device: torch.device, constants: Constants) -> None:
+    """In a dry run. Every chunk takes the same time and memory, beside the results and casts that the first leaves."""
+    for target, rows, *_ in lines:
+        if isinstance(target, _Sink) and (result := target.allocate(device)).is_floating_point():
+            contexts.state.dry_run.memory.lose_values(result)  # most rows are never computed
+        for argument in target.arguments if isinstance(target, RowCall) else ():
+            if isinstance(argument, Shared):
+                argument.take(rows, constants)
     earlier = contexts.state.repeats
     try:
-        contexts.state.repeats = earlier * (chunks - 1)
-        _run_chunk(first, constants)
+        contexts.state.repeats = earlier * chunks
+        _run_chunk(lines, constants)
     finally:
         contexts.state.repeats = earlier
-    _run_chunk(last, constants)
 
 
 def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:
@@ -190,6 +209,6 @@ def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_
                 if all(total.terms is None for total in sink.node.totals()):
                     ready[sink.node.rows].append(sink)
             for count, sinks in ready.items():
-                _run(sorted(sinks, key=lambda sink: sink.node.depth), count, chunk_size, constants)
+                _run(sorted(sinks, key=lambda sink: sink.node.depth), count, device, chunk_size, constants)
                 waiting = [sink for sink in waiting if sink not in sinks]
     return [filling.memory for filling in fillings]

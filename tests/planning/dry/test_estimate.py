@@ -71,6 +71,20 @@ def test_tiles_and_a_chunked_loss_peak_as_in_a_real_step(is_probed, monkeypatch,
     assert peak(plan.apply(model), step) == pytest.approx(plan.peak_bytes, rel=0.005 if is_probed else 0.05)
 
 
+@pytest.mark.parametrize("shape", [(1, 1024, 64), (4, 256, 64)])
+def test_tiles_under_autocast_peak_as_in_a_real_step(shape, one_thread):
+    def mlp():
+        return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 4096), nn.GELU(), nn.Linear(4096, 64))
+
+    def build():
+        model, x = nn.Sequential(*(Through(mlp(), lambda f, x: x + f(x)) for _ in range(3))), torch.randn(shape)
+        return model, torch.autocast("cpu")(lambda: model(x).sum())
+
+    plan, (model, step) = estimate(build, 1024, exact=False, minimize="flops").plan, build()
+    assert plan.blocks[-1].tiles > 4
+    assert peak(plan.apply(model), step) == pytest.approx(plan.peak_bytes, rel=0.005)
+
+
 def test_one_chunk_costs_as_much_as_all_that_it_stands_for(one_thread):
     plan = estimate(build := llama(2048), 1024, exact=False, minimize="flops").plan
     real = fit(*build(), plan.budget_bytes, exact=False, minimize="flops")
