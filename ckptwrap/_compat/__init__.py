@@ -57,6 +57,7 @@ from ckptwrap._compat.compiler import (
 from ckptwrap._compat.dispatch import (
     CAN_STEP_INTO_FUNCTIONS,
     DispatchMode,
+    attention_flops,
     below_autograd,
     can_step_into,
     count_dispatch_modes,

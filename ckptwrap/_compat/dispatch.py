@@ -54,14 +54,18 @@ def without_subclass_functions() -> AbstractContextManager:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def attention_flops(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:
+    """Of forward, without a mask. torch has no formula for the CPU's kernel, and 2.11 refuses grouped heads."""
+    return int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1]))
+
+
 def flops_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     from torch.utils import flop_counter
 
     packet = getattr(func, "overloadpacket", None)
     name = getattr(packet, "__name__", "")
     if name.startswith("_scaled_dot_product") and "backward" not in name and not args[0].is_nested:
-        query, key, value = args[:3]  # torch has no formula for the CPU's, and 2.11 refuses grouped heads
-        return int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1]))
+        return attention_flops(*args[:3])
     formula = flop_counter.flop_registry.get(packet)
     try:
         return 0 if formula is None else int(formula(*args, **kwargs, out_val=result))

@@ -1,6 +1,5 @@
 """What one call of a kernel makes, takes and costs, found without its arguments' values."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -155,13 +154,10 @@ def _flops(facts: Facts, args: tuple, kwargs: dict[str, Any], result: Any) -> fl
         return 2 * args[0].numel() * args[1].shape[-1] / (len(args[0]) if args[0].dim() > args[1].dim() else 1)
     if not facts.name.startswith("_scaled_dot_product"):
         return _compat.flops_of(facts.operator, args, kwargs, result)
-    query, key, value = args[1:4] if (is_backward := "backward" in facts.name) else args[:3]
-    flops = 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1])
-    return (
-        flops
-        * (_ATTENTION_BACKWARD_PER_FORWARD if is_backward else 1)
-        / (1 + bool(facts.argument("is_causal", args, kwargs)))
-    )
+    share = 0.5 if facts.argument("is_causal", args, kwargs) else 1.0
+    if "backward" in facts.name:
+        return share * _ATTENTION_BACKWARD_PER_FORWARD * _compat.attention_flops(*args[1:4])
+    return share * _compat.attention_flops(*args[:3])
 
 
 def _moved_bytes(facts: Facts, inputs: list[Tensor], outputs: list[Tensor]) -> int:
