@@ -131,9 +131,10 @@ def cpu_standing_for_cuda() -> Iterator[None]:
     """For the threads in a dry run, the contexts that name CUDA act on the CPU, and libraries take a GPU's paths."""
     contexts_of_devices = private("torch.utils._device:DeviceContext")
     enter_autocast, set_device = torch.autocast.__init__, contexts_of_devices.__torch_function__
+    signature = inspect.signature(enter_autocast)
 
     def autocast(*args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(enter_autocast).bind(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
         if contexts.state.dry_run is not None and call.arguments["device_type"] == "cuda":
             call.arguments["device_type"] = "cpu"
             call.arguments["dtype"] = call.arguments.get("dtype") or half

@@ -12,6 +12,7 @@ import torch
 from ckptwrap.cli import loading
 from ckptwrap.measure.dry import gpus
 from ckptwrap.measure.dry.assumptions import AS_BUILT
+from ckptwrap.measure.sandbox import without_full_collections
 from ckptwrap.planning.dry.estimate import estimate_on
 from ckptwrap.planning.dry.largest import LargestSearch
 from ckptwrap.planning.dry.options import Device, EstimateOptions
@@ -22,6 +23,7 @@ FLAGS = ("dry_run", "gpu", "lora", "quantize", "optimizer", "shards", "largest")
 _MOST_SIZE = 2**20
 
 
+@without_full_collections()  # imports would set off several, each over millions of objects
 def answer(flags: argparse.Namespace, sizes: dict[str, Any]) -> Estimate:
     """`sizes` are the flags that go to the model's builder."""
     device = _device(flags.gpu, sizes["device"])
