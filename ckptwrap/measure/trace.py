@@ -42,6 +42,7 @@ class Operator:
     seconds: float = 0.0
     scratch_bytes: int = 0
     like: "Operator | None" = None  # while tracing, an identical one that those two are measured on
+    runs: int = 1  # in a dry run, one chunk's stands for every chunk's, and its FLOPs, bytes and seconds are their sum
 
 
 @dataclass(slots=True)

@@ -65,13 +65,13 @@ class CallLog:
         is_counted = self.is_in_known_call or not call.is_recordable
         name = self._name(self._path(), facts.name if is_counted else f"{facts.name} (held)")
         arguments = [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]
-        operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0)
+        operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0, runs=contexts.state.repeats)
         call.reads_values = call.reads_values or facts.name in _CHOICES or facts.depends_on_data(args)
         result = step.execute(facts.operator, args, kwargs, operator)
-        operator.flops = _compat.flops_of(facts.operator, args, kwargs, result) * contexts.state.repeats
+        operator.flops = _compat.flops_of(facts.operator, args, kwargs, result) * operator.runs
         step.mark()
         returned = [tensor for tensor in outputs_of(result) if isinstance(tensor, Tensor) and memory.is_dense(tensor)]
-        operator.moved_bytes = sum(tensor.nbytes for tensor in (*arguments, *returned[:1])) * contexts.state.repeats
+        operator.moved_bytes = sum(tensor.nbytes for tensor in (*arguments, *returned[:1])) * operator.runs
         given = {weakref.ref(tensor.untyped_storage()) for tensor in arguments}
         made = [key for tensor in returned if (key := weakref.ref(tensor.untyped_storage())) not in given]
         written = [key for tensor in facts.written(args, kwargs) for key in memory.storages_of(tensor)]

@@ -41,7 +41,7 @@ class UnwrappedTimes(NamedTuple):
 
     @classmethod
     def of(cls, trace: Trace) -> "UnwrappedTimes":
-        count, host = len(trace.outside) + sum(len(call.operators) for call in trace.calls), trace.host
+        count, host = len(trace.outside) + sum(_runs(call.operators) for call in trace.calls), trace.host
         forward, backward = count * host.forward_per_operator, count * host.backward_per_operator
         return cls(trace.forward_seconds, forward, backward, host.is_queued)
 
@@ -99,6 +99,10 @@ def objective_named(name: str) -> Objective:
     return TIME if name == "time" else FLOPS
 
 
+def _runs(operators: list[Operator]) -> int:
+    return sum(operator.runs for operator in operators)
+
+
 def _of_operators(operators: list[Operator]) -> Cost:
     return Cost(
         sum(operator.seconds for operator in operators),
@@ -108,8 +112,8 @@ def _of_operators(operators: list[Operator]) -> Cost:
 
 
 def of_replayed(host: HostCosts, call: Call, replayed: list[Operator]) -> Cost:
-    forward = host.snapshot + host.hooks_per_operator * len(call.operators)
-    backward = host.rewind + host.replay_per_operator * len(replayed)
+    forward = host.snapshot + host.hooks_per_operator * _runs(call.operators)
+    backward = host.rewind + host.replay_per_operator * _runs(replayed)
     return _of_operators(replayed).plus(Cost(host_forward_seconds=forward, host_backward_seconds=backward))
 
 
@@ -126,8 +130,9 @@ def of_tiles(host: HostCosts, call: Call) -> Cost:
     cost = Cost()
     for module in () if call.tiles is None else call.tiles.modules:
         own = [each for each in call.operators if each.name.startswith(f"{module}:")]
-        last = next((each.flops for each in reversed(own) if each.flops), 0) * call.tiles.number  # type: ignore[union-attr]
-        forward, backward = len(own) * host.forward_per_operator, len(own) * _CALLS_PER_TILED * host.replay_per_operator
+        last = next((each.flops / each.runs for each in reversed(own) if each.flops), 0) * call.tiles.number  # type: ignore[union-attr]
+        runs = _runs(own)
+        forward, backward = runs * host.forward_per_operator, runs * _CALLS_PER_TILED * host.replay_per_operator
         cost = cost.plus(_of_operators(own)).plus(Cost(0, -last, 0, forward, backward))
     return cost._replace(flops=max(cost.flops, 0))
 

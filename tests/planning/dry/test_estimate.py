@@ -18,7 +18,8 @@ from benchmarks import peers
 from ckptwrap import _compat
 from ckptwrap.measure.dry import outcomes
 from ckptwrap.planning.dry import remedies
-from tests.planning.models import Net, fit, outcome, peak, step_for
+from ckptwrap.planning.model import costs
+from tests.planning.models import Net, fit, floor_of, outcome, peak, step_for
 from tests.planning.test_architectures import ARCHITECTURES
 
 
@@ -85,10 +86,21 @@ def test_tiles_under_autocast_peak_as_in_a_real_step(shape, one_thread):
     assert peak(plan.apply(model), step) == pytest.approx(plan.peak_bytes, rel=0.005)
 
 
-def test_one_chunk_costs_as_much_as_all_that_it_stands_for(one_thread):
-    plan = estimate(build := llama(2048), 1024, exact=False, minimize="flops").plan
-    real = fit(*build(), plan.budget_bytes, exact=False, minimize="flops")
-    assert plan.blocks[0].tiles > 4 and plan.replayed_flops == pytest.approx(real.replayed_flops, rel=0.15)
+def test_one_chunk_costs_as_much_as_all_that_it_stands_for(one_thread, monkeypatch):
+    of_tiles, build, launches = costs.of_tiles, llama(2048), {}
+
+    def noting(host, call):
+        cost = of_tiles(host, call)
+        launches[call.tiles] = cost.host_forward_seconds / host.forward_per_operator
+        return cost
+
+    budget = floor_of(*build(), exact=False)
+    monkeypatch.setattr(costs, "of_tiles", noting)
+    real, real_launches = fit(*build(), budget, exact=False, minimize="flops"), launches.copy()
+    launches.clear()
+    plan = estimate(build, int(1.011 * budget), exact=False, minimize="flops").plan  # it leaves 1% free
+    assert plan.blocks[0].tiles > 4 and plan.replayed_flops == pytest.approx(real.replayed_flops, rel=0.001)
+    assert launches == pytest.approx(real_launches, rel=0.02)
 
 
 class Through(nn.Module):
