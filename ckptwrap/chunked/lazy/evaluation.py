@@ -1,6 +1,7 @@
 """Computes expressions a chunk of rows at a time. Those that are asked for together share one pass."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -134,9 +135,8 @@ def _peak_bytes(lines: list[_Operation]) -> int:
     return peak
 
 
-def _run(
-    sinks: Sequence[_Sink], count: int, device: torch.device, chunk_size: ChunkSize | None, constants: Constants
-) -> None:
+def _chunks(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None) -> Iterator[list[_Operation]]:
+    """The schedule of each chunk of `count` rows. Its last line has the chunk's rows."""
     start, size = 0, count if chunk_size is None else min(count, _FIRST_TRY)
     while start < count:
         lines = _schedule(sinks, rows := range(start, min(start + size, count)))
@@ -145,12 +145,20 @@ def _run(
             if allowed < len(rows) or (allowed > size == _FIRST_TRY and not start):
                 size = allowed
                 continue
-        if contexts.state.dry_run is None or count <= 2 * size:
+        yield lines
+        start = rows.stop
+
+
+def _run(
+    sinks: Sequence[_Sink], count: int, device: torch.device, chunk_size: ChunkSize | None, constants: Constants
+) -> None:
+    chunks = _chunks(sinks, count, chunk_size)
+    first = next(chunks)
+    if contexts.state.dry_run is None or count <= 2 * len(first[-1].rows):
+        for lines in itertools.chain([first], chunks):
             _run_chunk(lines, constants)
-            start = rows.stop
-        else:
-            _run_one_for_all(lines, -(-count // size), device, constants)
-            start = count
+    else:
+        _run_for_all(sinks, _kinds(first, chunks, count), device, constants)
     for sink in sinks:
         sink.finish()
 
@@ -166,20 +174,34 @@ def _run_chunk(lines: list[_Operation], constants: Constants) -> None:
             values[line] = None
 
 
-def _run_one_for_all(lines: list[_Operation], chunks: int, device: torch.device, constants: Constants) -> None:
-    """In a dry run. Every chunk takes the same time and memory, beside the results and casts that the first leaves."""
-    for target, rows, *_ in lines:
-        if isinstance(target, _Sink) and (result := target.allocate(device)).is_floating_point():
-            contexts.state.dry_run.memory.lose_values(result)  # most rows are never computed
-        for argument in target.arguments if isinstance(target, RowCall) else ():
-            if isinstance(argument, Shared):
-                argument.take(rows, constants)
+def _kinds(first: list[_Operation], rest: Iterator[list[_Operation]], count: int) -> list[tuple[list[_Operation], int]]:
+    """One of each kind of chunk, and how many there are. They differ where a loss takes only some tokens."""
+    if all(line.target.is_regular for line in first if isinstance(line.target, RowNode)):
+        return [(first, -(-count // len(first[-1].rows)))]
+    alike = collections.defaultdict(list)
+    for lines in itertools.chain([first], rest):
+        alike[(*((node, node.work(rows)) for node, rows, *_ in lines if isinstance(node, RowNode)),)].append(lines)
+    return [(chunks[0], len(chunks)) for chunks in alike.values()]
+
+
+def _run_for_all(
+    sinks: Sequence[_Sink], kinds: list[tuple[list[_Operation], int]], device: torch.device, constants: Constants
+) -> None:
+    """In a dry run. A chunk stands for all of its kind, beside the results and casts that earlier ones would leave."""
+    for sink in sinks:
+        if (result := sink.allocate(device)).is_floating_point():  # integers stay an assumed choice
+            contexts.state.dry_run.memory.lose_values(result)
     earlier = contexts.state.repeats
-    try:
-        contexts.state.repeats = earlier * chunks
-        _run_chunk(lines, constants)
-    finally:
-        contexts.state.repeats = earlier
+    for lines, chunks in kinds:
+        for target, rows, *_ in lines:
+            for argument in target.arguments if isinstance(target, RowCall) else ():
+                if isinstance(argument, Shared):
+                    argument.take(rows, constants)
+        try:
+            contexts.state.repeats = earlier * chunks
+            _run_chunk(lines, constants)
+        finally:
+            contexts.state.repeats = earlier
 
 
 def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:

@@ -34,6 +34,19 @@ class RowNode:
         """Those that must be summed before any of its rows can be computed."""
         return self._totals
 
+    def row_maps(self) -> list[RowMap]:
+        """From its rows to those of each operand."""
+        return []
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether any two ranges of as many rows take the same work."""
+        return all(row_map.step is not None for row_map in self.row_maps())
+
+    def work(self, rows: Rows) -> tuple:
+        """Equal for rows that take the same time and memory. Rows that are no range are gathered into a copy."""
+        return len(rows), *(isinstance(row_map(rows), range) for row_map in self.row_maps())
+
     def needs(self, rows: Rows) -> list[tuple["RowNode", Rows]]:
         raise NotImplementedError
 
@@ -85,13 +98,13 @@ class FromTensor(_Chunked):
         super().__init__([1] * added + [*tensor.shape], strides, tokens)
         self.held, steps = held, [strides.get(dim, 0) for dim in tokens]
         self._unit = math.gcd(*steps) or 1
-        self._places = RowMap(sizes, [step // self._unit for step in steps])
+        self.row_map = RowMap(sizes, [step // self._unit for step in steps])
 
     def take(self, rows: Rows, constants: Constants) -> Tensor:
-        tensor, unit, step = constants.get(self.held), self._unit, self._places.step
+        tensor, unit, step = constants.get(self.held), self._unit, self.row_map.step
         if step == 0:
             return self._chunk(tensor, len(rows), 0, 1, 0)
-        if isinstance(places := self._places(rows), range):
+        if isinstance(places := self.row_map(rows), range):
             return self._chunk(tensor, len(rows), unit, 1, places.start * unit)
         assert self._lead is not None
         every = self._chunk(tensor, int(places.max()) + 1, unit, 1, 0)
@@ -130,6 +143,9 @@ class RowCall(RowNode):
         super().__init__(rows, max(like.numel() // rows, 1), like.dtype, [each.node for each in self.lazy_arguments])
         self._flatten = layout and _flattening(layout, like.dim())
 
+    def row_maps(self) -> list[RowMap]:
+        return [argument.row_map for argument in self.arguments if not isinstance(argument, Shared)]
+
     def needs(self, rows: Rows) -> list[tuple[RowNode, Rows]]:
         return [(argument.node, argument.row_map(rows)) for argument in self.lazy_arguments]
 
@@ -150,6 +166,9 @@ class Output(RowNode):
         super().__init__(layout.rows, layout.width, like.dtype, [call])
         self._index, self._row_map, self._flatten = index, row_map, _flattening(layout, like.dim())
 
+    def row_maps(self) -> list[RowMap]:
+        return [self._row_map]
+
     def needs(self, rows: Rows) -> list[tuple[RowNode, Rows]]:
         return [(self.inputs[0], self._row_map(rows))]
 
@@ -159,6 +178,8 @@ class Output(RowNode):
 
 class Moved(RowNode):
     """Rows of other nodes, rearranged. Row `r` is row `numbers[r]` of input `sources[r]`, or zeros where that is -1."""
+
+    is_regular = False
 
     def __init__(
         self,

@@ -86,6 +86,41 @@ def test_tiles_under_autocast_peak_as_in_a_real_step(shape, one_thread):
     assert peak(plan.apply(model), step) == pytest.approx(plan.peak_bytes, rel=0.005)
 
 
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("part", [slice(128, None), slice(384), slice(128, 384), slice(None, -1)], ids=str)
+def test_a_loss_on_some_tokens_peaks_as_in_a_real_step(part, batch_size, one_thread):
+    def build():
+        model, tokens = Net(2, 32, classes=8192), torch.randint(8192, (batch_size, 512))
+        teacher = torch.randn(batch_size, 512, 8192)
+
+        def step():
+            logits = model(tokens)[:, part]
+            return ((logits.softmax(-1) + teacher[:, part]) * logits.log_softmax(-1)).sum(-1).mean()
+
+        return model, step
+
+    result, (model, step) = estimate(build, "8MiB", exact=False, minimize="flops"), build()
+    assert result.fits and result.plan.chunked_heads
+    assert peak(result.plan.apply(model), step) == pytest.approx(result.plan.peak_bytes, rel=0.005)
+
+
+def test_a_weight_is_cast_once_for_all_tiles():
+    def seconds(dtype):
+        def mlp():
+            return nn.Sequential(nn.LayerNorm(1024), nn.Linear(1024, 65536), nn.GELU(), nn.Linear(65536, 1024))
+
+        def build():
+            model = nn.Sequential(*(Through(mlp(), lambda f, x: x + f(x)) for _ in range(2))).to(dtype)
+            x = torch.randn(1, 8192, 1024, dtype=dtype)
+            return model, torch.autocast("cuda", torch.bfloat16)(lambda: model(x).sum())
+
+        result = estimate(build, 1024, gpu="H100", exact=False, minimize="flops")
+        assert result.plan.blocks[-1].tiles > 4
+        return result.alternatives[-1].predicted_seconds
+
+    assert seconds(torch.float32) == pytest.approx(seconds(torch.bfloat16), rel=0.01)
+
+
 def test_one_chunk_costs_as_much_as_all_that_it_stands_for(one_thread, monkeypatch):
     of_tiles, build, launches = costs.of_tiles, llama(2048), {}
 
