@@ -19,6 +19,7 @@ Operand = LazyView | Tensor | Shared
 
 _DEEPEST = 200  # a longer expression, as from a loop, is cheaper to compute than to schedule for every chunk
 _SMALL_SHARE = 8  # a real operand that is this much smaller than the call is copied, so its owner may change it
+_LEAST_BLOCK = 2**17  # elements of a product; smaller ones cost more in calls than they save in memory
 
 
 def meta(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
@@ -227,7 +228,7 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         torch.addmm(total, left, right, out=total)  # FLOP counters overlook `addmm_`
         return
-    # No portable product accumulates into a wider dtype. Blocks keep the temporary below the size of a chunk.
-    height = max(1, left.numel() // (2 * right.shape[1]))
+    # No portable product accumulates into a wider dtype. Blocks keep the temporary near the size of a chunk.
+    height = max(1, max(left.numel() // 2, _LEAST_BLOCK) // right.shape[1])
     for part, block in zip(total.split(height), left.split(height)):
         part.add_(block @ right)
