@@ -92,6 +92,7 @@ from ckptwrap._compat.kernels import (
     dispatch_mode_is_next,
     fake_mode_is_on,
     is_fake,
+    onednn_multiplies,
     own_kernels,
     parse_to,
 )

@@ -171,3 +171,12 @@ def cpu_standing_for_cuda() -> Iterator[None]:
         if hasattr(functions, "MatMul8bitFp"):
             stack.enter_context(mock.patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
         yield
+
+
+@functools.cache
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has oneDNN's products for a 16-bit dtype. torch's own are many times slower."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    if name is None or not torch.backends.mkldnn.is_available():
+        return False
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())

@@ -71,9 +71,10 @@ def outcome_of(
     flops, dtype = _flops(facts, call.args, call.kwargs, call.result), inputs[0].dtype if inputs else torch.float32
     outputs = tensor_arguments((call.result,), {})
     scratch = scratch_bytes(facts, args, inputs, outputs, is_gpu=is_gpu)
-    is_small = sum(tensor.nbytes for tensor in (*inputs, *outputs)) <= _MOST_PROBED_BYTES and flops <= (
-        _MOST_PROBED_FLOPS if dtype.itemsize > 2 else _MOST_PROBED_HALF_FLOPS
+    most_flops = (
+        _MOST_PROBED_FLOPS if dtype.itemsize > 2 or _compat.onednn_multiplies(dtype) else _MOST_PROBED_HALF_FLOPS
     )
+    is_small = sum(tensor.nbytes for tensor in (*inputs, *outputs)) <= _MOST_PROBED_BYTES and flops <= most_flops
     if not is_gpu and is_small and may_need_scratch(facts.operator, facts, inputs):
         real = _Call(facts, args, kwargs, with_zeros)
         try:

@@ -173,6 +173,18 @@ def test_other_layers(name, is_probed, monkeypatch):
     assert estimate(build).activations_bytes == pytest.approx(peak(*build()), rel=0.02 if is_probed else 0.05)
 
 
+def test_scratch_of_16_bit_products_is_counted():
+    def build():
+        mlps = (nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in range(3))
+        model, x = nn.Sequential(*mlps).bfloat16(), torch.randn(1, 1455, 256, dtype=torch.bfloat16)
+        return model, lambda: model(x).sum()
+
+    if not _compat.onednn_multiplies(torch.bfloat16):
+        pytest.skip("it is oneDNN that takes scratch memory")
+    plan, (model, step) = estimate(build, 0.7, minimize="flops").plan, build()
+    assert peak(plan.apply(model), step) == pytest.approx(plan.peak_bytes, rel=0.005)
+
+
 def test_torchs_checkpoint_is_counted_as_it_runs():
     model, step = net()
     peers.whole_blocks([*model.blocks])
