@@ -17,7 +17,7 @@ class _State(threading.local):
     recording = False  # inside a call that keeps single results, which covers the wrapped modules within it
     tiles: tuple[str, Tiles] | None = None  # the name and the tiles of the block whose forward is running
     dry_run: Any = None  # the `DryRun` whose kernels are in force
-    repeats = 1  # in a dry run, how many chunks the one that is being computed stands for
+    runs = 1  # in a dry run, how many chunks the one that is being computed stands for
 
 
 state = _State()

@@ -158,7 +158,7 @@ def _run(
         for lines in itertools.chain([first], chunks):
             _run_chunk(lines, constants)
     else:
-        _run_for_all(sinks, _kinds(first, chunks, count), device, constants)
+        _run_for_all(sinks, _distinct_chunks(first, chunks, count), device, constants)
     for sink in sinks:
         sink.finish()
 
@@ -174,14 +174,27 @@ def _run_chunk(lines: list[_Operation], constants: Constants) -> None:
             values[line] = None
 
 
-def _kinds(first: list[_Operation], rest: Iterator[list[_Operation]], count: int) -> list[tuple[list[_Operation], int]]:
+def _distinct_chunks(
+    first: list[_Operation], rest: Iterator[list[_Operation]], count: int
+) -> list[tuple[list[_Operation], int]]:
     """One of each kind of chunk, and how many there are. They differ where a loss takes only some tokens."""
     if all(line.target.is_regular for line in first if isinstance(line.target, RowNode)):
         return [(first, -(-count // len(first[-1].rows)))]
-    alike = collections.defaultdict(list)
+    examples: dict[tuple, list[_Operation]] = {}
+    counts = collections.Counter[tuple]()
     for lines in itertools.chain([first], rest):
-        alike[(*((node, node.work(rows)) for node, rows, *_ in lines if isinstance(node, RowNode)),)].append(lines)
-    return [(chunks[0], len(chunks)) for chunks in alike.values()]
+        work = tuple((node, node.work(rows)) for node, rows, *_ in lines if isinstance(node, RowNode))
+        examples.setdefault(work, lines)
+        counts[work] += 1
+    return [(lines, counts[work]) for work, lines in examples.items()]
+
+
+def _cast_weights(lines: list[_Operation], constants: Constants) -> None:
+    """A pass casts each once, so that is no part of the time that a chunk stands for."""
+    for target, rows, *_ in lines:
+        for argument in target.arguments if isinstance(target, RowCall) else ():
+            if isinstance(argument, Shared):
+                argument.take(rows, constants)
 
 
 def _run_for_all(
@@ -191,17 +204,14 @@ def _run_for_all(
     for sink in sinks:
         if (result := sink.allocate(device)).is_floating_point():  # integers stay an assumed choice
             contexts.state.dry_run.memory.lose_values(result)
-    earlier = contexts.state.repeats
+    earlier = contexts.state.runs
     for lines, chunks in kinds:
-        for target, rows, *_ in lines:
-            for argument in target.arguments if isinstance(target, RowCall) else ():
-                if isinstance(argument, Shared):
-                    argument.take(rows, constants)
+        _cast_weights(lines, constants)
         try:
-            contexts.state.repeats = earlier * chunks
+            contexts.state.runs = earlier * chunks
             _run_chunk(lines, constants)
         finally:
-            contexts.state.repeats = earlier
+            contexts.state.runs = earlier
 
 
 def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:

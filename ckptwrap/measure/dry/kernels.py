@@ -12,7 +12,7 @@ from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.dry import assumptions
 from ckptwrap.measure.dry.hardware import Hardware
 from ckptwrap.measure.dry.memory import AssumedChoice, DryMemory, Form
-from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of
+from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of, with_new_mapped
 from ckptwrap.snapshot.memory import tensor_arguments
 
 _aten = torch.ops.aten
@@ -71,7 +71,7 @@ class DryKernels:
             if facts.name in ("arange", "range"):  # the only sizes that follow from floats
                 key += (args,)  # type: ignore[assignment]
             outcome = self._outcome(key, facts, args, kwargs)
-            self.seconds += outcome.seconds * contexts.state.repeats
+            self.seconds += outcome.seconds * contexts.state.runs
             if facts.allocates:
                 has_values = not outcome.results.dtype.is_floating_point
             if has_values and all(map(memory.can_hold_values, outcome.made)):
@@ -110,11 +110,7 @@ class DryKernels:
             result = facts.operator(*args, **kwargs)
         except NotImplementedError:  # a GPU's own
             return self._skip(facts, args, kwargs, inputs, outcome)
-        return self._in_dry_memory(result, inputs)
-
-    def _in_dry_memory(self, result: Any, given: list[Tensor]) -> Any:
-        """A real kernel's result, with a copy of each tensor that it was not given."""
-        return mapped(lambda own: own if any(own is t for t in given) else self._memory.copy_of(own), result)
+        return with_new_mapped(self._memory.copy_of, result, inputs)
 
     def _skip(self, facts: Facts, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor], outcome: Outcome) -> Any:
         def make(result: Form | Argument) -> Tensor:
@@ -152,7 +148,7 @@ class DryKernels:
         if has_values:
             if first.numel() and not first.is_floating_point():
                 self.assumptions.note(assumptions.AS_BUILT, assumptions.reader())
-            return self._in_dry_memory(facts.operator(*args, **kwargs), tensor_arguments((), kwargs))
+            return with_new_mapped(self._memory.copy_of, facts.operator(*args, **kwargs), tensor_arguments((), kwargs))
         if name == "_local_scalar_dense":
             return self.assumptions.value_of(first.dtype)
         if name in ("equal", "allclose"):

@@ -44,6 +44,11 @@ def mapped(function: Callable[[Any], Any], value: Any, leaf: Any = Tensor) -> An
     return type(value)(mapped(function, item, leaf) for item in value) if type(value) in (list, tuple) else value
 
 
+def with_new_mapped(function: Callable[[Tensor], Tensor], result: Any, given: list[Tensor]) -> Any:
+    """A kernel's result, with `function` applied to each tensor that the kernel was not given."""
+    return mapped(lambda own: own if any(own is tensor for tensor in given) else function(own), result)
+
+
 def outcome_of(
     facts: Facts, args: tuple, kwargs: dict[str, Any], hardware: Hardware, has_values: Callable[[Tensor], bool]
 ) -> Outcome:
@@ -100,7 +105,7 @@ class _Call:
     def run(self) -> None:
         """Only the layouts of its new results are kept."""
         result = self._facts.operator(*self.args, **self.kwargs)
-        self.result = mapped(lambda own: own if any(own is t for t in self._inputs) else _on_meta(own), result)
+        self.result = with_new_mapped(_on_meta, result, self._inputs)
 
     def on_meta(self) -> dict[str, Any]:
         keywords = {key: item for key, item in self.kwargs.items() if key not in ("generator", "pin_memory")}

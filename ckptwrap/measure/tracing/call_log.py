@@ -65,7 +65,7 @@ class CallLog:
         is_counted = self.is_in_known_call or not call.is_recordable
         name = self._name(self._path(), facts.name if is_counted else f"{facts.name} (held)")
         arguments = [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]
-        operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0, runs=contexts.state.repeats)
+        operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0, runs=contexts.state.runs)
         call.reads_values = call.reads_values or facts.name in _CHOICES or facts.depends_on_data(args)
         result = step.execute(facts.operator, args, kwargs, operator)
         operator.flops = _compat.flops_of(facts.operator, args, kwargs, result) * operator.runs

@@ -98,7 +98,7 @@ class Tracer:
         """An operator's result. Its time is pooled with that of identical ones."""
         result, seconds = clock.timed(self.device, func, args, kwargs)
         shapes = tuple((arg.dtype, arg.shape) for arg in args if isinstance(arg, Tensor) and not arg.is_nested)
-        self._timings[id(func), shapes, contexts.state.repeats].append((operator, seconds))
+        self._timings[id(func), shapes, contexts.state.runs].append((operator, seconds))
         return result
 
     @_compat.frame_skipped
