@@ -3,9 +3,12 @@
 from ckptwrap._compat.allocator import (
     allocations_shown,
     allocator_counts,
+    allocator_settings,
     finish_allocation_log,
     mark_allocation_log,
     profiler_is_running,
+    set_allocator_settings,
+    shares_cuda_memory,
     start_allocation_log,
     take_allocator_stats,
 )

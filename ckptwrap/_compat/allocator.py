@@ -1,4 +1,4 @@
-"""The allocators' figures. torch's older profiler is per thread, so it can run beside one of the user's."""
+"""The allocators' figures and settings. torch's older profiler is per thread, so it can run beside the user's."""
 
 import functools
 import sys
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing import reductions
 
 from ckptwrap._compat.binding import private
 
@@ -74,6 +75,31 @@ def allocator_counts(device: torch.device) -> Any:
     allocated = stats["allocated_bytes"]["all"]
     total = stats["requested_bytes"]["all"]["allocated"] or allocated["allocated"]  # not every one counts requests
     return AllocatorCounts(allocated["current"], allocated["peak"], total, stats["num_ooms"])
+
+
+def _settings_in_snapshot() -> str:
+    """torch 2.11 has no other way to read them, and only its native allocator takes a snapshot."""
+    if torch.cuda.get_allocator_backend() != "native":
+        return ""
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def allocator_settings() -> str:
+    """The settings that the allocator was last given, by the environment or by a call. CUDA must be initialised."""
+    return private("torch._C:_accelerator_getAllocatorSettings", _settings_in_snapshot)()
+
+
+def set_allocator_settings(settings: str) -> None:
+    private("torch._C:_accelerator_setAllocatorSettings")(settings)
+
+
+def shares_cuda_memory() -> bool:
+    """Whether torch has sent a CUDA tensor to another process, or has received one.
+
+    It notes each under the driver's handle, which is bytes. Host memory goes by a file's name or its inode.
+    """
+    handles = (key[0] if isinstance(key, tuple) else key for key in [*reductions.shared_cache])
+    return any(isinstance(handle, bytes) and not handle.startswith(b"/torch_") for handle in handles)
 
 
 _DEVICES_OF_INDUCTOR = ("cpu", "cuda", "xpu")

@@ -77,6 +77,12 @@ def parse_budget(budget: Any) -> Limit:
     return Limit(nbytes=int(value))
 
 
+def process_share(device: torch.device) -> float:
+    """The share of a GPU's total memory that `set_per_process_memory_fraction` lets this process reserve."""
+    read = getattr(torch.get_device_module(device), "get_per_process_memory_fraction", None)
+    return 1.0 if read is None else min(read(device.index), 1.0)
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type != "cpu":
         if not hasattr(torch.get_device_module(device), "mem_get_info"):

@@ -25,6 +25,8 @@ from ckptwrap.wrapper import Wrapper, wrap
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+_COUNTS_ON_SEGMENTS = "It counts on expandable segments in CUDA's allocator, and switches them on at its first step."
+
 
 @dataclass(frozen=True)
 class BlockPlan:
@@ -83,6 +85,8 @@ class Plan:
     # The size of a head's chunks, as `ChunkedHead` takes it.
     chunk_bytes: int = dataclasses.field(default=ChunkedHead.chunk_bytes, metadata=plan_file.SINCE_VERSION_2)
     least_chunk_tokens: int = dataclasses.field(default=ChunkedHead.least_tokens, metadata=plan_file.SINCE_VERSION_2)
+    # Whether it was made for CUDA's allocator with expandable segments, and so leaves little room for fragments.
+    expandable_segments: bool = dataclasses.field(default=False, metadata=plan_file.SINCE_VERSION_3)
 
     @property
     def total_bytes(self) -> int:
@@ -151,7 +155,7 @@ class Plan:
         size = f"{self.least_chunk_tokens} tokens"
         size = size if self.chunk_bytes == 1 else f"{format_bytes(self.chunk_bytes)}, or at least {size},"
         rows += [(name, "1", "", f"chunked with the loss, {size} at a time") for name in self.chunked_heads]
-        return [summary, rows, *self.notes]
+        return [summary, rows, *self.notes, *[_COUNTS_ON_SEGMENTS] * self.expandable_segments]
 
     def __repr__(self) -> str:
         return printing.as_text(self._sections())

@@ -1,6 +1,7 @@
 """A plan's file: JSON that names its format and version. The dataclasses' annotations are the schema.
 
-A plan is written in the oldest version whose readers would hold its budget. Version 2 adds tiles and the chunks' size.
+A plan is written in the oldest version whose readers would hold its budget. Version 2 adds tiles and the chunks' size,
+and version 3 whether the plan counts on expandable segments.
 Renaming or removing a field changes the format. That needs a new version, and a migration in `read`.
 """
 
@@ -20,8 +21,9 @@ from typing import Any
 from ckptwrap.errors import PlanError
 
 FORMAT = "ckptwrap-plan"
-VERSION = 2
-SINCE_VERSION_2 = {"since": 2}  # a field's metadata. In an older file it has its default
+VERSION = 3
+# A field's metadata. In an older file the field has its default.
+SINCE_VERSION_2, SINCE_VERSION_3 = {"since": 2}, {"since": 3}
 MAX_BYTES = 16 * 2**20
 
 
@@ -36,10 +38,11 @@ def to_document(plan: Any) -> dict[str, Any]:
     fields, usual = dataclasses.asdict(plan), type(plan)
     has_smaller_chunks = plan.chunk_bytes < usual.chunk_bytes or plan.least_chunk_tokens != usual.least_chunk_tokens
     version = 2 if has_smaller_chunks or any(block.tiled for block in plan.blocks) else 1
+    version = 3 if plan.expandable_segments else version
+    for record, own in ((plan, fields), *zip(plan.blocks, fields["blocks"])):
+        for name in own.keys() - _fields_of(record, version).keys():
+            del own[name]
     if version == 1:
-        for record, own in ((plan, fields), *zip(plan.blocks, fields["blocks"])):
-            for name in own.keys() - _fields_of(record, version).keys():
-                del own[name]
         fields["notes"] += (f"Its chunks take {plan.chunk_bytes} bytes.",) * (plan.chunk_bytes != usual.chunk_bytes)
     if fields.pop("is_counted"):
         fields["notes"] += (f"This plan has {len(plan.blocks)} blocks.",)

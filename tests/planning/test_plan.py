@@ -63,7 +63,7 @@ def edited(**changes):
         (lambda text: text + " " * 2**24, "too large"),
         (lambda text: text.replace('"wrapped": true', '"wrapped": "yes"'), r"blocks\[0\].wrapped"),
         (lambda text: text.replace('"keep"', '"kept"'), "lacks 'keep'"),
-        (edited(version=3), "too new"),
+        (edited(version=4), "too new"),
         (edited(version="1"), "damaged"),
         (edited(peak_bytes=-1), "peak_bytes"),
         (edited(slowdown=float("nan")), "slowdown"),
