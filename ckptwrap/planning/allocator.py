@@ -6,13 +6,16 @@ import os
 import platform
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from ckptwrap import _compat
+from ckptwrap._pickling import pickled_as
 
 _logger = logging.getLogger("ckptwrap")
 
@@ -87,6 +90,10 @@ def _are_on(settings: str) -> bool:
     return _value_in(settings, "expandable_segments") == "True"
 
 
+def segments_are_on(device: torch.device) -> bool:
+    return device.type == "cuda" and can_count_on_segments() and _are_on(_compat.allocator_settings())
+
+
 def switch_segments_on(device: torch.device) -> str | None:
     """Switch expandable segments on for the process, where that is safe. Returns why they are off, or None."""
     if device.type != "cuda":
@@ -116,15 +123,60 @@ def _switch_off(settings: str) -> None:
 
 
 @contextmanager
-def segments_on_trial(device: torch.device) -> Iterator[bool]:
-    """Gives whether expandable segments are on, as they would be for a step now. Afterwards all is as it was."""
-    if device.type != "cuda" or not can_count_on_segments():
-        yield False
-        return
-    settings = _compat.allocator_settings()
-    are_on = switch_segments_on(device) is None
+def segments_on_trial(device: torch.device) -> Iterator[str | None]:
+    """Switch expandable segments on as a first step would now, and back afterwards. Gives why they are off, or None."""
+    settings = _compat.allocator_settings() if device.type == "cuda" else ""
+    obstacle = switch_segments_on(device)
     try:
-        yield are_on
+        yield obstacle
     finally:
-        if are_on and not _are_on(settings):
+        if obstacle is None and not _are_on(settings):
             _switch_off(settings)
+
+
+def notes_on(obstacle: str | None, device: torch.device) -> tuple[str, ...]:
+    """For a plan that was made on this device."""
+    is_missed = obstacle is not None and device.type == "cuda"
+    return (f"It was made without expandable segments in CUDA's allocator, since {obstacle}.",) * is_missed
+
+
+@pickled_as("segments switch")
+class SegmentsSwitch:
+    """Switches expandable segments on at a plan's first step, by when a trainer has loaded all that it will use."""
+
+    def __init__(self, is_counted_on: bool) -> None:
+        self.is_counted_on = is_counted_on
+        self.is_due, self._has_warned = True, False
+
+    def __getstate__(self) -> dict[str, bool]:
+        return {"is_counted_on": self.is_counted_on}
+
+    def __setstate__(self, state: dict[str, bool]) -> None:
+        SegmentsSwitch.__init__(self, **state)
+
+    def before_step(self, module: nn.Module) -> None:
+        if self.is_due and torch.cuda.is_initialized():
+            self.is_due = False
+            if (device := cuda_device_of(module)) is not None:
+                self.warn_of(switch_segments_on(device))
+
+    def warn_of(self, obstacle: str | None) -> None:
+        if obstacle is not None and self.is_counted_on and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"this plan counts on expandable segments in CUDA's allocator, but they stay off, since {obstacle}. "
+                "Without them the allocator can need a quarter more memory, so the plan may run out. Call fit or "
+                "estimate again in this set-up, where budget='auto' leaves that room.",
+                stacklevel=3,
+            )
+
+
+@_compat.run_while_compiling
+def switch_while_compiling(is_counted_on: bool) -> None:
+    """For a model inside a caller's graph, whose Python runs only while that is traced and can pass only constants."""
+    if torch.cuda.is_initialized():
+        SegmentsSwitch(is_counted_on).warn_of(switch_segments_on(torch.device("cuda")))
+
+
+def cuda_device_of(module: nn.Module) -> torch.device | None:
+    return next((weight.device for weight in module.parameters() if weight.is_cuda), None)

@@ -1,31 +1,33 @@
 """What a budget means: the step's peak above parameters and gradients."""
 
-import collections
-import copy
 import math
 import numbers
+import os
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import nn
 
 from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as
+from ckptwrap.measure.sandbox import is_distributed
+from ckptwrap.offload.cgroups import limited_cgroups
+from ckptwrap.planning import allocator
 from ckptwrap.planning.sizes import format_bytes, parse_bytes
+from ckptwrap.planning.updates import OptimizerBytes, adam_bytes, optimizer_bytes
 from ckptwrap.snapshot.memory import local_bytes
 
 Budget = int | float | str
 
-_ADAM_MOMENTS = 2
 USABLE_SHARE = 0.9  # of free memory; allocators round and fragment
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.current", "/sys/fs/cgroup/memory.stat"),
-    tuple(f"/sys/fs/cgroup/memory/memory.{name}" for name in ("limit_in_bytes", "usage_in_bytes", "stat")),
-)
+# NCCL allocates outside torch, and only when a collective first needs it. This is an allowance, not a measurement.
+COMMUNICATOR_BYTES = 2**29
+# An update shares the step's room, as long as the loop holds on to nothing. So it never costs a budget more than this.
+_MOST_FOR_THE_UPDATE = 0.5
 
 
 @pickled_as("budget")
@@ -36,25 +38,63 @@ class Limit:
     nbytes: int | None = None
     share: float | None = None
 
+    @property
+    def is_auto(self) -> bool:
+        return self.nbytes is None and self.share is None
+
     def in_bytes(
         self, model: nn.Module, device: torch.device, optimizer: Any, *, assume_adam: bool = False
     ) -> int | None:
-        """None for a share. Warns about a budget that the device cannot hold."""
+        """None for a share. Warns about a budget or an optimizer's update that the device cannot hold."""
         if self.share is not None:
             return None
-        room = free_bytes(device) - pending_bytes(model, optimizer)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        own = OptimizerBytes(0, 0) if optimizer is None else optimizer_bytes(optimizer)
+        if optimizer is None and assume_adam and self.is_auto:
+            own = adam_bytes(trained)
+        pending = own.state + sum(local_bytes(weight) for weight in trained if weight.grad is None)
+        room = free_bytes(device) - pending
         if self.nbytes is None:
-            if assume_adam and optimizer is None:
-                room -= _ADAM_MOMENTS * sum(local_bytes(p) for p in model.parameters() if p.requires_grad)
-            return max(int(room * USABLE_SHARE), 0)
-        if self.nbytes > room:
+            room = _usable_bytes(model, device, room, pending)
+        elif self.nbytes > room:
             warnings.warn(
                 f"a budget of {format_bytes(self.nbytes)} is more than the {format_bytes(max(room, 0))} that {device} "
                 "has left. A budget covers the step's peak above parameters, gradients and optimizer state, not the "
                 "total. budget='auto' takes what is free.",
                 stacklevel=3,
             )
-        return self.nbytes
+        if own.update > max(room, 0):
+            whose = "torch's default Adam, which is assumed," if optimizer is None else type(optimizer).__name__
+            warnings.warn(
+                f"an update of {whose} takes {format_bytes(own.update)} of temporaries, and {device} has only "
+                f"{format_bytes(max(room, 0))} left. No plan can help with that. Give the optimizer fused=True or use "
+                "an 8-bit one, and name it with optimizer=.",
+                stacklevel=3,
+            )
+        return self.nbytes or max(room - min(own.update, int(_MOST_FOR_THE_UPDATE * room)), 0)
+
+
+def _usable_bytes(model: nn.Module, device: torch.device, free: int, pending: int) -> int:
+    """The highest peak that fits in `free` bytes, which leave out the `pending` ones that are still to be allocated."""
+    is_gpu = device.type != "cpu"
+    if not is_gpu:  # this host's other ranks count on the same memory
+        free = (free + pending) // max(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1) - pending
+    held = pending + (torch.accelerator.memory_allocated(device) if is_gpu else 0)
+    headroom = allocator.headroom(is_gpu=is_gpu, is_expandable=allocator.segments_are_on(device))
+    return headroom.usable_bytes(free - collective_bytes(model, device), held)
+
+
+def collective_bytes(model: nn.Module, device: torch.device) -> int:
+    """The buffers that a job of several processes has yet to allocate. FSDP's own are part of a step's peak."""
+    ranks = dist.get_world_size() if is_distributed() else int(os.environ.get("WORLD_SIZE", 1))
+    if ranks <= 1:
+        return 0
+    groups = _compat.mesh_groups(model)
+    nbytes = 0 if device.type == "cpu" else COMMUNICATOR_BYTES * max(len(groups), 1)
+    is_wrapped = any(_compat.data_parallel_group(module) is not None for module in model.modules())
+    if not (groups or is_wrapped or _compat.active_ddp() is not None):  # DDP's buckets will hold the gradients again
+        nbytes += sum(local_bytes(weight) for weight in model.parameters() if weight.requires_grad)
+    return nbytes
 
 
 def parse_budget(budget: Any) -> Limit:
@@ -84,55 +124,21 @@ def process_share(device: torch.device) -> float:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        if not hasattr(torch.get_device_module(device), "mem_get_info"):
-            return psutil.virtual_memory().available  # such a device shares the host's memory
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-        return torch.get_device_module(device).mem_get_info(device)[0] + cached
-    return min([psutil.virtual_memory().available, *_container_room()])
-
-
-def _container_room() -> list[int]:
-    rooms = []
-    for files in _CGROUP_FILES:
-        try:
-            limit, usage, stat = (Path(name).read_text() for name in files)
-            counts = dict(line.split() for line in stat.splitlines())
-            reclaimable = int(counts.get("total_inactive_file", counts.get("inactive_file", 0)))
-            rooms.append(int(limit) - int(usage) + reclaimable)
-        except (OSError, ValueError):  # no such hierarchy, or a limit of "max"
-            continue
-    return rooms
+    """What this process can still allocate there, with what its allocator has cached."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):  # the CPU, or a device that shares its memory
+        return min([psutil.virtual_memory().available, *(group.free_bytes for group in limited_cgroups())])
+    reserved = torch.accelerator.memory_reserved(device)
+    unreserved = module.mem_get_info(device)[0]
+    if (share := process_share(device)) < 1:
+        unreserved = min(unreserved, int(share * module.get_device_properties(device).total_memory) - reserved)
+    return unreserved + reserved - torch.accelerator.memory_allocated(device)
 
 
 def resident_bytes(model: nn.Module) -> int:
     """Parameters, their gradients, and buffers."""
     weights = sum(local_bytes(weight) * (1 + weight.requires_grad) for weight in model.parameters())
     return weights + sum(map(local_bytes, model.buffers()))
-
-
-def pending_bytes(model: nn.Module, optimizer: Any) -> int:
-    """Gradients and optimizer state that training has yet to allocate."""
-    total = sum(local_bytes(p) for p in model.parameters() if p.requires_grad and p.grad is None)
-    optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
-    for group in optimizer.param_groups if optimizer is not None else ():
-        waiting = [p for p in group["params"] if p.requires_grad and not optimizer.state.get(p)]
-        if waiting:
-            total += int(_state_per_byte(optimizer, group, waiting[0]) * sum(map(local_bytes, waiting)))
-    return total
-
-
-def _state_per_byte(optimizer: torch.optim.Optimizer, group: dict[str, Any], like: Tensor) -> float:
-    """Found by one step of a copy of the optimizer on a stand-in weight."""
-    weight = nn.Parameter(torch.ones(128, 128, dtype=like.dtype, device=like.device))
-    weight.grad = torch.ones_like(weight)
-    try:
-        probe: Any = copy.copy(optimizer)
-        probe.state, probe.param_groups = collections.defaultdict(dict), [{**group, "params": [weight]}]
-        type(optimizer).step(probe)
-    except Exception:  # it needs a closure or more of its own state
-        return _ADAM_MOMENTS
-    return sum(t.nbytes for t in _compat.tree_leaves(probe.state[weight]) if isinstance(t, Tensor)) / weight.nbytes
 
 
 def check_optimizer(optimizer: object) -> None:

@@ -17,6 +17,7 @@ from ckptwrap.errors import BudgetError
 from ckptwrap.measure.sandbox import Step, is_distributed, without_full_collections
 from ckptwrap.measure.trials import Trials
 from ckptwrap.modules.blocks import Selector, require_module
+from ckptwrap.planning import allocator
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget, resident_bytes
 from ckptwrap.planning.guard import accept_state
 from ckptwrap.planning.identity import Identity
@@ -34,6 +35,7 @@ _PREDICTION_MARGIN = 1.02  # a plan that is predicted to be at most this far ove
 _LOGITS_COPIES = 3  # in fp32, at the peak of a plain cross-entropy
 _TRADE_OFF_POINTS = 12
 _WORTH_COMPILING = 0.03  # of the budget, left unused
+_ADAM_ASSUMED = '"auto" has set aside the state and the update of torch\'s default Adam. Name another with optimizer=.'
 _REAL_LOGITS = (
     "If the step has real logits, such as a teacher's, what it computes from those alone is not chunked: give fit an "
     "nn.ModuleDict of both models, or store them in the form that the loss takes."
@@ -55,7 +57,8 @@ def fit(
     """Wrap `model`, in place, for the fastest step whose peak is within `budget`, and return that plan.
 
     Weights, gradients, buffers and generators are left as they were. Earlier wrapping is replaced, unless this
-    raises. Under DDP, FSDP or tensor parallelism, call it on every rank.
+    raises. Under DDP, FSDP or tensor parallelism, call it on every rank. On CUDA the first step after it switches
+    the allocator to expandable segments, where that is safe.
 
     Args:
         step: Runs forward on the largest batch that you expect, and returns the loss.
@@ -64,7 +67,7 @@ def fit(
         blocks: The blocks to choose for, as in `apply_checkpointing`. By default they are found.
         minimize: "time", as measured, or "flops", which gives the same plan on every run.
         offload: "cpu", "disk" or a directory: a tier that inputs and kept results may move to.
-        optimizer: Its state, if not yet allocated, is set aside from what is free.
+        optimizer: "auto" sets aside its future state and the temporaries of its update. By default, those of Adam.
         exact: False also allows computing the output head and its losses in chunks, and per-token submodules in tiles.
             That changes rounding.
         progress: Show a progress bar.
@@ -76,14 +79,24 @@ def fit(
     limit, objective, tier = parse_budget(budget), costs.objective_named(minimize), offloading.resolve_tier(offload)
     check_optimizer(optimizer)
     trials = Trials(model, step, blocks)
-    budget_bytes = limit.in_bytes(model, trials.device, optimizer)
-    with progress_bar(progress and trials.ranks.is_first) as trials.on_step, without_full_collections():
-        share = limit.share
+    with (
+        allocator.segments_on_trial(trials.device) as obstacle,
+        progress_bar(progress and trials.ranks.is_first) as trials.on_step,
+        without_full_collections(),
+    ):
+        budget_bytes, share = limit.in_bytes(model, trials.device, optimizer, assume_adam=True), limit.share
         if share is not None and share < 1 and is_in_eval_mode(trials):  # a share of the model as it is
             budget_bytes, share = int(share * Planner(trials, objective, tier).unwrapped_peak_bytes()), None
-        plan, is_for_training = plan_in_either_mode(
-            trials, lambda: Planner(trials, objective, tier).plan(budget_bytes, share, exact)
-        )
+        try:
+            plan, is_for_training = plan_in_either_mode(
+                trials, lambda: Planner(trials, objective, tier).plan(budget_bytes, share, exact)
+            )
+        except BudgetError as error:
+            if limit.is_auto and optimizer is None:
+                error.args = (f"{error} {_ADAM_ASSUMED}",)
+            raise
+    notes = (*plan.notes, *allocator.notes_on(obstacle, trials.device))
+    plan = replace(plan, notes=notes, expandable_segments=obstacle is None)
     plan.apply(model)
     accept_state(model, is_compiled=trials.is_compiled)
     if is_for_training:

@@ -20,6 +20,7 @@ from ckptwrap.measure.live.describing import ModelIndex, describe_call
 from ckptwrap.measure.live.step import LiveCall, LiveStep
 from ckptwrap.modules.blocks import named_parts
 from ckptwrap.modules.routing import attach, behaviour_of, call_in_own_frame
+from ckptwrap.planning.allocator import SegmentsSwitch, switch_while_compiling
 from ckptwrap.planning.model.forecast import volume
 from ckptwrap.planning.recent import remember
 from ckptwrap.planning.sizes import format_bytes
@@ -60,6 +61,7 @@ class PlanGuard:
     reserve_bytes: int  # to free if the plan, made eagerly, is compiled
     variant: int  # tells the compiler's graphs for one plan from those for another
     states: list[State] = field(default_factory=list)  # in a trial there are none, and nothing is measured
+    switch: SegmentsSwitch | None = None  # shared by a plan's guards. A trial has none
 
     def __post_init__(self) -> None:
         self.check: _Check | None = None
@@ -75,6 +77,7 @@ class PlanGuard:
 
     @_compat.frame_skipped
     def around(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._before_step(module)
         if torch.compiler.is_compiling() or _inside.is_set or not (self.states and torch.is_grad_enabled()):
             return run(module, *args, **kwargs)
         check = self._begin(module, args, kwargs, bool(_compat.compiler_callback()))
@@ -93,9 +96,19 @@ class PlanGuard:
 
     @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._before_step(module)  # if `forward` was called directly
         if torch.compiler.is_compiling() or not _compat.compiler_callback():
             return forward(module, *args, **kwargs)
         return call_in_own_frame(module, forward, args, kwargs, self.variant)
+
+    @_compat.frame_skipped
+    def _before_step(self, module: nn.Module) -> None:
+        if self.switch is None or not torch.is_grad_enabled():
+            return
+        if torch.compiler.is_compiling():
+            switch_while_compiling(self.switch.is_counted_on)
+        elif self.switch.is_due:
+            _compat.call_uncompiled(self.switch.before_step, module)
 
     @_compat.never_compiled
     def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], is_compiled: bool) -> "_Check | None":

@@ -16,7 +16,7 @@ from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module
 from ckptwrap.modules.own_checkpointing import has_own_checkpointing, self_checkpointed_parts
 from ckptwrap.modules.routing import Behaviour
 from ckptwrap.offload import resolve_tier
-from ckptwrap.planning import plan_file, printing, wording
+from ckptwrap.planning import allocator, plan_file, printing, wording
 from ckptwrap.planning.guard import PlanGuard, accept_state
 from ckptwrap.planning.identity import Identity
 from ckptwrap.planning.sizes import format_bytes
@@ -108,7 +108,17 @@ class Plan:
             raise PlanError(f"this plan offloads to a place that is not there: {error}") from None
         if not self.is_counted:
             self._warn_of_left_out_blocks(parts)
-        behaviours = behaviours_of(self.blocks, chunking_of(self), parts, self.budget_bytes, self.peak_bytes)
+        switch = allocator.SegmentsSwitch(self.expandable_segments)
+        switch.warn_of(allocator.obstacle_to_segments() if self.expandable_segments else None)
+        sizes = self.budget_bytes, self.peak_bytes
+        behaviours = behaviours_of(self.blocks, chunking_of(self), parts, *sizes, is_guarded=self.expandable_segments)
+        guards = [own for own in behaviours.values() if isinstance(own, PlanGuard)]
+        for guard in guards:
+            guard.switch = switch
+        if not guards and (
+            behaviours or self.expandable_segments
+        ):  # the model is its own block, so nothing would see its first step
+            switch.before_step(model)
         for module in model.modules():
             wrap(module, behaviours.get(id(module)))
         share_warnings(parts[block.name] for block in self.blocks)
@@ -175,8 +185,10 @@ def behaviours_of(
     parts: dict[str, nn.Module],
     budget_bytes: int = 0,
     peak_bytes: int = 0,
+    *,
+    is_guarded: bool = False,
 ) -> dict[int, Behaviour]:
-    """By the id of each module that needs one."""
+    """By the id of each module that needs one. With `is_guarded`, those that hold blocks do in any case."""
     # A library's own checkpointing gives way only to a wrapper, if need be one that does nothing.
     has_own = has_own_checkpointing(parts)
     strategies = {block.name: block.strategy() for block in blocks}
@@ -189,7 +201,7 @@ def behaviours_of(
     can_grow = not all(
         part.training and all(w.requires_grad for w in part.parameters(False)) for part in parts.values()
     )
-    if behaviours or chunked or can_grow:
+    if behaviours or chunked or can_grow or is_guarded:
         variant, held = (
             hash((*behaviours.items(), *chunked.values())),
             {block.name: block.held_bytes for block in blocks},

@@ -11,6 +11,7 @@ from ckptwrap.measure.live.describing import Batch, ModelIndex, describe_call, d
 from ckptwrap.measure.live.step import LiveStep, UnseenSpan
 from ckptwrap.measure.sandbox import is_distributed
 from ckptwrap.measure.tracing.tracer import Tracer
+from ckptwrap.planning import allocator
 from ckptwrap.planning.auto.call import PlannedCall
 from ckptwrap.planning.auto.evidence import Outlook
 from ckptwrap.planning.auto.kinds import Choice, KindPlanner
@@ -60,6 +61,8 @@ class Controller:
             self.settle(abandon=True)
         if not self._has_budget:
             limit, model = self._options.limit, self._model() or module
+            obstacle = allocator.switch_segments_on(index.device)
+            self.record.has_segments, self.record.notes = obstacle is None, allocator.notes_on(obstacle, index.device)
             self.record.budget_bytes = limit.in_bytes(model, index.device, self._optimizer, assume_adam=True)
             self._has_budget = True
         if (step := self._step) is None:

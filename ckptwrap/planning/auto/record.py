@@ -25,6 +25,8 @@ class Record:
         self.steps = self.steps_over_budget = self.peak_bytes = 0
         self.last: tuple[Solution, Outlook] | None = None
         self.lowered_bytes: int | None = None
+        self.has_segments = False  # expandable ones
+        self.notes: tuple[str, ...] = ()  # for every plan
         self._has_warned_of_draws = False
         self._warned: dict[Hashable, float] = {}  # by cause and kind of call, the highest peak
 

@@ -72,6 +72,7 @@ def _plan_of(model: nn.Module, record: Record, tier: str | None, has_chunked: bo
     behaviours = {name: behaviour_of(part) for name, part in named_parts(model).items()}
     blocks = {name: getattr(own, "block_name", None) for name, own in behaviours.items()}
     lowered, chunking = record.lowered_bytes, Chunking.of_heads(named_parts(model)) if has_chunked else Chunking()
+    notes = [f"Since running out of memory, steps aim for {format_bytes(lowered)}."] if lowered else []
     return Plan(
         Identity.of(model),
         tuple(
@@ -86,7 +87,8 @@ def _plan_of(model: nn.Module, record: Record, tier: str | None, has_chunked: bo
         resident_bytes=resident_bytes(model),
         slowdown=outlook.times.slowdown(solution.cost),
         replayed_flops=int(solution.cost.flops),
-        notes=(f"Since running out of memory, steps aim for {format_bytes(lowered)}.",) if lowered else (),
+        notes=(*notes, *record.notes),
         chunk_bytes=chunking.head.chunk_bytes,
         least_chunk_tokens=chunking.head.least_tokens,
+        expandable_segments=record.has_segments,
     )
