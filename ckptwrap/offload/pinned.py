@@ -5,7 +5,6 @@ import os
 import sys
 import weakref
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -14,19 +13,16 @@ from ckptwrap.offload.devices import DeviceInterface
 from ckptwrap.offload.space import Runs, Space, chunks
 
 from ..errors import OffloadError
+from .cgroups import limited_cgroups
 
 SLAB_BYTES = 64 * 1024 * 1024  # A power of two, because torch rounds pinned requests up to one.
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def cap_bytes() -> int:
     """This rank's share of three quarters of the memory that the host or the container has."""
-    limits = [sys.maxsize]
+    limits = [sys.maxsize, *(group.limit_bytes for group in limited_cgroups())]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
     return min(limits) * 3 // 4 // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 

@@ -144,9 +144,11 @@ def test_the_pool_has_a_cap_and_works_again_after_reaching_it(simulate, monkeypa
 
 
 def test_the_cap_is_a_ranks_share_of_the_container(monkeypatch, tmp_path):
-    (tmp_path / "limited").write_text("8000\n")
-    (tmp_path / "unlimited").write_text("max\n")
-    monkeypatch.setattr(pinned, "CGROUP_LIMITS", [tmp_path / name for name in ("limited", "unlimited", "missing")])
+    (tmp_path / "job" / "task").mkdir(parents=True)
+    for name, text in {"own": "0::/job/task", "job/memory.max": "8000", "job/task/memory.max": "max"}.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr("ckptwrap.offload.cgroups.MEMBERSHIPS", tmp_path / "own")
+    monkeypatch.setattr("ckptwrap.offload.cgroups.MOUNT", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert pinned.cap_bytes() == 3000
 
