@@ -178,3 +178,4 @@ from ckptwrap._compat.tensors import (
     window_on,
     with_offsets_of,
 )
+from ckptwrap._compat.wrapping import before_taking_storage, give_storage, is_batched

@@ -54,6 +54,16 @@ def hooked_square(z, y):
     return ce(z, y[:, 7:10])
 
 
+def as_complex(z):
+    return torch.view_as_complex(z[..., 1:].contiguous().unflatten(-1, (-1, 2)))
+
+
+def turned(z, y):
+    z = z[..., 1:].contiguous()
+    torch.view_as_complex(z.unflatten(-1, (-1, 2))).mul_(1j)
+    return ce(z, y.clamp(max=CLASSES - 2))
+
+
 STAYING_LAZY = {
     "slice of classes": lambda z, y: ce(z[..., 1:], y.clamp(max=CLASSES - 2)),
     "scale per class": lambda z, y: ce(z * torch.rand(CLASSES), y),
@@ -72,6 +82,11 @@ FORCING = {
     "softmax over tokens": lambda z, y: ce(z.softmax(1), y),
     "noise in place": lambda z, y: ce(z + z.detach().clone().normal_(), y),
     "hook over tokens": hooked(lambda gradient: gradient.cumsum(1)),
+    "complex view": lambda z, y: as_complex(z).abs().mean(),
+    "complex view changed in place": turned,
+    "conjugate": lambda z, y: z.cumsum(-1, dtype=torch.complex64).conj().mul(1j).real.square().mean(),
+    "jagged": lambda z, y: torch.nested.as_nested_tensor([z[0, :9], z[1]], layout=torch.jagged).values().exp().mean(),
+    "nested": lambda z, y: torch.nested.as_nested_tensor(z).to_padded_tensor(0).exp().mean(),
 }
 
 
@@ -120,6 +135,96 @@ def test_reading_after_backward_gives_the_plain_values(name):
     logits = chunked(plain)(tokens) / 2
     ce(logits, labels).backward()
     torch.testing.assert_close(READERS[name](logits), READERS[name](plain(tokens) / 2), rtol=1e-6, atol=1e-7)
+
+
+def assigned(z):
+    real = z.new_empty(())
+    real.data = z
+    return real
+
+
+def assigned_in_inference_mode(z):
+    with torch.inference_mode():
+        return assigned(z * 2)
+
+
+def assigned_and_changed(z):
+    z = z.detach()
+    real = assigned(z[1:, 3:]).mul_(2)
+    return torch.cat([z.add_(1).flatten(), real.flatten()])
+
+
+def swapped(z):
+    torch.utils.swap_tensors(real := z.new_empty(()), z.detach())
+    return real
+
+
+TAKING_THE_STORAGE = {
+    "data": assigned,
+    "data in inference mode": assigned_in_inference_mode,
+    "data that is then changed": assigned_and_changed,
+    "set_": lambda z: z.new_empty(()).set_(z.detach()),
+    "set_ with a layout": lambda z: z.new_empty(()).set_(z.detach(), 2, (5,), (3,)),
+    "set_ on the storage": lambda z: z.new_empty(()).set_(z.untyped_storage()),
+    "swap_tensors": swapped,
+    "Parameter": nn.Parameter,
+    "dlpack": lambda z: torch.from_dlpack(z.detach()),
+}
+
+
+@pytest.mark.parametrize("name", TAKING_THE_STORAGE)
+def test_a_tensor_that_takes_the_logits_storage_has_their_values(name, device):
+    plain, (tokens, _) = Tiny().to(device), batch(device)
+    expected, found = (TAKING_THE_STORAGE[name](model(tokens)) + 1 for model in (plain, chunked(plain)))
+    assert_near(found.detach(), expected.detach())
+
+
+BATCHED = {
+    "token losses": lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten(), reduction="none")[7:10],
+    "cross-entropy": ce,
+    "rows' results": lambda z, y: z.tanh().logsumexp(-1),
+    "the logits": lambda z, y: z.sin(),
+}
+
+
+@pytest.mark.parametrize("by_vmap", [False, True])
+@pytest.mark.parametrize("name", BATCHED)
+def test_batched_gradients_are_real_and_right(name, by_vmap, device):
+    def gradients(model):
+        output, weights = BATCHED[name](model(tokens), labels), [*model.parameters()]
+        upstream = torch.randn(3, *output.shape, generator=torch.Generator().manual_seed(0)).to(device)
+        if by_vmap:
+            return torch.vmap(lambda one: torch.autograd.grad(output, weights, one))(upstream)
+        return torch.autograd.grad(output, weights, upstream, is_grads_batched=True)
+
+    plain, (tokens, labels) = Tiny().to(device), batch(device)
+    for found, expected in zip(gradients(chunked(plain)), gradients(plain), strict=True):
+        assert not is_lazy(found)
+        assert_near(found, expected)
+
+
+@pytest.mark.parametrize("changed", ["mask", "weight", "input"])
+def test_a_change_that_torch_does_not_count_is_refused_in_backward(changed, device):
+    head, hidden = chunked(nn.Linear(8, 1024, device=device)), torch.randn(300, 8, device=device)
+    mask = torch.zeros(300, 1024, device=device)
+    mask[:, 512:] = -torch.inf
+    loss = ce(head(hidden) + mask, torch.randint(512, (300,), device=device))
+    loss.backward(retain_graph=True)
+    {"mask": mask, "weight": head.weight, "input": hidden}[changed].data.zero_()
+    with pytest.raises(CheckpointError, match=r"changed in place.*pass a copy"):
+        loss.backward()
+
+
+def test_a_small_numpy_buffer_may_be_refilled_before_backward():
+    tokens, labels = batch()
+
+    def step(model):
+        buffer = torch.linspace(-3, 0, CLASSES).numpy()
+        loss = ce(model(tokens) + torch.from_numpy(buffer), labels)
+        buffer[:] = 0
+        return loss
+
+    assert_chunked(compare(Tiny(), step))
 
 
 def test_printing_shows_values():

@@ -201,7 +201,19 @@ def leaves_an_attribute(m, x):
     return m.down(h.relu())
 
 
+def rotated(m, x):
+    pairs = torch.view_as_complex(m.up(x).unflatten(-1, (-1, 2)))
+    return m.down(torch.view_as_real(pairs * (0.6 + 0.8j)).flatten(-2).tanh())
+
+
+def leaves_its_data(m, x):
+    (kept := x.new_empty(())).data = (h := m.up(x))
+    return m.down(h.relu() + kept)
+
+
 MEETING = {
+    "complex view": rotated,
+    "data given to a real tensor": leaves_its_data,
     "shift": lambda m, x: m.down(m.up(x).relu() + m.gate(x).roll(1, 1)),
     "shift by slices": lambda m, x: gated(m, torch.cat([x[:, :1], x[:, 1:] - x[:, :-1]], 1)),
     "shift behind a zero gate": lambda m, x: gated(m, x) + 0 * F.pad(x, (0, 0, 1, -1)),
@@ -389,3 +401,30 @@ def test_a_kernel_that_torch_does_not_see_gets_an_error_and_no_null_pointer():
 
     with pytest.raises(CheckpointError, match=r"'mlp' in 'block' cannot run in tiles"):
         tiled(Block(Mlp(by_address)))(torch.randn(SHAPE))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_batched_gradients(wrapped):
+    plain, x, upstream = Block(Mlp(gated)), torch.randn(SHAPE), torch.randn(3, *SHAPE)
+    expected, found = (
+        torch.autograd.grad(block(x), [block.mix.weight, block.mlp.up.weight], upstream, is_grads_batched=True)
+        for block in (plain, tiled(plain, wrapped))
+    )
+    for own, other in zip(found, expected):
+        assert not is_lazy(own)
+        assert_near(own, other)
+
+
+@pytest.mark.parametrize("when", ["in forward", "before backward"])
+def test_a_numpy_operand_that_is_refilled_is_refused(when):
+    def body(m, x):
+        h = m.up(x) + torch.from_numpy(buffer)
+        if when == "in forward":
+            buffer[:] = 0
+        return m.down(h.tanh())
+
+    buffer = torch.randn(*SHAPE[:2], INNER).numpy()
+    with pytest.raises(CheckpointError, match=r"'mlp' in 'block'.*through NumPy"):
+        output = tiled(Block(Mlp(body)), wrapped=False)(torch.randn(SHAPE))
+        buffer[:] = 0
+        output.sum().backward()

@@ -56,7 +56,12 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018
-        return None, None, None, *leave(gradients)
+        return None, None, None, *map(_real_if_batched, leave(gradients))
+
+
+def _real_if_batched(gradient: Any) -> Any:
+    """A batch of gradients may have a lazy tensor inside, which `leave` cannot see."""
+    return gradient.new_empty(gradient.shape).copy_(gradient) if _compat.is_batched(gradient) else gradient
 
 
 class _Leave(torch.autograd.Function):

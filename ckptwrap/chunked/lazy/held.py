@@ -1,5 +1,6 @@
 """A real tensor that lazy values will be computed from, and the proof that it is still the same."""
 
+import functools
 import math
 
 import torch
@@ -9,7 +10,7 @@ from ckptwrap import _compat, contexts
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 
-_LONGEST_ROW = 256  # that a long column is folded into, whose sums would otherwise be twice its size
+_CHANGED = "changed in place, as by an optimizer's step or through NumPy or `.data`"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -24,40 +25,63 @@ class Held:
         self._checksum: Tensor | None = None
 
     def seal(self) -> None:
-        """Fused optimizers, FSDP and writes through `.data` change values without bumping the version."""
-        if not self.is_copy:
-            self._checksum = self._sums()
+        """Fused optimizers, FSDP, NumPy and writes through `.data` change values without bumping the version.
 
-    def _sums(self) -> Tensor:
-        rows = self.tensor if self.tensor.dim() > 1 else self.tensor.reshape(-1, 1)
-        if rows.shape[-1] == 1 and rows.numel() > _LONGEST_ROW**2 and rows.is_contiguous():  # as 4-bit weights are
-            rows = rows.view(-1, math.gcd(rows.numel(), _LONGEST_ROW))
-        bits = rows.view(_INTEGERS[rows.element_size()])
-        return torch.stack([bits.sum(-1, dtype=bits.dtype), bits[..., 0]])
+        What backward or a replay holds is used before the user's loop goes on, and needs no seal.
+        """
+        if not self.is_copy and self._checksum is None and _compat.backward_id() == -1:
+            self._checksum = _checksum_of(self.tensor)
 
     def copy(self) -> None:
         """From now on, what happens to the original does not matter. If that has already changed, nothing is done."""
-        if not self.is_copy and self._change() is None:
+        if not self.is_copy and self._known_change() is None and not self._differs():
             self.tensor, self.is_copy, self._checksum = memory.exact_clone(self.tensor), True, None
             self._version = _compat.version(self.tensor)
 
-    def _change(self) -> str | None:
+    def get(self) -> Tensor:
+        if (cause := self._known_change()) is not None:
+            raise self._error(cause)
+        if (differs := self._differs()) is not None:
+            check = functools.partial(_refuse_if, differs, self._error(_CHANGED))
+            # Backward waits for the device only at its end, which is still before the optimizer's step.
+            check() if _compat.backward_id() == -1 else _compat.after_backward(check)
+        return self.tensor
+
+    def _known_change(self) -> str | None:
         if self.tensor.untyped_storage().nbytes() == 0:
             return "freed, as FSDP does when it reshards"
-        # Backward is spared the wait for the device. Without this library, it too would use the weights as they are.
-        known = self._checksum if _compat.backward_id() == -1 and contexts.state.dry_run is None else None
-        if _compat.version(self.tensor) != self._version or (known is not None and not self._sums().equal(known)):
-            return "changed in place, as an optimizer step does"
-        return None
+        return _CHANGED if _compat.version(self.tensor) != self._version else None
 
-    def get(self) -> Tensor:
-        if (cause := self._change()) is None:
-            return self.tensor
-        raise CheckpointError(
+    def _differs(self) -> Tensor | None:
+        """Whether its values are no longer those that were sealed, as a flag on its device."""
+        if self._checksum is None or contexts.state.dry_run is not None:
+            return None
+        return (_checksum_of(self.tensor) != self._checksum).any()
+
+    def _error(self, cause: str) -> CheckpointError:
+        return CheckpointError(
             f"{self._owner} are computed when they are needed, but a tensor of shape {list(self.tensor.shape)} that "
-            f"they come from has since been {cause}. Read them earlier, run this forward under "
-            "disable_checkpointing(), or fit with exact=True."
+            f"they come from has since been {cause}. Read them earlier or pass a copy of that tensor, run this "
+            "forward under disable_checkpointing(), or fit with exact=True."
         )
+
+
+def _refuse_if(differs: Tensor, error: CheckpointError) -> None:
+    if differs:
+        raise error
+
+
+def _checksum_of(tensor: Tensor) -> Tensor:
+    """Sums along both sides of its memory, folded into a square.
+
+    The side is odd, so that it does not line up with the tensor's own rows. Along those, the wrapping sums of a mask
+    are the same wherever its entries lie, and zero for 512 of them.
+    """
+    bits = tensor.as_strided((memory.span_of(tensor),), (1,)).view(_INTEGERS[tensor.element_size()])
+    side = math.isqrt(len(bits)) | 1
+    square, rest = bits.split([len(bits) - len(bits) % side, len(bits) % side])
+    square = square.view(-1, side)
+    return torch.cat([square.sum(0, dtype=bits.dtype), square.sum(1, dtype=bits.dtype), rest])
 
 
 class Constants:

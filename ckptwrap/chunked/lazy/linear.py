@@ -30,9 +30,12 @@ class Projection:
         if self._is_transposed or (height := self.source.memory.scope.product_rows) is None:
             return F.linear(flat, weight.T if self._is_transposed else weight, bias).view(*chunk.shape[:-1], -1)
         blocks = F.pad(flat, (0, 0, 0, -len(flat) % height)).split(height)
-        result = flat.new_empty(len(blocks) * height, len(weight))
-        for block, out in zip(blocks, result.split(height)):
+        result = flat.new_empty(max(len(flat), height), len(weight))
+        for block, place in zip(blocks, result.split(height)):
+            out = place if len(place) == height else flat.new_empty(height, len(weight))
             torch.mm(block, weight.T, out=out) if bias is None else torch.addmm(bias, block, weight.T, out=out)
+            if out is not place:
+                place.copy_(out[: len(place)])
         return result[: len(flat)].view(*chunk.shape[:-1], -1)
 
 

@@ -88,9 +88,8 @@ def _arguments(scope: Scope, operands: Sequence[Operand], shape: Sequence[int], 
                 return None
             arguments.append(FromNode(operand.memory.node, padded if own else (), window, tokens, sizes))
             continue
-        held = scope.hold(operand)
-        if _SMALL_SHARE * operand.untyped_storage().nbytes() <= operand.itemsize * math.prod(shape):
-            held.copy()
+        is_small = _SMALL_SHARE * operand.untyped_storage().nbytes() <= operand.itemsize * math.prod(shape)
+        held = scope.hold(operand, copy=is_small)
         # One without dimensions keeps none, or it would take part in choosing the result's dtype.
         arguments.append(FromTensor(held, rank, tokens, sizes) if own else Shared(held))
     return arguments if _is_allowed(scope, arguments, math.prod(sizes)) else None

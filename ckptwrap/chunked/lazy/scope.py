@@ -29,9 +29,13 @@ class Scope:
         self.is_open = True  # the module's forward is running
         self.held: weakref.WeakSet[Held] = weakref.WeakSet()
 
-    def hold(self, tensor: Tensor, *, is_weight: bool = False) -> Held:
+    def hold(self, tensor: Tensor, *, is_weight: bool = False, copy: bool = False) -> Held:
         self.held.add(held := Held(tensor, self.owner))
         held.is_trained = is_weight and tensor.requires_grad
+        # While forward runs, `before_writing` hears of every write that torch makes. The rest are sealed when it ends.
+        if copy or not self.is_open or _compat.is_shared_outside_torch(tensor):
+            with evaluation.computing(self.device):
+                held.copy() if copy else held.seal()
         return held
 
     def close(self, *, copy: bool = False) -> None:
@@ -85,7 +89,9 @@ class Memory:
             self.scope.before_reading(self, operation)
             (values,) = evaluation.evaluate([(self.node, self.inner)], self.scope.device, None)
             with evaluation.computing(self.scope.device):
-                self.values = values.expand(self.size).contiguous()
+                values = values.expand(self.size).contiguous()
+                # Its storage may be handed out, so that holds nothing else.
+                self.values = values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
         return self.values
 
 

@@ -23,7 +23,8 @@ aten = torch.ops.aten
 # These reach for the memory without calling an operator. The first keep nothing of it.
 _COPIERS = frozenset({"tolist", "item", "__float__", "__int__", "__bool__", "__index__", "__repr__", "__format__"})
 _READERS = _COPIERS | {"numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
-_READERS |= {"apply_", "map_", "share_memory_"}
+_READERS |= {"const_data_ptr", "untyped_storage", "storage", "apply_", "map_", "map2_", "share_memory_"}
+_READERS |= {"__cuda_array_interface__"}
 _RESHAPING_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_"})
 _SHAPE_ONLY = frozenset({"empty_like", "rand_like", "randn_like", "randint_like", "new_empty"})
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -36,6 +37,7 @@ class Lazy(Tensor):
     source: LazyView
 
     def __new__(cls, source: LazyView) -> "Lazy":
+        _compat.before_taking_storage(_before_taking_storage)
         self = _compat.storageless(cls, source.like, source.memory.scope.device)
         self.source = source
         return self
@@ -52,11 +54,16 @@ class Lazy(Tensor):
         return viewed(source.memory.read(operation), source.like)
 
     def _view(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """None if the view is more than another layout of the same elements, as a complex or a jagged one is."""
         # Under inference mode `reshape` and `to` arrive whole, and they may copy.
         if (result := op.decompose(self, *args, **kwargs)) is not NotImplemented:
             return result
+        if memory.tensor_arguments(args, kwargs):
+            return None
         with _compat.no_dispatch_modes():
             likes = op(self.source.like, *args, **kwargs)
+        if not all(_is_laid_out_alone(like, self.source.like) for like in _compat.tree_leaves(likes)):
+            return None
         with torch.inference_mode(self.is_inference()):
             if isinstance(likes, Tensor):
                 return wrap(LazyView(self.source.memory, likes))
@@ -82,7 +89,9 @@ class Lazy(Tensor):
             name, is_first = getattr(func, "__name__", ""), bool(args) and isinstance(args[0], Lazy)
             if is_first and name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
                 return _set_data(*args)
-            if is_first and (name in _READERS or (name == "untyped_storage" and not args[0].requires_grad)):
+            if name == "__get__" and isinstance(func.__self__, property):
+                name = getattr(func.__self__.fget, "__name__", "")
+            if is_first and name in _READERS:
                 values = args[0].read(name.strip("_"), is_copy_enough=name in _COPIERS)
                 args = (values.detach().requires_grad_(args[0].requires_grad), *args[1:])
             return func(*args, **(kwargs or {}))
@@ -92,6 +101,18 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         with _compat.no_function_modes():
             return _dispatch(op, args, kwargs or {})
+
+
+def _is_laid_out_alone(view: Tensor, base: Tensor) -> bool:
+    """Whether its sizes and strides say all that tells it from its base."""
+    is_plain = view.layout is torch.strided and not (view.is_nested or view.is_neg() or view.is_conj())
+    return is_plain and view.dtype == base.dtype
+
+
+def _before_taking_storage(target: Tensor, source: Tensor) -> None:
+    """A real tensor is about to take a lazy one's storage, so that must hold the values."""
+    if isinstance(source, Lazy) and not isinstance(target, Lazy):
+        _compat.give_storage(source, source.source.memory.read("data").untyped_storage())
 
 
 def _set_data(tensor: Lazy, data: Tensor) -> None:
@@ -117,8 +138,9 @@ def _dispatch(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if isinstance(first, Lazy):
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             return first._reshape_in_place(op, args[1:], kwargs)
-        if (op.is_view or op is aten._unsafe_view.default) and op not in (aten.view.dtype, aten._neg_view.default):
-            return first._view(op, args[1:], kwargs)
+        if op.is_view or op is aten._unsafe_view.default:
+            views = first._view(op, args[1:], kwargs)
+            return _on_real_values(op, facts, args, kwargs) if views is None else views
         if facts.name in _SHAPE_ONLY:
             return _blank_for(first, op, args[1:], kwargs)
     tensors = memory.tensor_arguments(args, kwargs)
@@ -197,5 +219,6 @@ def is_ordinary(tensor: Any) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.dtype in FLOATS
         and memory.is_dense(tensor)
+        and not _compat.is_batched(tensor)
         and tensor.numel() > 0
     )

@@ -231,11 +231,12 @@ class _CrossEntropy(torch.autograd.Function):
             ctx.loss = None
         if isinstance(upstream, Lazy):
             upstream = upstream.read("cross_entropy")
-        if not torch.is_grad_enabled():
+        creates_graph = torch.is_grad_enabled()
+        if not creates_graph and not _compat.is_batched(upstream):
             return wrap(loss.gradient(upstream.clone())), None, None
-        # With `create_graph`: only torch's own backward can be differentiated again.
+        # Only torch's own backward can be differentiated again, or take a batch of gradients.
         (logits,), loss.sums = ctx.saved_tensors, None
-        with _compat.without_subclass_functions():
+        with _compat.without_subclass_functions(), torch.enable_grad():
             options = {**loss.options._asdict(), "weight": loss.criterion.class_weights}
             plain = F.cross_entropy(logits.to(loss.criterion.dtype), loss.target, **options).to(loss.dtype)
-        return torch.autograd.grad(plain, logits, upstream, create_graph=True)[0], None, None
+        return torch.autograd.grad(plain, logits, upstream, create_graph=creates_graph)[0], None, None
