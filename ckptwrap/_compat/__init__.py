@@ -57,6 +57,7 @@ from ckptwrap._compat.compiler import (
     run_while_compiling,
     skipped_by_compiler,
 )
+from ckptwrap._compat.determinism import deterministic_algorithms
 from ckptwrap._compat.dispatch import (
     CAN_STEP_INTO_FUNCTIONS,
     DispatchMode,

@@ -1,49 +1,48 @@
-"""`verify`: the same step with and without checkpointing, compared bit for bit."""
+"""`verify`: the same step with and without checkpointing, compared as closely as the step repeats itself."""
 
-import functools
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.errors import CheckpointError
+from ckptwrap.measure.differences import Allowance, Results, are_same
 from ckptwrap.measure.graph import leaves_of
 from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import require_module
 from ckptwrap.snapshot.objects import FORWARD_COUNTER
 
-# With a chunked loss or tiles the order of sums changes. Allowed difference as a share of the norm, by precision.
-_TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
-_FULL_PRECISION_TOLERANCE = 1e-5
-_ROUNDING = 5e-7  # a few of fp32's last bits, as a share of the largest gradient's norm
-
+_REPEATS = 2  # further unwrapped steps, which show the noise
+_MOST_NOISE = 0.05  # of the norm. An 8B model's gradients in bf16 have differed by 0.9% from run to run
 _UNREPEATABLE = (
-    ", but two steps without it differ too. Use the same batch and outside state each time, and on a GPU call "
-    "torch.use_deterministic_algorithms(True)"
+    ", but two steps without it differ too, by more than kernels round. Use the same batch and outside state each time"
 )
 
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. Truthy if nothing differs."""
+    """What `verify` found, and how it compared. Truthy if nothing differs."""
 
     difference: str | None  # the first one, such as "gradient of 'layers.0.weight' differs by up to 0.25"
     compared: int
-    exact: bool = True
+    exact: bool = True  # False if a chunked loss or tiles were allowed to round differently
+    deterministic: bool = False  # whether the steps ran with torch's deterministic algorithms switched on
+    noise: float | None = None  # if it was allowed for: what two unwrapped steps differ by, as a share of the norm
 
     def __bool__(self) -> bool:
         return self.difference is None
 
     def __str__(self) -> str:
+        noise = self.noise is not None and f"what two unwrapped steps differ by ({self.noise:.2g} of their norm)"
+        how = ", with deterministic algorithms switched on" if self.deterministic else ""
         if self.difference is not None:
-            return f"with checkpointing, {self.difference}"
-        verdict = "are identical" if self.exact else "agree to rounding"
+            return f"with checkpointing, {self.difference}" + (f", which is well beyond {noise}" if noise else how)
+        verdict = f"agree within {noise}" if noise else ("are identical" if self.exact else "agree to rounding") + how
         return f"all {self.compared} outputs, gradients, buffers, counters and generators {verdict}"
 
 
@@ -53,42 +52,81 @@ def verify(model: nn.Module, step: Step) -> Verification:
     `step()` runs forward and returns the loss. It must use the same batch each time, and the unwrapped step must
     fit in memory. The model is left as it was. Under DDP or FSDP, call it on every rank; each compares its shard.
     If a plan chunks the loss or has tiles, results need only agree to rounding: 1e-5 of their norm in fp32.
+
+    Where kernels may not repeat their bits, as on a GPU, it switches on torch's deterministic algorithms meanwhile.
+    If two unwrapped steps still differ, it compares within what they differ by. The result says which it did.
     """
     require_module(model, "model")
-    sandbox = Sandbox(model, step)
-    exact = all(getattr(routing.behaviour_of(module), "exact", True) for module in model.modules())
-    observe = functools.partial(_observe, model, sandbox, exact)
-    observe(checkpointing=False)  # a sandbox watches its first step, and a few operators then round otherwise
-    expected, precisions = observe(checkpointing=False)
-    try:
-        found, _ = observe(checkpointing=True)
-    except CheckpointError as error:
-        return Verification(f"the step fails: {error}", 0, exact)
-    tolerance = 0.0 if exact else max(_TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE) for dtype in precisions)
-    # A gradient that cancels to nearly nothing, such as a key's bias, is all rounding.
-    norms = [_norm(value) for what, value in expected.items() if what.startswith("gradient") and not exact]
-    slack = max(tolerance * 1e-3, _ROUNDING) * max(norms, default=0.0)
-    difference = _first_difference(found, expected, tolerance, slack)
-    if difference is not None and not is_distributed():  # a step on one rank alone would hang
-        del found
-        again, _ = observe(checkpointing=False)
-        if _first_difference(again, expected, tolerance, slack) is not None:
-            difference += _UNREPEATABLE
-    return Verification(difference, len(expected), exact)
+    steps = _Comparison(model, step)
+    # Each rank of a job must run the same steps, so there none may depend on what was found.
+    is_alone = not is_distributed()
+    if is_alone and all(weight.is_cpu for weight in model.parameters()) and (found := steps.as_they_are()) is not None:
+        return found
+    with _compat.deterministic_algorithms(is_strict=False) as unrepeatable:
+        steps.warm_up()
+    if not unrepeatable:
+        # Being strict rules out cuDNN's attention, and what is left may be switched off or need too much memory.
+        with suppress(*[RuntimeError] * is_alone), _compat.deterministic_algorithms(is_strict=True):
+            return steps.allowing_for_noise(is_noisy=False)
+    with _compat.deterministic_algorithms(is_strict=False):
+        return steps.allowing_for_noise(is_noisy=bool(unrepeatable))
 
 
-def _first_difference(found: dict[str, Any], expected: dict[str, Any], tolerance: float, slack: float) -> str | None:
-    for what in {**expected, **found}:
-        if (how := _difference(found.get(what), expected.get(what), tolerance, slack)) is not None:
-            return f"{what} {how}"
-    return None
+class _Comparison:
+    """Runs one model's step without and with checkpointing."""
+
+    def __init__(self, model: nn.Module, step: Step) -> None:
+        self._model, self._sandbox = model, Sandbox(model, step)
+        self._exact = all(getattr(routing.behaviour_of(module), "exact", True) for module in model.modules())
+
+    def warm_up(self) -> None:
+        """A sandbox watches its first step, and a few operators then round otherwise."""
+        self._unwrapped()
+
+    def as_they_are(self) -> Verification | None:
+        """With the user's settings. None if there is a difference, and the unwrapped step does not repeat itself."""
+        self.warm_up()
+        verdict = self._judge(allowance := self._allowance())
+        return (
+            verdict if verdict or not verdict.compared or are_same(self._unwrapped()[0], allowance.expected) else None
+        )
+
+    def allowing_for_noise(self, *, is_noisy: bool) -> Verification:
+        """`is_noisy` if an operator is known not to repeat its bits, though it may happen to."""
+        allowance = self._allowance()
+        allowance.is_noisy = is_noisy
+        for _ in range(_REPEATS):
+            allowance.allow_noise(self._unwrapped()[0])
+        if allowance.noise_share <= _MOST_NOISE:
+            verdict = self._judge(allowance)
+            noise = allowance.noise_share if allowance.is_noisy and verdict.compared else None
+            return replace(verdict, deterministic=True, noise=noise)
+        verdict = self._judge(Allowance(allowance.expected, allowance.share, allowance.slack))
+        return verdict if verdict else replace(verdict, difference=f"{verdict.difference}{_UNREPEATABLE}")
+
+    def _unwrapped(self) -> tuple[Results, set[torch.dtype]]:
+        return _observe(self._model, self._sandbox, self._exact, checkpointing=False)
+
+    def _allowance(self) -> Allowance:
+        expected, precisions = self._unwrapped()
+        allowance = Allowance(expected)
+        if not self._exact:
+            allowance.allow_rounding(precisions)
+        return allowance
+
+    def _judge(self, allowance: Allowance) -> Verification:
+        try:
+            found, _ = _observe(self._model, self._sandbox, self._exact, checkpointing=True)
+        except CheckpointError as error:
+            return Verification(f"the step fails: {error}", 0, self._exact)
+        return Verification(allowance.first_difference(found), len(allowance.expected), self._exact)
 
 
 def _observe(
     model: nn.Module, sandbox: Sandbox, exact: bool, *, checkpointing: bool
-) -> tuple[dict[str, Any], set[torch.dtype]]:
+) -> tuple[Results, set[torch.dtype]]:
     """Everything that one step gives, by its description, and the precisions that it computes in."""
-    seen: dict[str, Any] = {}
+    seen: Results = {}
     precisions = {torch.float32, *(parameter.dtype for parameter in model.parameters())}
 
     def note_precision(module: nn.Module, args: tuple) -> None:
@@ -151,29 +189,3 @@ def _copy(tensor: Any) -> Tensor | None:
     if local.is_nested:
         local = torch.cat([row.reshape(-1) for row in local.detach().unbind()])
     return local.detach().to("cpu", copy=True).to_dense().resolve_conj().resolve_neg()
-
-
-def _norm(value: Tensor | None) -> float:
-    return 0.0 if value is None else float(torch.linalg.vector_norm(value.to(torch.complex128)))
-
-
-def _leaves(state: Any) -> Iterator[Any]:
-    for leaf in _compat.tree_leaves(state):
-        yield leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _difference(found: Any, expected: Any, tolerance: float, slack: float) -> str | None:
-    if (found is None) != (expected is None):
-        return "is missing" if found is None else "exists, but does not without it"
-    if type(expected) is int and found != expected:
-        return f"ends at {found}, not {expected}: a replay counts too. Count in a buffer, or wrap with `keep=()`"
-    if not isinstance(expected, Tensor):
-        return None if list(_leaves(found)) == list(_leaves(expected)) else "ends in another state"
-    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}"
-    if torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (found, expected))):
-        return None
-    gap = found.to(torch.complex128) - expected.to(torch.complex128)
-    if tolerance and _norm(gap) <= tolerance * _norm(expected) + slack:
-        return None
-    return f"differs by up to {float(gap.abs().max()):.3g}"

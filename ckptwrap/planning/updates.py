@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ class OptimizerBytes(NamedTuple):
     update: int  # temporaries, which are freed when its step ends
 
 
-def adam_bytes(weights: list[Tensor]) -> OptimizerBytes:
+def adam_bytes(weights: Sequence[Tensor]) -> OptimizerBytes:
     """For torch's default Adam, which on an accelerator updates all weights at once, and on a CPU one by one."""
     sizes = [local_bytes(weight) for weight in weights]
     is_looped = all(weight.is_cpu for weight in weights)

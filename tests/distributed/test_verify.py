@@ -1,8 +1,10 @@
 """`verify` judges a sharded or replicated model, and training goes on as if it had not been called."""
 
 import functools
+import itertools
 
 import pytest
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ckptwrap import checkpoint_wrapper, verify
@@ -121,3 +123,19 @@ def failing(kind):
 @every_kind
 def test_training_goes_on_after_a_replay_failed_in_verify(pair, kind):
     pair.run(failing, kind)
+
+
+def noisy_on_one_rank(kind):
+    model, turns = build(kind), itertools.count()
+
+    def step():
+        loss = jobs.loss_of(model, 50)
+        return loss * (1 + 1e-5 * (next(turns) % 2)) if dist.get_rank() else loss
+
+    return str(verify(model, step))
+
+
+@pytest.mark.parametrize("kind", ["ddp", KINDS[0]])
+def test_ranks_stay_in_step_if_only_one_has_noise(pair, kind):
+    first, second = pair.run(noisy_on_one_rank, kind)
+    assert first.startswith("all ") and second.startswith("all ") and "agree within" in second
