@@ -17,11 +17,16 @@ def step_of(model: nn.Module, length: int) -> yardstick.Step:
     return lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def fit_at_floor(model: nn.Module, step: yardstick.Step, **options: object) -> ckptwrap.Plan:
+def fit_or_floor(model: nn.Module, step: yardstick.Step, budget_bytes: int, **options: object) -> ckptwrap.Plan:
+    """Fit within the budget or, if no plan reaches that, within the lowest one that a plan does reach."""
     try:
-        return ckptwrap.fit(model, step, 1, exact=False, progress=False, **options)
+        return ckptwrap.fit(model, step, budget_bytes, progress=False, **options)
     except ckptwrap.BudgetError as error:
-        return ckptwrap.fit(model, step, error.floor_bytes, exact=False, progress=False, **options)
+        return ckptwrap.fit(model, step, error.floor_bytes, progress=False, **options)
+
+
+def fit_at_floor(model: nn.Module, step: yardstick.Step, **options: object) -> ckptwrap.Plan:
+    return fit_or_floor(model, step, 1, exact=False, **options)
 
 
 def longest(peak_at: Callable[[int], int], budget_bytes: int, start: tuple[int, int], unit: int) -> tuple[int, int]:

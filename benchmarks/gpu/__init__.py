@@ -1,1 +1,1 @@
-"""The races and tests that need a GPU: `make gpu`."""
+"""The loops, races and tests that need a GPU: `make gpu`."""

@@ -8,21 +8,22 @@ import torch
 import ckptwrap
 from benchmarks import peers, yardstick
 from benchmarks.gpu import races, workloads
+from benchmarks.gpu.rows import OUT_OF_MEMORY, Row, note_failure
 
 RACE = "dry run"
 _TOLERANCE = 0.05
 
 
-def rows(name: str, size: workloads.Size, original: workloads.Original, device: str) -> Iterator[list[races.Row]]:
+def rows(name: str, size: workloads.Size, original: workloads.Original, device: str) -> Iterator[list[Row]]:
     def build() -> tuple[torch.nn.Module, yardstick.Step]:
         built = workloads.build(name, size, "cpu")
-        return built.model, lambda: built.model(**built.inputs).loss
+        return built.model, built.step
 
     start = time.perf_counter()
     result = ckptwrap.estimate(build, 0.5, optimizer="sgd", progress=False)  # for this machine's own device
     planning_seconds = time.perf_counter() - start
     for way in result.alternatives:
-        row, (model, step, blocks) = races.Row(name, RACE, way.name), original.fresh()
+        row, (model, step, blocks) = Row(name, RACE, way.name), original.fresh()
         try:
             if way is result.alternatives[-1]:
                 result.plan.apply(model)
@@ -37,7 +38,7 @@ def rows(name: str, size: workloads.Size, original: workloads.Original, device: 
             row.note = f"predicted {ratio:.3f} of this peak, and {way.predicted_seconds * 1e3:,.1f} ms"
             row.has_failed = abs(ratio - 1) > _TOLERANCE
         except Exception as error:  # the others may still run
-            races.note_failure(row, error)
-            row.has_failed = way.fits or row.note != races.OUT_OF_MEMORY
+            note_failure(row, error)
+            row.has_failed = way.fits or row.note != OUT_OF_MEMORY
         races.release_memory()
         yield [row]

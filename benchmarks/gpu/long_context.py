@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import peers, yardstick
 from benchmarks.gpu import races
+from benchmarks.gpu.rows import Row, note_failure
 from benchmarks.gpu.workloads import Original
 from benchmarks.longest import fit_at_floor, longest, step_of
 
@@ -17,11 +18,11 @@ WORKLOAD, RACE = "llama_8b_lora", "longest sequence"
 _BUDGET_SHARE = 0.5  # of the weights' bytes: 7.5 GiB beside 15 GiB
 
 
-def rows(original: Original, device: str) -> Iterator[list[races.Row]]:
+def rows(original: Original, device: str) -> Iterator[list[Row]]:
     budget = int(_BUDGET_SHARE * sum(weight.nbytes for weight in original.model.parameters()))
     planned = original.inputs["input_ids"].shape[1]
     for rival in ("torch", "fit, host offload"):
-        row, (model, step, blocks) = races.Row(WORKLOAD, RACE, rival), original.fresh()
+        row, (model, step, blocks) = Row(WORKLOAD, RACE, rival), original.fresh()
         seconds: dict[int, float] = {}
 
         def peak_at(length: int, model: torch.nn.Module = model, seconds: dict[int, float] = seconds) -> int:
@@ -41,6 +42,6 @@ def rows(original: Original, device: str) -> Iterator[list[races.Row]]:
             row.seconds, row.note = seconds.get(length), f"{length:,} tokens in {budget / 2**20:,.0f} MiB"
             row.has_failed = not length
         except Exception as error:  # the other rival may still run
-            races.note_failure(row, error)
+            note_failure(row, error)
         races.release_memory()
         yield [row]

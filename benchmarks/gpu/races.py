@@ -4,35 +4,20 @@ import functools
 import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 import ckptwrap
 from benchmarks import peers, timing, yardstick
+from benchmarks.gpu.rows import OUT_OF_MEMORY, OUT_OF_TIME, UNWRAPPED, Row, note_failure
 from benchmarks.gpu.workloads import Original
 from benchmarks.workloads import Workload
 
-UNWRAPPED, ALL, OFFLOAD = "unwrapped", "all blocks", "host offload"
-OUT_OF_MEMORY, OUT_OF_TIME = "out of memory", "not run: out of time"
+ALL, OFFLOAD = "all blocks", "host offload"
 EXTRAPOLATED = "the unwrapped time is extrapolated from half and all blocks"
 
 Way = Callable[[Sequence[nn.Module]], object]
-
-
-@dataclass
-class Row:
-    workload: str
-    race: str
-    rival: str
-    peak_bytes: int | None = None
-    seconds: float | None = None
-    over_peer: float | None = None  # its seconds over those of the race's first rival
-    added_share: float | None = None  # of the time that the first rival adds to the unwrapped step
-    planning_seconds: float | None = None
-    note: str = ""
-    has_failed: bool = False
 
 
 def _wrap(blocks: Sequence[nn.Module], share: float = 1.0, **options: object) -> None:
@@ -138,12 +123,6 @@ def _compare(rows: list[Row], base: float | None) -> None:
         if row.seconds is not None:
             row.over_peer = row.seconds / peer
             row.added_share = (row.seconds - base) / (peer - base) if base is not None and peer > base else None
-
-
-def note_failure(row: Row, error: Exception) -> None:
-    is_memory = isinstance(error, torch.OutOfMemoryError)
-    row.note = OUT_OF_MEMORY if is_memory else f"{type(error).__name__}: {error}"
-    row.has_failed = not (is_memory and row.rival in (UNWRAPPED, "torch"))
 
 
 def release_memory() -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks.gpu.races import Row
+from benchmarks.gpu.rows import Row
 
 _HEADER = """\
 | Workload | Race | Rival | Peak, MiB | Step, ms | Time / first rival's | Added time / first rival's | Note |
@@ -26,7 +26,7 @@ class Report:
         self._stem, self._machine = stem, machine
         self.rows: list[Row] = []
         self._title = ", ".join(f"{name}: {value}" for name, value in machine.items())
-        print(f"{self._title}\n\n{_HEADER}", flush=True)
+        print(f"\n{self._title}\n\n{_HEADER}", flush=True)
         self._write()
 
     def add(self, rows: list[Row]) -> None:

@@ -1,7 +1,6 @@
-"""Training steps that fill an 80 GB GPU, and one that waits for Python. All are in bf16, with random weights."""
+"""Training steps that fill an 80 GB GPU, and one that waits for Python. Weights are random, and in bf16 by default."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,26 +28,77 @@ class Original(NamedTuple):
     inputs: dict[str, Any]
     block_class: str
 
+    def step(self) -> torch.Tensor:
+        return self.model(**self.inputs).loss
+
     def fresh(self) -> Workload:
         """Modules of its own on the same weights and gradients, so that rivals can take turns in one device."""
         model = copy.deepcopy(self.model, {id(weight): weight for weight in self.model.parameters()})
         return Workload(model, lambda: model(**self.inputs).loss, of_class(model, self.block_class))
 
 
-def _llama(
-    size: Size, *, tokens: tuple[int, int], vocabulary: int, widths: tuple[int, int], depth: int, **published: Any
-) -> Original:
-    config = hf.LlamaConfig(
-        vocab_size=vocabulary // size.vocabulary,
-        hidden_size=widths[0] // size.width,
-        intermediate_size=widths[1] // size.width,
-        num_hidden_layers=depth // size.depth,
-        max_position_embeddings=tokens[1],
-        **published,
+class Published(NamedTuple):
+    """A language model's architecture."""
+
+    config: type
+    width: int
+    mlp_width: int
+    depth: int
+    heads: int
+    key_heads: int
+    vocabulary: int
+    is_tied: bool
+
+
+SMOLLM2 = Published(hf.LlamaConfig, 576, 1536, 30, 9, 3, 49152, True)
+LLAMA_1B = Published(hf.LlamaConfig, 2048, 8192, 16, 32, 8, 128256, True)
+LLAMA_8B = Published(hf.LlamaConfig, 4096, 14336, 32, 32, 8, 128256, False)
+QWEN_05B = Published(hf.Qwen2Config, 896, 4864, 24, 14, 2, 151936, True)
+QWEN_8B = Published(hf.Qwen3Config, 4096, 12288, 36, 32, 8, 151936, False)
+
+
+def language_model(published: Published, size: Size, dtype: torch.dtype = torch.bfloat16) -> nn.Module:
+    config = published.config(
+        vocab_size=published.vocabulary // size.vocabulary,
+        hidden_size=published.width // size.width,
+        intermediate_size=published.mlp_width // size.width,
+        num_hidden_layers=published.depth // size.depth,
+        num_attention_heads=published.heads,
+        num_key_value_heads=published.key_heads,
+        head_dim=published.width // size.width // published.heads,
+        tie_word_embeddings=published.is_tied,
+        max_position_embeddings=131072,
+        use_cache=False,
     )
-    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    batch = torch.randint(config.vocab_size, (tokens[0], tokens[1] // size.batch))
-    return Original(model, {"input_ids": batch, "labels": batch, "use_cache": False}, "LlamaDecoderLayer")
+    return hf.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+
+
+def in_nf4(model: nn.Module) -> nn.Module:
+    """Quantise the linear layers inside the blocks, as loading in 4 bits does."""
+    import bitsandbytes as bnb
+
+    options = {"compress_statistics": False, "quant_type": "nf4"}
+    for path in [path for path, part in model.named_modules() if type(part) is nn.Linear and path != "lm_head"]:
+        weight = model.get_submodule(path).weight.detach()
+        packed = bnb.nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, device="meta", **options)
+        packed.weight = bnb.nn.Params4bit(weight, requires_grad=False, module=packed, **options)
+        model.set_submodule(path, packed.to(weight.device))
+    model.is_loaded_in_4bit = True
+    return model
+
+
+def with_lora(model: nn.Module, dropout: float = 0.0) -> nn.Module:
+    """Adapters of rank 16 on every linear layer: in fp32 on quantised weights, and otherwise in the weights' dtype."""
+    import peft
+
+    config = peft.LoraConfig(r=16, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=getattr(model, "is_loaded_in_4bit", False))
+
+
+def on_tokens(model: nn.Module, size: Size, batch: int, length: int) -> Original:
+    tokens = torch.randint(model.config.vocab_size, (batch, length // size.batch))
+    block = next(type(part).__name__ for part in model.modules() if type(part).__name__.endswith("DecoderLayer"))
+    return Original(model, {"input_ids": tokens, "labels": tokens}, block)
 
 
 def _images(config: Any, batch: int, side: int, block_class: str) -> Original:
@@ -58,10 +108,7 @@ def _images(config: Any, batch: int, side: int, block_class: str) -> Original:
 
 
 def smollm2(size: Size) -> Original:
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    return _llama(
-        size, tokens=(1, 2048), vocabulary=49152, widths=(576, 1536), depth=30, tie_word_embeddings=True, **heads
-    )
+    return on_tokens(language_model(SMOLLM2, size), size, 1, 2048)
 
 
 def resnet50(size: Size) -> Original:
@@ -85,19 +132,16 @@ def vit_large(size: Size) -> Original:
     return _images(config, 128 // size.batch, 224, "ViTLayer")
 
 
-_llama3 = functools.partial(_llama, vocabulary=128256, num_attention_heads=32, num_key_value_heads=8)
-
-
 def llama_1b(size: Size) -> Original:
-    return _llama3(size, tokens=(4, 4096), widths=(2048, 8192), depth=16, tie_word_embeddings=True)
+    return on_tokens(language_model(LLAMA_1B, size), size, 4, 4096)
 
 
-def llama_8b_lora(size: Size) -> Original:
-    import peft
+def llama_8b_lora(size: Size, dropout: float = 0.05) -> Original:
+    return on_tokens(with_lora(language_model(LLAMA_8B, size), dropout), size, 1, 8192)
 
-    base = _llama3(size, tokens=(1, 8192), widths=(4096, 14336), depth=32)
-    config = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM")
-    return base._replace(model=peft.get_peft_model(base.model, config, autocast_adapter_dtype=False))
+
+def llama_8b_qlora(size: Size) -> Original:
+    return on_tokens(with_lora(in_nf4(language_model(LLAMA_8B, size))), size, 1, 8192)
 
 
 # The quickest first, so that the time that they leave goes to the slowest.
@@ -106,9 +150,9 @@ WORKLOADS: dict[str, Callable[[Size], Original]] = {
 }
 
 
-def build(name: str, size: Size, device: str) -> Original:
+def build(workload: str | Callable[[Size], Original], size: Size, device: str) -> Original:
     torch.manual_seed(0)
     with torch.device(device):
-        original = WORKLOADS[name](size)
+        original = WORKLOADS.get(workload, workload)(size)
     original.model.train()
     return original

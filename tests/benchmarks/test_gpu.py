@@ -3,22 +3,79 @@
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import pytest
 import torch
 
 import ckptwrap
 from benchmarks import peers
-from benchmarks.gpu import dry_run, long_context, races, workloads
+from benchmarks.gpu import __main__ as command
+from benchmarks.gpu import dry_run, long_context, loops, races, setups, workloads
+from benchmarks.gpu.rows import Row, in_new_process
+from tests.benchmarks import faults
 
 ROOT = Path(__file__).parents[2]
 
 
 def make_gpu(output, flags):
-    command = ["make", "gpu", "BIN=missing", f"PYTHON={sys.executable}", f"GPU_FLAGS={flags} --output {output}"]
-    return subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    make = ["make", "gpu", "BIN=missing", f"PYTHON={sys.executable}", f"GPU_FLAGS={flags} --output {output}"]
+    return subprocess.run(make, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+
+
+def test_every_loop_ends_in_a_new_process(tmp_path):
+    run = make_gpu(tmp_path, "--device cpu --cut --minutes 120 --parts loops")
+    assert run.returncode == 0, run.stdout + run.stderr
+    rows = {row["workload"]: row for row in json.loads((tmp_path / "loops.json").read_text())["rows"]}
+    assert [*rows] == [*loops.LOOPS]
+    assert "identical" in rows.pop("verify")["note"]
+    assert all(row["seconds"] > 0 for row in rows.values())
+    assert rows["trainer"]["note"].startswith("0 of 6 steps over")
+
+
+@pytest.mark.parametrize(
+    ("fill", "seconds", "note"),
+    [
+        (faults.run_out_of_memory, 600, "out of memory"),
+        (faults.die, 600, f"the process ended with status {-signal.SIGKILL}"),
+        (faults.hang, 0.5, "stopped: out of time"),
+        (print, 0, "not run: out of time"),
+    ],
+)
+def test_a_process_that_does_not_end_well_has_failed(fill, seconds, note):
+    row = in_new_process(Row("loop", "card", "autofit"), fill, time.monotonic() + seconds)
+    assert (row.has_failed, row.note) == (True, note)
+
+
+def test_a_failed_loop_fails_the_command_and_the_next_still_runs(monkeypatch, tmp_path):
+    def fails_in_fit(row, *_):
+        row.has_failed = row.workload == "fit"
+        return row
+
+    monkeypatch.setattr(loops, "in_new_process", fails_in_fit)
+    monkeypatch.setattr(sys, "argv", f"gpu --device cpu --cut --loops fit unet --output {tmp_path}".split())
+    with pytest.raises(SystemExit, match=r"^failed: loops$"):
+        command.main()
+    assert "`unet`" in (tmp_path / "loops.md").read_text()
+
+
+@pytest.mark.parametrize("part", setups.PARTS)
+def test_fit_races_every_set_up_that_a_cpu_can_run(part, monkeypatch):
+    def in_this_process(row, fill, _):
+        torch.compiler.reset()
+        fill(row)
+        return row
+
+    monkeypatch.setattr(setups, "in_new_process", in_this_process)
+    rows = [*setups.rows(part, workloads.CUT, "cpu", 1, math.inf)]
+    assert [row.note for row in rows if row.race == "Unsloth"] == ["not run: it needs a GPU"] * (part != "full")
+    ours = [row for row in rows if row.rival != row.race]
+    assert len(ours) == sum(len(race.ours) for race in setups.PARTS[part] if race.peer.name != "Unsloth")
+    assert all(row.over_peer > 0 and not row.has_failed for row in ours)
 
 
 def test_every_workload_races_every_peer(tmp_path):

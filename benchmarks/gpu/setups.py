@@ -1,0 +1,152 @@
+"""Races the set-ups that users run: Liger, compiled blocks and Unsloth. `fit` gets each one's peak as its budget.
+
+Each has a new process, since Liger and Unsloth patch transformers for good.
+"""
+
+import functools
+import importlib.util
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import tokenizers
+import torch
+import transformers as hf
+
+from benchmarks import peers
+from benchmarks.gpu import head, unsloth_peer, workloads
+from benchmarks.gpu.rows import Row, in_new_process, measure
+from benchmarks.gpu.workloads import Original, Size
+from benchmarks.longest import fit_or_floor
+from benchmarks.workloads import of_class
+
+
+class SetUp(NamedTuple):
+    """How a model runs. Without `fit`, which holds that function's options, every block has torch's checkpoint."""
+
+    name: str
+    liger: str = ""  # "loss" for its fused head alone, or "all"
+    is_compiled: bool = False
+    fit: dict[str, Any] | None = None
+    peaks: int = 1  # the budget, in peaks of the peer
+    inputs: dict[str, Any] | None = None  # beyond the workload's own
+
+
+class Race(NamedTuple):
+    """A peer, and those of our set-ups that are given its peak."""
+
+    workload: str
+    peer: SetUp
+    ours: list[SetUp]
+
+
+_WORKLOADS: dict[str, Callable[[Size], Original]] = {
+    "llama_8b_lora": functools.partial(workloads.llama_8b_lora, dropout=0.0),  # Unsloth's fast path allows none
+    "llama_8b_qlora": workloads.llama_8b_qlora,
+    "llama_1b": workloads.llama_1b,
+    "head": head.build,
+}
+
+_UNSLOTH = SetUp("Unsloth")
+_LIGER = SetUp("Liger, all blocks", "all")
+_COMPILED = SetUp("compiled, Liger's loss, all blocks", "loss", True)
+_OURS_EAGER = SetUp("fit, inexact", fit={"exact": False})
+_OURS_OFFLOADED = SetUp("fit, inexact, offload", fit={"exact": False, "offload": "cpu"})
+_OURS_COMPILED = _OURS_OFFLOADED._replace(name="compiled, fit, inexact, offload", is_compiled=True)
+_OURS_ON_LIGER = SetUp("Liger, fit, offload", "all", fit={"offload": "cpu"})
+_OURS_HEAD = SetUp("fit, inexact, at 4 times that peak", fit={"exact": False, "blocks": "blocks.*"}, peaks=4)
+_OURS_LOG_SOFTMAX = _OURS_HEAD._replace(name="the same with log_softmax and gather", inputs={"loss": "log_softmax"})
+
+PARTS = {
+    "lora": [
+        Race("llama_8b_lora", _LIGER, [_OURS_ON_LIGER, _OURS_OFFLOADED]),
+        Race("llama_8b_lora", _COMPILED, [_OURS_COMPILED]),
+        Race("llama_8b_lora", _UNSLOTH, [_OURS_COMPILED]),
+    ],
+    "qlora": [
+        Race("llama_8b_qlora", _LIGER, [_OURS_EAGER]),
+        Race("llama_8b_qlora", _UNSLOTH, [_OURS_COMPILED]),
+    ],
+    "full": [
+        Race("llama_1b", _LIGER, [_OURS_EAGER]),
+        Race("llama_1b", _COMPILED, [_OURS_COMPILED]),
+        Race("head", SetUp("Liger's loss", "loss"), [_OURS_HEAD, _OURS_LOG_SOFTMAX]),
+    ],
+}
+
+
+def rows(part: str, size: Size, device: str, rounds: int, deadline: float) -> Iterator[Row]:
+    for workload, peer, ours in PARTS[part]:
+        first = Row(workload, peer.name, peer.name)
+        if (lack := _lack(peer, device)) is not None:
+            first.note = f"not run: {lack}"
+        elif peer is _UNSLOTH:
+            first = _unsloth(first, size, rounds, deadline)
+        else:
+            first = in_new_process(first, functools.partial(_run, peer, None, size, device, rounds), deadline)
+        yield first
+        for own in ours if first.peak_bytes else ():
+            run = functools.partial(_run, own, own.peaks * first.peak_bytes, size, device, rounds)
+            row = in_new_process(Row(workload, peer.name, own.name), run, deadline)
+            row.over_peer = row.seconds and first.seconds and row.seconds / first.seconds
+            yield row
+
+
+def _lack(peer: SetUp, device: str) -> str | None:
+    if device == "cpu":
+        return "it needs a GPU" if peer is _UNSLOTH else None
+    package = "unsloth" if peer is _UNSLOTH else "liger_kernel"
+    return None if importlib.util.find_spec(package) else f"{package} is not installed"
+
+
+def _run(setup: SetUp, budget_bytes: int | None, size: Size, device: str, rounds: int, row: Row) -> None:
+    hf.logging.set_verbosity_error()
+    original, notes = workloads.build(_WORKLOADS[row.workload], size, device), []
+    original.inputs.update(setup.inputs or {})
+    model, blocks = original.model, of_class(original.model, original.block_class)
+    if setup.liger and device == "cuda":
+        use_liger(original, setup.liger)
+    elif setup.liger:
+        notes.append("without Liger, which needs a GPU")
+    if setup.fit is None:
+        peers.whole_blocks(blocks)
+    for block in blocks if setup.is_compiled else ():
+        block.compile(backend="inductor" if size == workloads.FULL else "aot_eager")
+    if setup.fit is not None:
+        options, start = setup.fit | ({"offload": None} if device == "cpu" else {}), time.perf_counter()
+        plan = fit_or_floor(model, original.step, budget_bytes, **options)
+        row.planning_seconds = time.perf_counter() - start
+        notes += ["at its floor"] * (plan.budget_bytes > budget_bytes)
+        notes.append(f"predicted slowdown {plan.slowdown:.2f}")
+    measure(row, model, original.step, rounds, device)
+    if setup.fit is not None and row.peak_bytes > plan.budget_bytes:
+        row.has_failed = True
+        notes.insert(0, f"{row.peak_bytes / plan.budget_bytes - 1:.2%} over its budget")
+    row.note = "; ".join(notes)
+
+
+def use_liger(original: Original, kernels: str) -> None:
+    if isinstance(model := original.model, head.Head):
+        original.inputs["loss"] = "liger"
+        return
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    apply_liger_kernel_to_llama(model=inner, **dict.fromkeys(["rope", "rms_norm", "swiglu"], kernels == "all"))
+
+
+def _unsloth(row: Row, size: Size, rounds: int, deadline: float) -> Row:
+    """It loads its model itself, so another process saves one first."""
+    with tempfile.TemporaryDirectory() as folder:
+        row = in_new_process(row, functools.partial(save_llama_8b, folder, size, "cuda"), deadline)
+        run = functools.partial(unsloth_peer.run, folder, 8192 // size.batch, "qlora" in row.workload, rounds)
+        return row if row.has_failed else in_new_process(row, run, deadline)
+
+
+def save_llama_8b(folder: str, size: Size, device: str, _: Row) -> None:
+    with torch.device(device):
+        workloads.language_model(workloads.LLAMA_8B, size).save_pretrained(folder)
+    special = {f"{kind}_token": f"<{kind}>" for kind in ("unk", "bos", "eos", "pad")}
+    words = tokenizers.models.WordLevel({token: index for index, token in enumerate(special.values())}, "<unk>")
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special).save_pretrained(folder)
