@@ -33,6 +33,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCHMARK_FLAGS)
 
 # It installs nothing, since a GPU machine may have no network: it uses .venv if there is one, or else $(PYTHON).
+# Each part stops within ten minutes. GPU_FLAGS="--parts loops" runs one.
 gpu:
 	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(GPU_FLAGS)
 

@@ -43,11 +43,10 @@ def report_all(part: str, rows: Iterable[Row], options: argparse.Namespace) -> b
     return not any(row.has_failed for row in report.rows)
 
 
-def run_loops(options: argparse.Namespace, deadline: float) -> bool:
+def run_loops(part: str, options: argparse.Namespace, deadline: float) -> bool:
     """True if every loop has ended."""
-    return report_all(
-        "loops", loops.rows(options.loops or loops.LOOPS, options.size, options.device, deadline), options
-    )
+    names = [name for name in loops.PARTS[part] if name in (options.loops or loops.LOOPS)]
+    return report_all(part, loops.rows(names, options.size, options.device, deadline), options)
 
 
 def run_setups(part: str, options: argparse.Namespace, deadline: float) -> bool:
@@ -93,7 +92,7 @@ def run_tests(options: argparse.Namespace, deadline: float) -> bool:
 
 # Those that use new processes come first, while this one holds none of the GPU's memory.
 PARTS: dict[str, Callable[[argparse.Namespace, float], bool]] = {
-    "loops": run_loops,
+    **{part: functools.partial(run_loops, part) for part in loops.PARTS},
     **{part: functools.partial(run_setups, part) for part in setups.PARTS},
     "races": run_races,
     "tests": run_tests,
@@ -102,9 +101,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, float], bool]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "--parts", nargs="+", choices=PARTS, help="by default all, or those that the next flags are for"
-    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[], help="all, unless a flag below names some")
     parser.add_argument("--loops", nargs="+", choices=loops.LOOPS, help="by default all")
     parser.add_argument("--workloads", nargs="+", choices=workloads.WORKLOADS, help="for the races; by default all")
     parser.add_argument("--tests", nargs="+", default=[], metavar="PATH", help="by default all")
@@ -122,8 +119,9 @@ def main() -> None:
         parser.error("--rounds and --minutes must be above zero.")
     os.environ["HF_HUB_OFFLINE"] = "1"  # for the processes that this one starts
     options.size = workloads.CUT if options.cut else workloads.FULL
-    narrowed = {"loops": options.loops, "races": options.workloads, "tests": options.tests}
-    chosen = options.parts or [part for part, names in narrowed.items() if names] or PARTS
+    narrowed = {part: own.keys() & (options.loops or ()) for part, own in loops.PARTS.items()}
+    narrowed |= {"races": options.workloads, "tests": options.tests}
+    chosen = [*options.parts, *(part for part, names in narrowed.items() if names)] or PARTS
     options.output.mkdir(parents=True, exist_ok=True)
     start, failed = time.monotonic() - (time.time() - psutil.Process().create_time()), []  # imports count
     for part in (part for part in PARTS if part in chosen):

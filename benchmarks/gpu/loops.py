@@ -223,8 +223,7 @@ def _trainer(workload: Callable[[Size], Original], steps: int, options: dict[str
     return functools.partial(trainer, workload, steps, options)
 
 
-# The slowest come last, in case time runs out.
-LOOPS = {
+_USUAL = {
     "first_call": Loop(first_call, "checkpoint_wrapper", card_gb=0),
     "verify": Loop(verify, "apply_checkpointing"),
     "fit": Loop(fit, "fit"),
@@ -235,9 +234,13 @@ LOOPS = {
     "trainer_qlora": Loop(_trainer(_language(LLAMA_8B, 2, 2048, is_qlora=True), 5, {}), "autofit"),
     "unet": Loop(unet, "autofit"),
     "fsdp2": Loop(fsdp2, "autofit, inexact"),
+}
+_LONG = {
     "estimated": Loop(estimated, "Plan.apply"),
     "long_autofit": Loop(long_autofit, "autofit, inexact"),
 }
+PARTS = {"loops": _USUAL, "long": _LONG}  # each long one takes minutes
+LOOPS = _USUAL | _LONG
 
 
 def rows(names: Iterable[str], size: Size, device: str, deadline: float) -> Iterator[Row]:

@@ -28,9 +28,10 @@ def make_gpu(output, flags):
 
 
 def test_every_loop_ends_in_a_new_process(tmp_path):
-    run = make_gpu(tmp_path, "--device cpu --cut --minutes 120 --parts loops")
+    run = make_gpu(tmp_path, "--device cpu --cut --minutes 120 --parts loops long")
     assert run.returncode == 0, run.stdout + run.stderr
-    rows = {row["workload"]: row for row in json.loads((tmp_path / "loops.json").read_text())["rows"]}
+    reports = [json.loads((tmp_path / f"{part}.json").read_text()) for part in loops.PARTS]
+    rows = {row["workload"]: row for report in reports for row in report["rows"]}
     assert [*rows] == [*loops.LOOPS]
     assert "identical" in rows.pop("verify")["note"]
     assert all(row["seconds"] > 0 for row in rows.values())
