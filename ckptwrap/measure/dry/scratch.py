@@ -20,6 +20,8 @@ def scratch_bytes(facts: Facts, args: tuple, inputs: list[Tensor], outputs: list
         return _of_unfolding(facts, args, outputs)
     if facts.kind == "convolution":  # the operands again, in the layout that the library prefers
         return sum(tensor.nbytes for tensor in (inputs if "backward" in name else [*inputs, *outputs]))
+    if name == "gemm_4bit" and is_gpu:  # for more than a few rows, bitsandbytes unpacks the whole weight
+        return math.prod(args[2]) * args[0].itemsize
     if facts.kind == "matmul":
         return sum(tensor.nbytes for tensor in inputs[-2:] if not _suits_blas(tensor))
     if facts.kind == "attention":
@@ -54,10 +56,10 @@ def _is_contiguous(tensor: Tensor) -> bool:
 
 
 def _of_attention_backward(name: str, query: Tensor, key: Tensor, value: Tensor) -> int:
-    """The query's gradient is summed in fp32. Flash attention sums those of shared keys and values afterwards."""
+    """The query's gradient is summed in fp32. Flash and cuDNN sum those of shared keys and values afterwards."""
     batch, heads, length, width = query.shape
     summed = 4 * batch * heads * -(-length // _ROWS_OF_FLASH) * _ROWS_OF_FLASH * (width + 1)
-    if "flash" not in name:
+    if "efficient" in name:
         return summed if query.itemsize < 4 else 0
     return summed + ((key.nbytes + value.nbytes) * heads // key.shape[1] if heads != key.shape[1] else 0)
 
