@@ -93,6 +93,7 @@ from ckptwrap._compat.kernels import (
     KernelTable,
     autocast_operators,
     cpu_standing_for_cuda,
+    default_device_restored,
     dispatch_mode_is_next,
     fake_mode_is_on,
     is_fake,

@@ -127,6 +127,21 @@ parse_to = private("torch._C:_nn._parse_to")  # what `Module.to` calls first
 
 
 @contextmanager
+def default_device_restored() -> Iterator[None]:
+    """Undoes `torch.set_default_device`, whose getter cannot tell the CPU from no setting."""
+    local = private("torch:_GLOBAL_DEVICE_CONTEXT")
+    before = getattr(local, "device_context", None)
+    try:
+        yield
+    finally:
+        if getattr(local, "device_context", None) is not before:
+            torch.set_default_device(None)
+            local.device_context = before
+            if before is not None:
+                before.__enter__()
+
+
+@contextmanager
 def cpu_standing_for_cuda() -> Iterator[None]:
     """For the threads in a dry run, the contexts that name CUDA act on the CPU, and libraries take a GPU's paths."""
     contexts_of_devices = private("torch.utils._device:DeviceContext")

@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from ckptwrap.cli import dry_run, loading
+from ckptwrap.cli import batches, dry_run, loading, media, pasting
 from ckptwrap.errors import CheckpointError
+from ckptwrap.measure.meter import device_of
 from ckptwrap.planning import printing
 from ckptwrap.planning.budget import parse_budget
-from ckptwrap.planning.dry.adapters import QUANTIZERS
+from ckptwrap.planning.dry.adapters import ALL_LINEAR, QUANTIZERS, Adapted
+from ckptwrap.planning.dry.built import under_autocast
 from ckptwrap.planning.dry.options import Device
 from ckptwrap.planning.dry.resident import OPTIMIZERS
 from ckptwrap.planning.fit import fit
@@ -37,6 +39,17 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be at least 0 and less than 1, not {text!r}")
+
+
+def _dtype_name(text: str) -> str:
+    return _SHORT_DTYPES.get(text, text)
 
 
 def _budget(text: str) -> float | str:
@@ -69,9 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ckptwrap", description="Will this model's training step fit, and at what cost?")
     add = parser.add_argument
     add("model", help="a Hugging Face name or folder, or file.py:function that returns a model and a step")
-    add("--batch-size", type=_positive, metavar="N", help=f"default: {loading.DEFAULT_BATCH_SIZE}")
-    add("--length", type=_positive, metavar="N", help=f"tokens (default: {loading.DEFAULT_LENGTH}), or an image's side")
-    add("--dtype", type=lambda name: _SHORT_DTYPES.get(name, name), choices=list(_DTYPES), help="default: float32")
+    add("--batch-size", type=_positive, metavar="N", help=f"default: {batches.DEFAULT_BATCH_SIZE}")
+    add("--length", type=_positive, metavar="N", help=f"tokens (default: {batches.DEFAULT_LENGTH}), or an image's side")
+    add("--padded", action="store_true", default=None, help="the samples differ in length, so attention has a mask")
+    add("--image-size", type=_positive, metavar="N", help=f"if any side is taken; default: {media.FREE_IMAGE_SIDE}")
+    add("--dtype", type=_dtype_name, choices=list(_DTYPES), help="of the weights; default: float32")
+    halves = {"choices": ("bfloat16", "float16"), "nargs": "?", "const": "bfloat16"}
+    add("--autocast", type=_dtype_name, help="mixed precision, as with Trainer(bf16=True)", **halves)  # type: ignore[arg-type]
     add("--device", help="default: the accelerator, if there is one")
     add("--budget", type=_budget, default="auto", help="above weights and gradients: 6GiB, a share like 0.5, or auto")
     add("--blocks", metavar="GLOB", help="the blocks, by qualified name or class name; by default they are found")
@@ -85,9 +102,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--traceback", action="store_true", help="show an error in full")
     add = parser.add_argument_group("dry runs", "Nothing takes memory. Each of these implies --dry-run.").add_argument
     add("--dry-run", action="store_true", help="estimate without building the weights")
-    add("--gpu", type=_gpu, metavar="NAME", help="a card such as H100, or a size such as 24GiB; default: this machine")
-    add("--lora", type=_positive, metavar="RANK", help="train adapters on every linear layer (needs peft)")
+    add("--gpu", type=_gpu, metavar="NAME", help="a card such as H100, or a size such as 24GB; default: this machine")
+    add("--lora", type=_positive, metavar="RANK", help="train adapters of this rank (needs peft)")
+    add("--lora-targets", nargs="+", metavar="NAME", help=f"their layers, as in q_proj,v_proj; default: {ALL_LINEAR}")
+    add("--lora-dropout", type=_share, metavar="P", help="default: 0")
     add("--quantize", choices=QUANTIZERS, help="freeze the linear layers in this form (needs bitsandbytes)")
+    kbit = "run prepare_model_for_kbit_training; default: for QLoRA with --autocast"
+    add("--prepare-kbit", action=argparse.BooleanOptionalAction, help=kbit)
     add("--optimizer", choices=list(OPTIMIZERS), help="default: adamw")
     add("--shards", type=_positive, metavar="N", help="FSDP's ranks, each with its own batch; default: 1")
     add("--largest", choices=("batch-size", "length"), help="find the largest that fits")
@@ -109,22 +130,39 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _answer(options: argparse.Namespace, results: dict[str, Any]) -> None:
-    sizes = {"batch_size": options.batch_size, "length": options.length, "dtype": _DTYPES.get(options.dtype)}
+def _options(argv: Sequence[str] | None) -> argparse.Namespace:
+    options = (parser := _parser()).parse_args(argv)
+    if options.largest and getattr(options, options.largest.replace("-", "_")):
+        parser.error(f"--largest {options.largest} finds that size, so leave out --{options.largest}")
+    if options.lora is None and (options.lora_targets or options.lora_dropout is not None):
+        parser.error("--lora-targets and --lora-dropout describe adapters, so give their rank with --lora")
+    options.dtype, options.autocast = _DTYPES.get(options.dtype), _DTYPES.get(options.autocast)
+    targets = [name for text in options.lora_targets or () for name in text.split(",") if name]
+    options.lora_targets = None if targets in ([], [ALL_LINEAR]) else targets
+    return options
+
+
+def _answer(options: argparse.Namespace, results: dict[str, Any]) -> list[str]:
+    """Fills `results`, and returns the lines to paste, of which there are none for a step that does not fit."""
+    sizes = {name: getattr(options, name) for name in (*batches.Sizes._fields, "dtype")}
     sizes["device"] = options.device and torch.device(options.device)
+    source = loading.open_source(options.model, options.trust_remote_code)
+    fits, adapted, batch_size = True, Adapted(), options.batch_size or batches.DEFAULT_BATCH_SIZE
     if any(getattr(options, flag) not in (None, False) for flag in dry_run.FLAGS):
-        results["estimate"] = drawn = dry_run.answer(options, sizes)
-        plan = drawn.plan
+        results["estimate"] = drawn = dry_run.answer(options, source, sizes)
+        plan, fits, adapted = drawn.plan, drawn.fits, drawn.adapted
+        batch_size = (drawn.largest or {}).get("batch_size", batch_size)
     else:
-        drawn = plan = _measure(options, sizes, results)
+        drawn = plan = _measure(options, source.build(**sizes), results)
     if options.save:
         plan.save(options.save)
     if options.plot:
         plot(drawn, options.plot)
+    return pasting.lines(options, source.pretrained, batch_size, adapted) if fits else []
 
 
-def _measure(options: argparse.Namespace, sizes: dict[str, Any], results: dict[str, Any]) -> Any:
-    model, step = loading.load(options.model, trust_remote_code=options.trust_remote_code, **sizes)
+def _measure(options: argparse.Namespace, loaded: loading.Loaded, results: dict[str, Any]) -> Any:
+    model, step = loaded[0], under_autocast(loaded[1], device_of(loaded[0]).type, options.autocast)
     results["profile"] = profile(model, step, blocks=options.blocks)
     results["plan"] = fit(
         model,
@@ -146,15 +184,13 @@ def _one_line(error: Exception) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = (parser := _parser()).parse_args(argv)
-    if options.largest and getattr(options, options.largest.replace("-", "_")):
-        parser.error(f"--largest {options.largest} finds that size, so leave out --{options.largest}")
+    options = _options(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about weights, which are random here
     results: dict[str, Any] = {}
-    failure = None
+    failure, lines = None, list[str]()
     try:
         with _stdout_to_stderr():  # the model's own code may print
-            _answer(options, results)
+            lines = _answer(options, results)
     except Exception as error:
         if options.traceback:
             raise
@@ -165,6 +201,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(printing.as_text(results["estimate"].sections(as_flags=True)), flush=True)
     elif results and not options.json:  # where no plan fits, the profile shows why
         print(*results.values(), sep="\n\n", flush=True)
+    if lines and not options.json:
+        print("", pasting.HEADING, "", *lines, sep="\n", flush=True)
     if failure is not None:
         print(f"ckptwrap: error: {failure}", file=sys.stderr)
     return int(failure is not None)

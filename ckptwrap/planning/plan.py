@@ -95,7 +95,7 @@ class Plan:
     def apply(self, model: ModuleT) -> ModuleT:
         """Put this plan in force, in place of any earlier wrapping. Raises PlanError for another model."""
         require_module(model, "model")
-        parts, found = named_parts(model), Identity.of(model)
+        parts, found = named_parts(model), Identity.of(model, with_traits=bool(self.model.traits))
         missing = [name for name in (*(block.name for block in self.blocks), *self.chunked_heads) if name not in parts]
         for block in () if missing else self.blocks:
             missing += [f"{block.name}.{name}" for name in block.tiled if name not in named_parts(parts[block.name])]

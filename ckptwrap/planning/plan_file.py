@@ -1,7 +1,7 @@
 """A plan's file: JSON that names its format and version. The dataclasses' annotations are the schema.
 
 A plan is written in the oldest version whose readers would hold its budget. Version 2 adds tiles and the chunks' size,
-and version 3 whether the plan counts on expandable segments.
+and version 3 whether the plan counts on expandable segments, and the traits of a dry run's model.
 Renaming or removing a field changes the format. That needs a new version, and a migration in `read`.
 """
 
@@ -38,8 +38,8 @@ def to_document(plan: Any) -> dict[str, Any]:
     fields, usual = dataclasses.asdict(plan), type(plan)
     has_smaller_chunks = plan.chunk_bytes < usual.chunk_bytes or plan.least_chunk_tokens != usual.least_chunk_tokens
     version = 2 if has_smaller_chunks or any(block.tiled for block in plan.blocks) else 1
-    version = 3 if plan.expandable_segments else version
-    for record, own in ((plan, fields), *zip(plan.blocks, fields["blocks"])):
+    version = 3 if plan.expandable_segments or plan.model.traits else version
+    for record, own in ((plan, fields), (plan.model, fields["model"]), *zip(plan.blocks, fields["blocks"])):
         for name in own.keys() - _fields_of(record, version).keys():
             del own[name]
     if version == 1:

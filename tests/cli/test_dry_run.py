@@ -2,8 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 
+from benchmarks import yardstick
 from ckptwrap import Plan
 from ckptwrap.cli.loading import load
 from tests.cli.test_main import CONFIGS, _in_a_folder, run  # noqa: F401
@@ -28,7 +30,7 @@ def test_prints_a_table_and_saves_a_plan_and_a_picture(capfd):
     verdicts = [
         line.split()[-1] for line in out.splitlines() if line.startswith(("no check", "torch, all", "ckptwrap"))
     ]
-    assert verdicts == ["yes", "yes", "yes"] and "unconfirmed" in out
+    assert verdicts == ["yes", "yes", "yes"] and "0.98 to 1.00" in out
     assert Plan.load("plan.json").apply(load("./llama")[0])
 
 
@@ -40,12 +42,19 @@ def test_not_fitting_is_no_error_and_names_flags_that_are_enough(capfd, monkeypa
     assert answer(capfd, f"{line} --inexact")["fits"]
 
 
-def test_it_says_where_the_model_is_not_the_configs(capfd):
-    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 2, "dtype": "bfloat16"}
-    hf.WhisperConfig(architectures=["WhisperForConditionalGeneration"], **sizes).save_pretrained("whisper")
-    notes = " ".join(answer(capfd, "./whisper --gpu T4 --length 16")["notes"])
-    assert "for WhisperForCausalLM in float32" in notes and "names WhisperForConditionalGeneration" in notes
-    assert "--dtype bfloat16" in notes
+@pytest.mark.parametrize("flags", ["", "--inexact"])
+def test_a_batch_with_too_many_tokens_to_hold_is_an_answer(capfd, flags, monkeypatch):
+    monkeypatch.setattr("ckptwrap.measure.dry.memory._MOST_INTEGER_BYTES", 2**16)
+    found = answer(capfd, f"./llama --gpu 1GiB --batch-size 512 --length 512 {flags}")
+    assert not found["fits"] and ("only exact plans" in " ".join(found["notes"])) == bool(flags)
+
+
+def test_autocast_and_padding_are_counted_as_a_real_step_holds_them(capfd):
+    model, step = load("./llama", batch_size=2, length=256, padded=True, device=torch.device("cpu"))
+    real = yardstick.peak_bytes(model, torch.autocast("cpu", torch.bfloat16)(step))
+    line = "./llama --dry-run --device cpu --batch-size 2 --length 256 --autocast"
+    with_mask, without = (answer(capfd, f"{line} {flag}")["activations_bytes"] for flag in ("--padded", ""))
+    assert without < with_mask == pytest.approx(real, rel=0.01)
 
 
 def test_each_flag_asks_for_a_dry_run_and_has_its_effect(capfd):
@@ -83,6 +92,11 @@ def test_the_search_stops_at_the_models_positions_and_says_when_nothing_fits(cap
         ("./llama --gpu H10", "H100"),
         ("./llama --gpu H100 --device cpu", "leave out --device"),
         ("./llama --largest length --length 8", "leave out --length"),
+        ("./llama --lora-dropout 0.1", "--lora"),
+        ("./llama --lora 4 --lora-dropout 1", "less than 1"),
+        ("./llama --lora 4 --lora-targets q_proj,query", "no layer 'query'"),
+        ("./llama --prepare-kbit", "quantize and lora"),
+        ("./llama --autocast float32", "--autocast"),
         ("./llama --shards 0", "positive"),
         ("model.py:build --largest length", "no parameter 'length'"),
     ],

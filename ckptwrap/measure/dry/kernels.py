@@ -11,6 +11,7 @@ from ckptwrap.engine.operators import Facts
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.dry import assumptions
 from ckptwrap.measure.dry.hardware import Hardware
+from ckptwrap.measure.dry.isolation import Isolation
 from ckptwrap.measure.dry.memory import AssumedChoice, DryMemory, Form
 from ckptwrap.measure.dry.outcomes import Argument, Outcome, mapped, outcome_of, with_new_mapped
 from ckptwrap.snapshot.memory import tensor_arguments
@@ -42,8 +43,8 @@ def _signature(value: Any, tensors: list[Tensor]) -> Any:
 class DryKernels:
     """Runs each operator of one dry run, and adds its predicted time to `seconds`."""
 
-    def __init__(self, hardware: Hardware, memory: DryMemory) -> None:
-        self._hardware, self._memory = hardware, memory
+    def __init__(self, hardware: Hardware, memory: DryMemory, isolation: Isolation) -> None:
+        self._hardware, self._memory, self._isolation = hardware, memory, isolation
         self.assumptions = assumptions.Assumptions()
         self.seconds = 0.0
 
@@ -58,6 +59,7 @@ class DryKernels:
             facts, inputs = operators.facts_of(func), list[Tensor]()
             key = id(func), (*kwargs,), _signature((*args, *kwargs.values()), inputs)
             if not all(tensor.is_cpu for tensor in inputs) or getattr(kwargs.get("device"), "type", "cpu") != "cpu":
+                self._before_writing(facts, args, kwargs, of_contents=True)
                 return func(*args, **kwargs)
             if not inputs or _compat.schema(func) is None:
                 return mapped(self._memory.copy_of, func(*args, **kwargs))
@@ -86,6 +88,10 @@ class DryKernels:
         if (place := self._memory.use(tensor)) is not None and _compat.backward_id() == -1:
             self.assumptions.note(assumptions.BALANCED, place)
 
+    def _before_writing(self, facts: Facts, args: tuple, kwargs: dict[str, Any], *, of_contents: bool) -> None:
+        for tensor in facts.written(args, kwargs):
+            self._isolation.before_change(tensor, of_contents=of_contents)
+
     def _outcome(self, key: tuple, facts: Facts, args: tuple, kwargs: dict[str, Any]) -> Outcome:
         if (outcome := self._hardware.outcomes.get(key)) is None:
             try:
@@ -105,6 +111,7 @@ class DryKernels:
             if argument.form is not None:
                 self._resize(inputs[argument.position], argument.form, has_values=True)
 
+        self._before_writing(facts, args, kwargs, of_contents=True)
         mapped(resize, outcome.results, Argument)
         try:
             result = facts.operator(*args, **kwargs)
@@ -123,6 +130,7 @@ class DryKernels:
             choose = assumptions.balanced_choice(facts, args, kwargs, result.shape)
             return self._memory.new(result, has_values=True, choice=AssumedChoice(assumptions.place(), result, choose))
 
+        self._before_writing(facts, args, kwargs, of_contents=False)
         self.assumptions.follows_a_nan_test |= facts.name in ("isnan", "isinf")
         result = mapped(make, outcome.results, (Form, Argument))
         for tensor in facts.written(args, kwargs):

@@ -72,17 +72,24 @@ class DryMemory:
     No storage is given a Python object, since autograd would then not sum into it in place.
     """
 
-    def __init__(self, grain_bytes: int) -> None:
+    def __init__(self, grain_bytes: int, earlier: Container[int], others: list["DryMemory"]) -> None:
+        """`earlier` are the real storages, and `others` the dry runs whose tensors a cache may hand to this one."""
+        self._earlier, self._others = earlier, others
         self.meter: Meter | None = None
+        self.failed_steps: list[Meter] = []  # whose graphs may never be freed
+        self.has_dropped_indices = False  # whether tokens or labels were too many to be given values
         self._grain_bytes, self._value_bytes = grain_bytes, 0
         self.real_weights: dict[int, int] = {}  # the bytes of those that are used but were not made here, by storage
+        self.real_data: dict[int, int] = {}  # and of the other tensors that are
         self._allocations: dict[int, _Allocation] = {}  # by storage
 
     def can_hold_values(self, form: Form) -> bool:
         if form.nbytes <= memory.SMALL_BYTES:
             return True
         if form.dtype in _INDICES:
-            return form.nbytes <= _MOST_INTEGER_BYTES and self._value_bytes <= 2 * _MOST_BYTES_IN_ALL
+            can_hold = form.nbytes <= _MOST_INTEGER_BYTES and self._value_bytes <= 2 * _MOST_BYTES_IN_ALL
+            self.has_dropped_indices |= not can_hold and form.dtype is torch.int64
+            return can_hold
         return form.nbytes <= _MOST_FLOAT_BYTES and self._value_bytes <= _MOST_BYTES_IN_ALL
 
     def new(self, form: Form, *, has_values: bool = False, choice: AssumedChoice | None = None) -> Tensor:
@@ -132,12 +139,23 @@ class DryMemory:
 
     def has_values(self, tensor: Tensor) -> bool:
         """Weights never have, however small: random ones say nothing about trained ones."""
-        allocation = self._allocations.get(_compat.storage_address(tensor))
+        allocation = self._allocations.get(key := _compat.storage_address(tensor))
         if allocation is not None:
             return allocation.value_bytes > 0 and not memory.is_weight(tensor)
-        if (is_weight := memory.is_weight(tensor)) and tensor.is_cpu:
-            self.real_weights[_compat.storage_address(tensor)] = tensor.untyped_storage().nbytes()
-        return not is_weight
+        maker = next((other for other in self._others if other.has_made(key)), None)
+        if is_weight := memory.is_weight(tensor):
+            self.real_weights[key] = tensor.untyped_storage().nbytes()
+        elif maker is not None or key in self._earlier:  # of a data set, only the slice that is read counts
+            self.real_data[key] = max(self.real_data.get(key, 0), min(tensor.nbytes, Form.of(tensor).nbytes))
+        return not is_weight if maker is None else maker.has_values(tensor)
+
+    def has_made(self, address: int | None) -> bool:
+        return bool(getattr(self._allocations.get(address), "counted_bytes", 0))  # type: ignore[arg-type]
+
+    def has_made_without_values(self, address: int | None) -> bool:
+        """An assumed choice has none either."""
+        allocation = self._allocations[address] if address is not None and self.has_made(address) else None
+        return allocation is not None and (not allocation.value_bytes or allocation.choice is not None)
 
     def count(self, tensor: Tensor) -> None:
         """One that torch's own allocator has made."""
@@ -163,13 +181,18 @@ class DryMemory:
         return choice.place
 
     def sizes(self) -> dict[int, int]:
-        """Of the storages that are alive, by address."""
+        """The bytes of each storage that is alive, by address."""
         return {key: allocation.counted_bytes for key, allocation in [*self._allocations.items()]}
 
-    def bytes_without_values(self, excused: Container[Meter | None]) -> int:
-        """Leaving out what was allocated under these meters."""
+    def bytes_left_by_steps(self) -> int:
+        """What steps have allocated and something still holds, such as a cache."""
         alive = [*self._allocations.values()]
-        return sum(each.counted_bytes for each in alive if not each.value_bytes and each.meter not in excused)
+        return sum(each.counted_bytes for each in alive if each.meter not in (None, *self.failed_steps))
+
+    def bytes_without_values(self) -> int:
+        """The bytes that are alive and have no values, leaving out those of steps that failed."""
+        alive = [*self._allocations.values()]
+        return sum(each.counted_bytes for each in alive if not each.value_bytes and each.meter not in self.failed_steps)
 
 
 class DryMeter(Meter):

@@ -17,6 +17,7 @@ from ckptwrap.errors import CheckpointError
 from ckptwrap.measure import host
 from ckptwrap.measure.dry import assumptions, cuda, kernels
 from ckptwrap.measure.dry.hardware import Hardware
+from ckptwrap.measure.dry.isolation import Isolation
 from ckptwrap.measure.dry.memory import DryMemory, DryMeter
 from ckptwrap.measure.meter import Meter
 
@@ -25,7 +26,15 @@ _EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.defau
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read values by no operator
 _SIZES = (Tensor.__int__, Tensor.__index__)
 _SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_WATCHED = {*_EXPORTS, *_SIZES, _SETS_DATA, Tensor.cuda, Tensor.pin_memory, Tensor.to, _compat.parse_to}
+_MOVES = (
+    _SETS_DATA,
+    Tensor.set_,
+    Tensor.t_,
+    Tensor.transpose_,
+    Tensor.squeeze_,
+    Tensor.unsqueeze_,
+)  # no kernel sees them
+_WATCHED = {*_EXPORTS, *_SIZES, *_MOVES, Tensor.cuda, Tensor.pin_memory, Tensor.to, _compat.parse_to}
 MADE_EARLIER = (
     "build must make a new model, but it uses one that was made before, whose weights a dry run would spoil. Make it "
     "inside build, or give a copy.deepcopy of it there: that takes no memory."
@@ -42,13 +51,12 @@ def all_weights() -> list[nn.Parameter]:
 class DryRun:
     """Kernels that take no memory, for this thread while `running()`, and what the planner asks of their device."""
 
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware, self.is_gpu = hardware, hardware.gpu is not None
-        self.memory = DryMemory(hardware.grain_bytes)
-        self.kernels = kernels.DryKernels(hardware, self.memory)
+    def __init__(self, hardware: Hardware, isolation: Isolation) -> None:
+        self.hardware, self.isolation, self.is_gpu = hardware, isolation, hardware.gpu is not None
+        self.memory = isolation.new_memory(hardware.grain_bytes)
+        self.kernels = kernels.DryKernels(hardware, self.memory, isolation)
         self._earlier_weights = {id(weight): weakref.ref(weight) for weight in all_weights()}
         self.meter, self.on_tier = Meter(), Meter()  # of the latest step
-        self.failed_steps: list[Meter] = []  # whose graphs may never be freed
         self.host_costs = host.costs_on(_CPU)._replace(is_queued=self.is_gpu)
         self.tier_bandwidth = hardware.link_bandwidth()
 
@@ -83,6 +91,7 @@ class DryRun:
         with _one_at_a_time, ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would really run
+            stack.enter_context(_compat.default_device_restored())
             stack.callback(setattr, contexts.state, "dry_run", None)
             contexts.state.dry_run = self
             if self.is_gpu:
@@ -143,10 +152,14 @@ class _DryCalls(TorchFunctionMode):
         run, kwargs = self._run, kwargs or {}
         if func == _SETS_DATA and run.was_made_earlier(args[0]):
             raise ValueError(MADE_EARLIER)
+        if func in _MOVES:
+            run.isolation.before_change(args[0], of_contents=False)
         if (func in _EXPORTS or func in _SIZES) and type(args[0]) in (Tensor, torch.nn.Parameter) and args[0].is_cpu:
             if not run.memory.has_values(args[0]):
                 assumptions.refuse("an integer" if func in _SIZES else "a tensor's contents")
             run.kernels.use(args[0])
+            if func in (Tensor.numpy, Tensor.__array__):  # the array can be written
+                run.isolation.before_change(args[0], of_contents=True)
         elif run.is_gpu:
             if func is Tensor.cuda or func is Tensor.pin_memory:
                 return args[0]

@@ -50,7 +50,7 @@ class DryTrials(Trials):
         try:
             start, peak = run.seconds, super().measure(behaviours)
         except Exception:
-            run.failed_steps.append(run.meter)
+            run.memory.failed_steps.append(run.meter)
             raise
         return DryStep(peak, run.seconds - start, run.on_tier.finish())
 

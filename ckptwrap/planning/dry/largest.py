@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from ckptwrap.measure.dry.isolation import Isolation
 from ckptwrap.measure.sandbox import Step
 from ckptwrap.planning.dry.built import BuiltStep
 from ckptwrap.planning.dry.estimate import describe, estimate_on
@@ -34,15 +35,24 @@ class LargestSearch:
         most: int,
         device: Device,
         options: EstimateOptions,
+        isolation: Isolation,
         on_step: Callable[[], None],
     ) -> None:
         self._name, self._most, self._options = name, most, options
         self._loads: dict[int, float] = {}  # by size, under the floor's plan
         self._build_for = lambda size: functools.partial(build, **{name: size})
-        self._estimate = lambda size: estimate_on(device, self._build_for(size), options, on_step)
-        self._built = functools.lru_cache(2)(lambda size: BuiltStep(self._build_for(size), device, options, on_step))
+        self._estimate = lambda size: estimate_on(device, self._build_for(size), options, isolation, on_step)
+        self._built = functools.lru_cache(2)(
+            lambda size: BuiltStep(self._build_for(size), device, options, isolation, on_step)
+        )
 
     def run(self, first: int) -> Estimate:
+        try:
+            return self._run(first)
+        finally:
+            self._built.cache_clear()
+
+    def _run(self, first: int) -> Estimate:
         size = self._by_the_floor(min(first, self._most))
         while size and not (result := self._planned(size)).fits:
             size = self._rounded(size - 1 - size // 32)

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from ckptwrap.planning.dry import adapters
 from ckptwrap.planning.dry.built import Build, BuiltStep
 
 Change = dict[str, Any]
 
 _RANK = 16
+_SMALLER_OPTIMIZERS = {"adamw": ("adamw_fused", "adamw8bit"), "adamw_fused": ("adamw8bit",)}
 _SHARDS = tuple(2**power for power in range(1, 11))
 _MOST_SECONDS, _LEAST_SECONDS = 40, 15  # until the search ends: from the estimate's start, and from its own
 
@@ -29,7 +31,7 @@ def find_remedies(
         if time.monotonic() > deadline:
             raise _OutOfTime
 
-    sums = [{"optimizer": "adamw8bit"}] * (options.optimizer == "adamw"), _more_shards(built)
+    sums = [{"optimizer": name} for name in _SMALLER_OPTIMIZERS.get(options.optimizer, ())], _more_shards(built)
     enough = (
         [change for change in changes if built.has_room(floor_bytes, replace(options, **change))] for changes in sums
     )
@@ -41,7 +43,7 @@ def find_remedies(
         is_plan_enough, trying = bool(found), "LoRA and quantising"
         for change in _of_the_weights(built):
             try:
-                other = BuiltStep(build, built.device, replace(options, **change), step_in_time)
+                other = BuiltStep(build, built.device, replace(options, **change), built.run.isolation, step_in_time)
                 if other.fits(other.options):
                     found.append(change)
                     break
@@ -78,14 +80,16 @@ def _of_the_plan(built: BuiltStep, made: Change) -> Iterator[Change]:
 
 def _of_the_weights(built: BuiltStep) -> Iterator[Change]:
     """Only those that would leave room for anything beside the weights."""
-    if not built.quantisable_share:
+    is_quantized = adapters.is_quantized(built.model)
+    if not (built.quantisable_share or is_quantized):
         return
     options, memory_bytes = built.options, built.device.memory_bytes
     weights_bytes = built.resident.on_each(options.shards, options.optimizer).weights
     lora = {"lora": _RANK} if options.lora is None and not hasattr(built.model, "peft_config") else {}
     if lora and weights_bytes < memory_bytes:
         yield {**lora}
-    if options.quantize != "nf4" and weights_bytes * (1 - built.quantisable_share) < memory_bytes:
+    can_pack = options.quantize == "int8" or not is_quantized
+    if can_pack and weights_bytes * (1 - built.quantisable_share) < memory_bytes:
         yield {**lora, "quantize": "nf4"}
 
 

@@ -31,6 +31,7 @@ OPTIMIZERS: dict[str, Callable[[Tensor], int]] = {
     "adamw8bit": _adamw_8bit,
     "sgd": lambda _: 0,
     "adafactor": _adafactor,
+    "adamw_fused": lambda weight: 2 * weight.nbytes,
 }
 
 
@@ -46,13 +47,24 @@ class ResidentMemory:
     """What a model and its step hold between steps.
 
     `alive` has the bytes of each storage that building them has left, by address, and `weights` are all that exist.
+    With `upcasts_shards`, the shards of trained weights are in fp32, as accelerate makes them for mixed precision.
     """
 
     def __init__(
-        self, model: nn.Module, blocks: Iterable[nn.Module], alive: dict[int, int], weights: list[nn.Parameter]
+        self,
+        model: nn.Module,
+        blocks: Iterable[nn.Module],
+        alive: dict[int, int],
+        weights: list[nn.Parameter],
+        *,
+        upcasts_shards: bool,
     ) -> None:
         own = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
         self._whole = {name: _held(own, state_bytes) for name, state_bytes in OPTIMIZERS.items()}
+        self._sharded = {name: _upcast(own, name) for name in OPTIMIZERS} if upcasts_shards else self._whole
+        self._largest_bytes = max((weight.nbytes for weight in own if weight.requires_grad), default=0)
+        tables = {part.weight for part in model.modules() if isinstance(part, nn.Embedding)}
+        self._embedding_bytes = sum(8 * table.numel() - _adamw_8bit(table) for table in tables if table.requires_grad)
         self._buffer_bytes = sum(map(local_bytes, model.buffers()))
         inside = [{*map(id, block.parameters())} for block in blocks]
         in_blocks = set().union(*inside)
@@ -66,14 +78,17 @@ class ResidentMemory:
         self.batch_bytes = sum(others.values())
         self._trained_outside: list[nn.Parameter] = []
 
-    def add_what_the_step_uses(self, real_weights: dict[int, int], trained: list[nn.Parameter]) -> None:
-        """Weights outside the model that were made before it, and those that are trained."""
+    def add_what_the_step_uses(
+        self, real_weights: dict[int, int], trained: list[nn.Parameter], data_bytes: int
+    ) -> None:
+        """Add the weights outside the model that are real or trained, and the data that is real or stays cached."""
+        self.batch_bytes += data_bytes
         self.outside_bytes += sum(nbytes for key, nbytes in real_weights.items() if key not in self._storages)
         self._trained_outside = [weight for weight in trained if _storages([weight]).isdisjoint(self._storages)]
 
     def on_each(self, shards: int, optimizer: str) -> ResidentBytes:
         """With FSDP around each block and around the model, whose own weights stay gathered for the whole step."""
-        weights, gradients, state = (-(-nbytes // shards) for nbytes in self._whole[optimizer])
+        weights, gradients, state = (-(-nbytes // shards) for nbytes in self._of_all(shards)[optimizer])
         if shards > 1:
             weights += self._root.weights + _GATHERED_BLOCKS * self._block.weights
             gradients += self._root.gradients + _GATHERED_BLOCKS * self._block.gradients
@@ -81,9 +96,18 @@ class ResidentMemory:
         weights += self._buffer_bytes + self.outside_bytes
         return ResidentBytes(weights, gradients + outside.gradients, state + outside.optimizer)
 
-    @property
-    def trained_bytes(self) -> int:
-        return self._whole["sgd"].gradients
+    def _of_all(self, shards: int) -> dict[str, ResidentBytes]:
+        return self._whole if shards == 1 else self._sharded
+
+    def update_bytes(self, shards: int, optimizer: str, *, is_gpu: bool) -> int:
+        """The temporaries of the optimizer's update, as torch runs it by default."""
+        if optimizer == "adamw" and is_gpu:  # the foreach update takes the root of every second moment at once
+            return self._of_all(shards)["sgd"].gradients // shards + _held(self._trained_outside).gradients
+        return 2 * self._largest_bytes // shards if optimizer in ("adamw", "adafactor") else 0
+
+    def embedding_state_bytes(self, shards: int, optimizer: str) -> int:
+        """What transformers' `Trainer` adds to an 8-bit optimizer's state, by keeping embeddings' in 32 bits."""
+        return self._embedding_bytes // shards if optimizer == "adamw8bit" else 0
 
     def between_steps_bytes(self, shards: int) -> int:
         """Beyond `on_each`: FSDP's second copy of what lies outside the blocks, while it gathers or reduces that."""
@@ -94,6 +118,13 @@ def _held(weights: Collection[Tensor], state_bytes: Callable[[Tensor], int] = OP
     trained = [weight for weight in weights if weight.requires_grad]
     parts = {(_compat.storage_address(t), t.storage_offset()): t.nbytes for weight in weights for t in _parts(weight)}
     return ResidentBytes(sum(parts.values()), sum(weight.nbytes for weight in trained), sum(map(state_bytes, trained)))
+
+
+def _upcast(weights: Collection[Tensor], optimizer: str) -> ResidentBytes:
+    frozen = _held([weight for weight in weights if not weight.requires_grad]).weights
+    wide = [torch.empty(each.shape, dtype=torch.float32, device="meta") for each in weights if each.requires_grad]
+    nbytes = sum(weight.nbytes for weight in wide)
+    return ResidentBytes(frozen + nbytes, nbytes, sum(map(OPTIMIZERS[optimizer], wide)))
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptwrap.planning import printing
+from ckptwrap.planning.dry.adapters import Adapted
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.profile import Profile
 from ckptwrap.planning.sizes import format_bytes
@@ -35,7 +36,7 @@ class Estimate:
     gradients_bytes: int
     optimizer_bytes: int
     activations_bytes: int  # the step's peak above the others
-    reserve_bytes: int  # CUDA's context, the allocator's slack and the batch
+    reserve_bytes: int  # CUDA's context, the allocator's fragments, the batch, and what the optimizer adds
     alternatives: tuple[Alternative, ...]  # no checkpointing, torch's on all blocks, and the plan
     remedies: tuple[dict[str, Any], ...]  # options of `estimate`, each set of which makes it fit
     notes: tuple[str, ...]
@@ -43,6 +44,7 @@ class Estimate:
     plan: Plan
     budget_bytes: int | None = None  # one that was given, if it is tighter than the device
     largest: dict[str, int] | None = None  # of the command line's search: the size that this estimate is for
+    adapted: Adapted = dataclasses.field(default_factory=Adapted)
 
     @property
     def total_bytes(self) -> int:
@@ -52,7 +54,7 @@ class Estimate:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         lists = {"alternatives": [*map(dataclasses.asdict, self.alternatives)], "notes": [*self.notes]}
         parts = {"remedies": [*self.remedies], "profile": self.profile.to_dict(), "plan": self.plan.to_dict()}
-        return {"total_bytes": self.total_bytes} | fields | lists | parts
+        return {"total_bytes": self.total_bytes} | fields | lists | parts | {"adapted": self.adapted._asdict()}
 
     def sections(self, *, as_flags: bool = False) -> list[printing.Section]:
         sizes = f"{format_bytes(self.total_bytes)} of {format_bytes(self.memory_bytes)} on {self.device}"

@@ -276,7 +276,7 @@ def test_a_plan_for_adapters_holds_on_the_model_that_the_libraries_make(quantize
         (
             llama(64, hidden_size=1024, num_hidden_layers=12),
             "200MiB",
-            [{"lora": 16, "quantize": "nf4"}, {"shards": 16}],
+            [{"lora": 16, "quantize": "nf4"}, {"shards": 32}],
         ),
     ],
 )
@@ -390,6 +390,10 @@ def test_fake_tensors_are_refused(function):
         (net, {"shards": 0}, "shards must be a positive"),
         (net, {"lora": True}, "lora must be a positive"),
         (net, {"quantize": "fp4"}, "'nf4', 'int8'"),
+        (net, {"autocast": torch.float32}, "autocast must be"),
+        (net, {"lora_dropout": 0.1}, "give their rank"),
+        (net, {"lora": 2, "lora_targets": []}, "lora_targets must be"),
+        (net, {"lora": 2, "lora_dropout": 1}, "lora_dropout must be"),
         (net, {"gpu": 24}, "'24GiB'"),
         (net, {"gpu": "A100"}, "A100-40GB, A100-80GB"),
         (net, {"gpu": "RTX4080"}, "nearest are .*RTX4090"),
