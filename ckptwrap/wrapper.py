@@ -207,7 +207,10 @@ def _wrapper_for(block: nn.Module, to_cpu: object, counts: bool, keep: Any, offl
 
 def wrap(module: nn.Module, behaviour: routing.Behaviour | None) -> None:
     """Attach `behaviour`, and add or remove the forward counters to match."""
-    counted = getattr(routing.behaviour_of(module), "counts_forwards", False)
+    earlier = routing.behaviour_of(module)
+    if earlier is not behaviour and (close := getattr(earlier, "close", None)) is not None:
+        close()  # it may be following a step, and so stand in front of autograd's engine
+    counted = getattr(earlier, "counts_forwards", False)
     routing.attach(module, behaviour)
     if getattr(behaviour, "counts_forwards", False):
         _count_forward(module, 0)

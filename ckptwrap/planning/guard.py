@@ -17,7 +17,7 @@ from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as
 from ckptwrap.block_strategy import REPLAYED
 from ckptwrap.measure.live.describing import ModelIndex, describe_call
-from ckptwrap.measure.live.step import LiveCall, LiveStep
+from ckptwrap.measure.live.step import LiveCall, LiveStep, remove_stopped_modes
 from ckptwrap.modules.blocks import named_parts
 from ckptwrap.modules.routing import attach, behaviour_of, call_in_own_frame
 from ckptwrap.planning.allocator import SegmentsSwitch, switch_while_compiling
@@ -74,6 +74,11 @@ class PlanGuard:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PlanGuard.__init__(self, **state)
+
+    def close(self) -> None:
+        if self.check is not None:
+            self.check.settle(abandon=True)
+        remove_stopped_modes()
 
     @_compat.frame_skipped
     def around(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -174,12 +179,12 @@ class _Check:
     def on_stop(self, step: LiveStep) -> None:
         pass
 
-    def settle(self) -> None:
+    def settle(self, *, abandon: bool = False) -> None:
         step, module = self._step, self._module()
         if step.running is not None:
             return
         # In a loop of forwards alone, one is always in flight. So one that is dropped unused ends the step.
-        if any(not call.is_reached for call in step.take_finished()):
+        if abandon or any(not call.is_reached for call in step.take_finished()):
             step.take_finished(abandon=True)
         if step.calls:
             return

@@ -16,6 +16,7 @@ from ckptwrap.errors import is_out_of_memory
 from ckptwrap.measure.graph import nodes_behind
 from ckptwrap.measure.live.backward import BackwardWatch
 from ckptwrap.measure.live.describing import ModelIndex, tensors_in
+from ckptwrap.measure.live.tail import TailMeter
 from ckptwrap.measure.meter import Meter, StorageMeter
 from ckptwrap.measure.meter.storages import CountingMode
 from ckptwrap.snapshot import memory, optimizers
@@ -43,6 +44,7 @@ class LiveCall:
     unseen: Sequence[UnseenSpan] = ()
     unseen_bytes = 0
     is_reached = is_done = False  # by a backward; by one that frees its graph
+    tail_bytes = tail_operators = 0  # the peak and the length of its tail, if that was followed
     times_overtaken = 0  # by a later call's backward
     token: Callable[[], Any] = type(None)  # alive for as long as its graph
 
@@ -87,8 +89,8 @@ class Listener(Protocol):
 class LiveStep:
     """The calls in flight, and a meter once `measure()` is called. Until `close()`, every backward goes through it.
 
-    Unmeasured, it costs a hook on each call's outputs. Measured, a dispatch mode stays on from there to the end of
-    backward, also in the user's own code, where the loss may be.
+    Unmeasured, it costs a hook on each call's outputs, and a dispatch mode in the tails that it is asked to follow.
+    Measured, a dispatch mode stays on to the end of backward, also in the user's own code, where the loss may be.
     """
 
     def __init__(self, index: ModelIndex, listener: Listener) -> None:
@@ -97,6 +99,7 @@ class LiveStep:
         self.reached: list[LiveCall] = []
         self.running: LiveCall | None = None
         self.meter: StorageMeter | None = None
+        self.tail: tuple[LiveCall, TailMeter] | None = None
         self.is_whole = self.has_backward = self.is_out_of_memory = self.has_failed = False
         self.allocator_bytes = 0  # a lower bound on the peak, from the allocator's own if that has risen
         self._counts = _compat.allocator_counts(self.device)
@@ -106,14 +109,33 @@ class LiveStep:
         self._version, self._interval = 0, optimizers.now()
         self._measuring: ExitStack
         self._is_in_backward = False
-        if _compat.count_dispatch_modes():
-            _remove_stopped_modes()
+        remove_stopped_modes()
         _compat.surround_backward(self._around_backward, True)
+
+    def would_miss(self, budget_bytes: int, gradient_bytes: int) -> bool:
+        """Whether it could pass the budget without raising the allocator's peak, which a CPU does not even keep."""
+        if self._counts is None:
+            return True
+        pending = gradient_bytes if self._weight is not None and self._weight.grad is None else 0
+        return self._counts.peak_bytes - self._counts.current_bytes - pending > budget_bytes
+
+    def follow_tail(self, call: LiveCall) -> None:
+        """From now until `end_tail()`, which any backward and `measure()` call too."""
+        if self.meter is None and self.tail is None:
+            self.tail = call, TailMeter(self.device)
+
+    def end_tail(self) -> None:
+        if self.tail is not None:
+            (call, meter), self.tail = self.tail, None
+            meter.stop()
+            call.tail_bytes, call.tail_operators = meter.finish(), meter.operator_count
+            remove_stopped_modes()
 
     def measure(self) -> None:
         """From now on. What the calls in flight hold already is taken from their `unseen` and their outputs."""
         if self.meter is not None:
             return
+        self.end_tail()
         meter = self.meter = StorageMeter(self.device)
         self.is_whole = not (self.calls or self.has_backward)
         for call in self.calls:
@@ -143,6 +165,7 @@ class LiveStep:
             self.meter.mode.set_lowest(is_on)
 
     def begin(self, call: LiveCall) -> None:
+        self.end_tail()
         self.calls.append(call)
         self.running, call.is_whole = call, self.meter is not None
         if self.meter is not None:
@@ -217,10 +240,11 @@ class LiveStep:
     def close(self) -> None:
         _compat.surround_backward(self._around_backward, False)
         self._listener.on_stop(self)
+        self.end_tail()
         if self.meter is not None:
             self.meter.mode.stop()
             self._measuring.close()
-            _remove_stopped_modes()
+            remove_stopped_modes()
 
     @_compat.skipped_by_compiler
     def _on_graph_freed(self, _: weakref.ref) -> None:
@@ -229,6 +253,8 @@ class LiveStep:
             self.close()
 
     def _around_backward(self, roots: tuple, retains_graph: bool, run: Callable[[], Any]) -> Any:
+        if threading.get_ident() == self._thread:  # under a dispatch mode, backward would sum gradients out of place
+            self.end_tail()
         if self.running is not None:  # part of forward
             return run()
         nodes = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
@@ -236,6 +262,7 @@ class LiveStep:
             (_MARK, id(self)) in n.metadata for n in nodes_behind(nodes)
         ):
             return run()
+        self.end_tail()
         calls, outside = self._outside_of(nodes)
         self._is_in_backward, self.reached = True, []
         try:
@@ -302,6 +329,7 @@ class LiveStep:
                 self.meter.latest = call.account
 
 
-def _remove_stopped_modes() -> None:
-    if _compat.may_change_modes():
+def remove_stopped_modes() -> None:
+    """From this thread's stack. A step that ends on another thread cannot do that."""
+    if _compat.count_dispatch_modes() and _compat.may_change_modes():
         _compat.set_lowest_mode(None, lambda mode: type(mode) is CountingMode and mode.meter() is None)

@@ -64,7 +64,7 @@ class StorageMeter(Meter):
     def notice(self, tensors: Iterable[Any], account: Meter | None = None, *, known: Container[int] = ()) -> None:
         """Count these tensors, unless they are being counted or lie on a storage whose address is `known`."""
         by_tensors = _compat.backward_id() != -1 and not torch.is_grad_enabled()
-        for tensor in _plain_parts(tensors):
+        for tensor in plain_parts(tensors):
             if (followed := self._live.get(key := _compat.storage_address(tensor))) is not None:
                 if followed.by_tensors and all(tensor is not reference() for reference in followed.references):
                     followed.references.append(weakref.ref(tensor, self._on_death(key)))
@@ -96,7 +96,7 @@ class StorageMeter(Meter):
                     meter.change(-followed.nbytes)
 
     def _forget(self, tensor: Tensor) -> list[_Followed]:
-        found = (self._live.pop(_compat.storage_address(part), None) for part in _plain_parts(tensor))
+        found = (self._live.pop(_compat.storage_address(part), None) for part in plain_parts(tensor))
         return [followed for followed in found if followed is not None]
 
     def _follow(self, key: int, owner: Any, nbytes: int, account: Meter | None) -> None:
@@ -166,20 +166,20 @@ class StorageMeter(Meter):
         return self._peaks[key]
 
 
-def _plain_parts(value: Any) -> list[Tensor]:
+def plain_parts(value: Any) -> list[Tensor]:
     if type(value) is Tensor:
         return [value] if memory.is_dense(value) else []
     if isinstance(value, (list, tuple)):
-        return [part for each in value for part in _plain_parts(each)]
+        return [part for each in value for part in plain_parts(each)]
     return [part for part in _compat.inner_tensors(value) if memory.is_dense(part)] if isinstance(value, Tensor) else []
 
 
 class CountingMode(_compat.DispatchMode):
-    """The mode that shows each operator to a `StorageMeter`, for as long as that lives."""
+    """The mode that shows each operator to a meter's method `run`, for as long as that meter lives."""
 
-    def __init__(self, meter: StorageMeter) -> None:
+    def __init__(self, meter: Meter) -> None:
         super().__init__()
-        self.meter: Callable[[], StorageMeter | None] = weakref.ref(meter)
+        self.meter: Callable[[], Any] = weakref.ref(meter)
         _modes.add(self)
 
     def set_lowest(self, is_on: bool) -> None:

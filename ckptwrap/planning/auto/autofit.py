@@ -107,6 +107,9 @@ class Autofit:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Autofit.__init__(self, **state)
 
+    def close(self) -> None:
+        self.controller.close()
+
     @_compat.frame_skipped
     def around(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         return self._entry.around(module, run, args, kwargs)

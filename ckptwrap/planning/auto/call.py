@@ -17,7 +17,7 @@ from ckptwrap.measure.live.step import LiveCall, LiveStep, UnseenSpan
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import Tracer
 from ckptwrap.planning.auto.evidence import Evidence, Outlook
-from ckptwrap.planning.auto.kinds import Choice, KindPlanner
+from ckptwrap.planning.auto.kinds import Choice, KindPlanner, Limits
 from ckptwrap.planning.model.forecast import BlockFigures, CallFigures, figures_of
 from ckptwrap.planning.model.growth import Shapes
 from ckptwrap.planning.model.sharing import Load, Room
@@ -45,6 +45,7 @@ class PlannedCall(LiveCall):
     tracer: Tracer | None = None
     trial: Callable[[], Trace] | None = None  # traces it afterwards, in place of a tracer
     follows_blocks = False  # since the model's own outputs may not be found
+    counts_all_saves = follows_tail = False  # since the allocator's peak would not show an overrun
     figures = CallFigures()
     strategies: Mapping[str, BlockStrategy] = {}  # those of the choice, unless it has reacted
     wrappers: Mapping[str, Wrapper] = {}
@@ -52,6 +53,7 @@ class PlannedCall(LiveCall):
     _dropped: Mapping[str, int] = {}  # bytes
     _logits_bytes = 0  # real ones that were not foreseen
     _reactions = _unseen_blocks = _unseen_stop = 0
+    _tail_has_head = False  # it began at the last block, and not at the end of the call
     _report: tuple[int, Any] | None = None
 
     def __init__(self, step: LiveStep, batch: Batch, arguments: tuple[tuple, dict[str, Any]]) -> None:
@@ -75,6 +77,10 @@ class PlannedCall(LiveCall):
 
     def run_block(self, name: str, module: nn.Module, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         limits = self.choice.limits.get(name)
+        if self._tail_has_head:  # more blocks run than were expected
+            self._tail_has_head = False
+            self.step.end_tail()
+            self.tail_bytes = 0
         for value in (*args, *kwargs.values()):
             if issubclass(type(value), Tensor):
                 self._inputs[name] += value.numel()
@@ -89,7 +95,7 @@ class PlannedCall(LiveCall):
             self._levels += (self.account.level,)
         elif wrapper.strategy.wrapped:
             result = wrapper.run(module, forward, args, kwargs, self._options)
-        elif limits and (limits.is_watched or self.step.meter) and _may_count_saves():
+        elif limits and self._counts_saves(limits):
             result, count = call_counting_saves(name, wrapper.in_tiles(forward), (module, *args), kwargs)
             self._report = count, None
         else:
@@ -104,7 +110,15 @@ class PlannedCall(LiveCall):
                 self._regions.append((name, region))
             if limits is not None and self.saved[name] > limits.saved_elements:
                 self._react(name)
+        if self.follows_tail and len(self._ran) == self.choice.block_calls:
+            self._tail_has_head = True
+            self.step.follow_tail(self)
         return result
+
+    def _counts_saves(self, limits: Limits) -> bool:
+        """Of an unwrapped block."""
+        is_wanted = limits.is_watched or self.step.meter is not None or (self.counts_all_saves and limits.is_tight)
+        return is_wanted and not (_compat.saved_tensor_hooks_active() or _compat.in_transform())
 
     def _on_saved(self, count: int, region: RecordedRegion | None) -> None:
         self._report = count, region
@@ -163,6 +177,23 @@ class PlannedCall(LiveCall):
         evidence.note_larger_loss(self.shapes, outside_elements, is_measured=self.is_whole)
         self._be_surprised("the loss, outside the model, took more memory than in earlier steps", is_in_doubt=True)
         return True
+
+    def tail_peak_above(self, limit_bytes: float) -> int:
+        """Its peak in its tail, if that was above the limit, and otherwise 0. What it held before is estimated."""
+        nbytes, self.tail_bytes = self.tail_bytes, 0
+        if not nbytes or self.outlook is None or self.load().resting_bytes + nbytes <= limit_bytes:
+            return 0
+        expected = self.outlook.forecast.guess
+        if self._tail_has_head:
+            level = expected.call().start_bytes + sum(own.added_bytes for own in expected.blocks().values())
+        else:
+            level = expected.call().end_bytes
+        held = self._held() if self._ran else self.choice.solution.held_bytes
+        if (peak := int(level + sum(held.values()) + nbytes)) <= limit_bytes:
+            return 0
+        self.cause = self.cause or "more was computed after its last block than in earlier steps, such as a metric"
+        self.evidence.is_in_doubt = True
+        return peak
 
     def before_computing_logits(self, nbytes: int) -> bool:
         """Whether they are more than was foreseen. The meter cannot start here, inside an operator."""
@@ -276,7 +307,3 @@ class PlannedCall(LiveCall):
         self.tracer = self.trial = None
         self._regions.clear()
         self._options, self.arguments = NO_OPTIONS, ((), {})
-
-
-def _may_count_saves() -> bool:
-    return not (_compat.saved_tensor_hooks_active() or _compat.in_transform())

@@ -8,7 +8,7 @@ from torch import nn
 
 from ckptwrap import _compat, chunked
 from ckptwrap.measure.live.describing import Batch, ModelIndex, describe_call, describe_input, tensors_in
-from ckptwrap.measure.live.step import LiveStep, UnseenSpan
+from ckptwrap.measure.live.step import LiveStep, UnseenSpan, remove_stopped_modes
 from ckptwrap.measure.sandbox import is_distributed
 from ckptwrap.measure.tracing.tracer import Tracer
 from ckptwrap.planning import allocator
@@ -28,6 +28,7 @@ _MOST_KINDS = 32
 _MOST_OVERTAKEN = 2
 _ROOM_STEPS = 256  # a shared budget is rounded down to one of these, so that solutions can be used again
 _WORTH_TILES = 0.97  # of the floor without them, where neither fits
+_NOTICED = 1.02
 _ALL = float("inf")
 _FIRST = "it was the first of its kind, so it ran with every block replayed"
 
@@ -128,6 +129,9 @@ class Controller:
             else:
                 call.tracer = Tracer(module, call.account, step.device)
         call.start_with(planner, shapes, room, choice)
+        if step.would_miss(self.record.budget_bytes or 0, learner.gradient_bytes.get(call.batch.kind, 0)):
+            call.counts_all_saves = not is_inference
+            call.follows_tail = choice.outlook is not None and not is_inference and self._sampling.affords_tail
         self.head, self.tiled_wrappers = planner.chunking.head, call.wrappers if planner.chunking.tiles else {}
         self._report.is_trying_tiles |= choice.outlook is None or choice.is_traced
         self._learner.notes.is_over |= choice.is_over and not any(map(_keeps_anything, step.calls[:-1]))
@@ -179,6 +183,8 @@ class Controller:
     def end(self, call: PlannedCall, result: Any, error: BaseException | None) -> None:
         if error is None:
             call.step.end(call, result)
+            if call.follows_tail and call.token() is not None:
+                call.step.follow_tail(call)
             if call.step.meter is not None:
                 call.figures = call.figures._replace(end_bytes=call.account.level)
                 is_found = any(tensor.requires_grad for tensor in tensors_in([result]))
@@ -192,6 +198,7 @@ class Controller:
         step, sizes = self._step, [*map(_compat.output_elements, outside)]
         assert step is not None
         was_measured = step.meter is not None
+        self._judge_tails(step.calls)
         more = [call.before_backward(sum(sizes) / len(calls), retains_graph) for call in calls if call.has_plan]
         if any(call.cause for call in calls) and not self._sampling.is_inference(calls[0].batch.kind):
             step.measure()
@@ -210,6 +217,18 @@ class Controller:
                     call.tracer.begin_backward()
         if any(more):
             self._drop_kept(step.calls, _ALL)
+
+    def _judge_tails(self, calls: list[PlannedCall]) -> None:
+        if not any(call.tail_bytes for call in calls):
+            return
+        notes, earlier = self._learner.notes, 0
+        # The estimate of a step that runs at the floor is over the budget in any case.
+        limit = max((self.record.budget_bytes or 0) - self._learner.scoring_bytes, _NOTICED * notes.predicted_bytes)
+        for call in calls:
+            if peak := call.tail_peak_above(limit - earlier):
+                notes.unmetered_bytes = max(notes.unmetered_bytes, earlier + peak)
+            if call is not calls[-1]:
+                earlier += call.load().resting_bytes
 
     def _planned_calls(self) -> list[PlannedCall]:
         return [] if self._step is None else [call for call in self._step.calls if call.has_plan]
@@ -239,6 +258,11 @@ class Controller:
         if step is self._step and self._report in self._reports:
             self._reports.remove(self._report)
 
+    def close(self) -> None:
+        """Stop following the calls in flight. Their backward can still run."""
+        self.settle(abandon=True)
+        remove_stopped_modes()
+
     def settle(self, *, abandon: bool = False) -> None:
         """Learn from the calls that have ended, and end the step if none is left."""
         if (step := self._step) is None or step.running is not None:
@@ -264,6 +288,7 @@ class Controller:
                     call.planner.is_being_traced = False
                 if call.is_reached or (step.meter is not None and not step.has_failed):
                     self._sampling.note_backward(call.batch.kind, call.is_reached)
+                self._sampling.note_tail(call.tail_operators)
                 call.release()
         if not step.calls:
             self._learner.end_step(step)

@@ -36,7 +36,9 @@ class Limits(NamedTuple):
 
     input_elements: float
     saved_elements: float
-    is_watched: bool  # even if it is unwrapped, where counting its saves takes hooks
+    # Counting an unwrapped block's saves takes hooks. So some are counted only if the allocator would show no overrun.
+    is_watched: bool
+    is_tight: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Choice:
     outlook: Outlook | None = None
     limits: dict[str, Limits] = dataclasses.field(default_factory=dict)
     outside_limit: float = float("inf")  # in elements
+    block_calls: int = 0  # that are expected
     is_traced: bool = False
     is_worth_measuring: bool = False
     is_over: bool = False  # even the floor is above its room
@@ -201,9 +204,11 @@ class KindPlanner:
                 factor * own.input_elements,
                 own.weight_elements + factor * (own.saved_elements - own.weight_elements),
                 factor < _AMPLE and (index == 0 or name in evidence.reads_values),
+                factor < _AMPLE,
             )
             for index, (name, own) in enumerate(outlook.forecast.bound.blocks().items())
         }
         outside = max(outlook.forecast.bound.call().outside_elements, evidence.outside_elements * volume(shapes))
         outside_limit = evidence.growth * outside + spare / _BYTES_PER_OUTSIDE_ELEMENT
-        return Choice(solution, self.wrappers_for(solution), outlook, limits, outside_limit, **fields)
+        calls = round(sum(own.calls for own in outlook.forecast.guess.blocks().values()))
+        return Choice(solution, self.wrappers_for(solution), outlook, limits, outside_limit, calls, **fields)

@@ -8,6 +8,7 @@ from ckptwrap.planning.recent import remember
 _STEPS_PER_SAMPLE = 512
 _SAMPLES_PER_TRACE = 4  # of batches that have not been measured since
 _MOST_BATCHES = 256
+_TAIL_OPERATORS_PER_STEP = 128  # on average. A longer tail, as with a teacher's forward, is followed less often
 _MOST_WITHOUT_BACKWARD = 2  # after these measured calls, a kind is taken for inference until a backward comes
 
 
@@ -17,7 +18,7 @@ class Sampling:
     def __init__(self) -> None:
         self._measured: dict[Batch, None] = {}  # the first calls of steps, since the last trace
         self._unanswered: dict[Hashable, int] = {}  # by kind, measured calls without a backward
-        self._samples = self._unmeasured_steps = 0
+        self._samples = self._unmeasured_steps = self._tail_operators = 0
         self._is_due = False
         self._due_batch: Batch | None = None
 
@@ -35,6 +36,14 @@ class Sampling:
             self._samples -= 1
             return True
         return False
+
+    @property
+    def affords_tail(self) -> bool:
+        return self._tail_operators < _TAIL_OPERATORS_PER_STEP
+
+    def note_tail(self, operators: int) -> None:
+        """For each call, whether or not its tail was followed."""
+        self._tail_operators = max(self._tail_operators + operators - _TAIL_OPERATORS_PER_STEP, 0)
 
     def note_trace(self) -> None:
         self._samples = _SAMPLES_PER_TRACE

@@ -91,6 +91,41 @@ def test_a_step_leaves_nothing_switched_on_however_it_ends():
     assert ckptwrap.status(model).steps == 1
 
 
+@pytest.mark.parametrize("steps", [0, 4], ids=["measured", "settled"])
+@pytest.mark.parametrize("way", ["autofit", "fit"])
+def test_removal_gives_the_process_back_while_a_loss_is_held(way, steps):
+    gc.collect()
+    model, plain = net(), net()
+    if way == "autofit":
+        ckptwrap.autofit(model, 0.6)
+    else:  # its guard measures a model that has changed
+        ckptwrap.fit(model, lambda: loss_of(model), 0.6, progress=False)
+        model.embed.requires_grad_(False)
+    for _ in range(steps):
+        one_call(model)
+    model.zero_grad()
+    for each in (plain, model):
+        torch.manual_seed(1)
+        loss = loss_of(each)
+        ckptwrap.remove_checkpointing(each)
+        assert_nothing_is_left_on()
+        loss.backward()
+    assert torch.equal(model.blocks[0].qkv.weight.grad, plain.blocks[0].qkv.weight.grad)
+
+
+@pytest.mark.parametrize("steps", [0, 4], ids=["measured", "settled"])
+def test_removal_takes_off_the_mode_of_a_step_that_ended_on_another_thread(steps):
+    gc.collect()
+    model = ckptwrap.autofit(net(), 0.6)
+    for _ in range(steps):
+        one_call(model)
+    (thread := threading.Thread(target=loss_of(model).backward)).start()
+    thread.join()
+    assert ckptwrap.status(model).steps == steps + 1
+    ckptwrap.remove_checkpointing(model)
+    assert_nothing_is_left_on()
+
+
 def test_a_loop_of_forwards_alone_soon_stops_being_measured():
     model = ckptwrap.autofit(net(), 0.5)
     for _ in range(6):
