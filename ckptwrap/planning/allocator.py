@@ -44,7 +44,7 @@ class Headroom(NamedTuple):
 
 
 # On a card of 24 GB, expandable segments reserved 3 to 5% more than was allocated. Fixed ones ran out of memory when a
-# step had filled 74% of what was free for it. docs/budgets.md has the measurements.
+# step had filled three quarters of what was free for it. docs/benchmarks.md has the measurements.
 _HOST, _EXPANDABLE, _FIXED = Headroom(0.9, 1.0), Headroom(0.9, 1.05), Headroom(0.7, 1.05)
 
 
@@ -59,12 +59,12 @@ def can_count_on_segments() -> bool:
 
 def obstacle_to_segments() -> str | None:
     """Why expandable segments are off and must stay so. None if they are on, or may be switched on."""
-    in_environment = next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
-    in_force = _compat.allocator_settings() if torch.cuda.is_initialized() else in_environment
     if platform.system() == "Windows":
         return "torch has none on Windows"
     if torch.version.hip:
         return "they are not relied on under ROCm"
+    in_environment = next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
+    in_force = _compat.allocator_settings() if torch.cuda.is_initialized() else in_environment
     backend = torch.cuda.get_allocator_backend() if torch.cuda.is_initialized() else _value_in(in_force, "backend")
     if backend not in (None, "native"):
         return f"the allocator's backend is {backend}"
@@ -110,7 +110,7 @@ def switch_segments_on(device: torch.device) -> str | None:
             torch.empty(1, device=device)
     except RuntimeError as error:
         _switch_off(settings)
-        return f"the driver refused them ({str(error).strip().splitlines()[0]})"
+        return f"the driver refused them ({' '.join(str(error).split())[:100]})"
     torch.cuda.empty_cache()  # or the step would go on splitting the fixed segments that are cached
     _logger.info("CUDA's allocator now uses expandable segments.")
     return None
@@ -125,7 +125,7 @@ def _switch_off(settings: str) -> None:
 @contextmanager
 def segments_on_trial(device: torch.device) -> Iterator[str | None]:
     """Switch expandable segments on as a first step would now, and back afterwards. Gives why they are off, or None."""
-    settings = _compat.allocator_settings() if device.type == "cuda" else ""
+    settings = _compat.allocator_settings() if device.type == "cuda" and can_count_on_segments() else ""
     obstacle = switch_segments_on(device)
     try:
         yield obstacle
