@@ -6,6 +6,7 @@ import transformers as hf
 
 from benchmarks import yardstick
 from ckptwrap import Plan
+from ckptwrap.cli import pasting
 from ckptwrap.cli.loading import load
 from tests.cli.test_dry_run import answer
 from tests.cli.test_main import _in_a_folder, run  # noqa: F401
@@ -85,6 +86,20 @@ def test_every_tower_is_counted_and_trained_and_the_plan_holds(capfd, name):
     step().backward()
     for tower in model.base_model.children():
         assert any(weight.grad is not None for weight in tower.parameters()) or not [*tower.parameters()]
+
+
+@pytest.mark.parametrize("name", ["WhisperForConditionalGeneration", "Gemma3ForConditionalGeneration"])
+def test_a_qlora_plan_applies_to_the_model_that_the_pasted_lines_load(capfd, name):
+    pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
+    getattr(hf, name)(saved(name, MODELS[name])).save_pretrained("folder")
+    flags = "--dtype bf16 --autocast --quantize nf4 --lora 2 --length 16 --budget 0.9 --save plan.json"
+    status, out, err = run(capfd, f"./folder {flags}")
+    assert status == 0, err
+    lines = out.partition(pasting.HEADING)[2].replace("=quantization)", "=quantization, device_map='cpu')")
+    exec(lines.partition("arguments =")[0], names := {})
+    assert (
+        any(block.wrapped for block in names["plan"].blocks) and type(names["model"].get_base_model()).__name__ == name
+    )
 
 
 def test_a_config_that_names_no_class_is_built_whole(capfd):

@@ -125,7 +125,7 @@ class Isolation:
             return in_models and any(map(self._holds_dry, _tensors_of(value)))
         if not depth or not issubclass(kind, (tuple, list, dict)):
             return False
-        items = value.values() if issubclass(kind, dict) else value
+        items = dict.values(value) if issubclass(kind, dict) else value
         return any(self._holds_dry(item, depth - 1, in_models=in_models) for item in items)
 
     def _put_namespaces_back(self, used: set[int]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_MOST_ITEMS = 10_000  # a longer container is taken for data, and not searched for state
+_MOST_ITEMS = 10_000  # a longer container is taken for data, and left out
 _SEQUENCES = (list, set, collections.deque)
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _NOT_THE_USERS = (*_INSTALLED, str(Path(__file__).parents[2] / "_")[:-1])
@@ -35,7 +35,11 @@ def _contents(holder: Any) -> dict[Any, Any]:
             return {}
     if isinstance(holder, _SEQUENCES):
         return dict(enumerate([*holder]))
-    return dict(vars(holder) if isinstance(holder, type) else holder.items())
+    return dict(vars(holder) if isinstance(holder, type) else dict.items(holder))  # a lazy mapping stays asleep
+
+
+def _is_short(container: Any) -> bool:
+    return (dict.__len__(container) if isinstance(container, dict) else len(container)) <= _MOST_ITEMS
 
 
 def _put_back(holder: Any, contents: dict[Any, Any]) -> None:
@@ -71,13 +75,13 @@ class Namespace:
         while pending:
             self._holders.append((holder := pending.pop(), contents := _contents(holder)))
             values = [value for key, value in contents.items() if not (type(key) is str and key.startswith("__"))]
-            while len(contents) <= _MOST_ITEMS and values:
+            while values:
                 kind = type(value := values.pop())
                 if kind is tuple:
                     values += value[:_MOST_ITEMS]
                 elif not issubclass(kind, (dict, *_SEQUENCES)):
                     self.others.append(value)
-                elif id(value) not in seen and value is not sys.modules:
+                elif id(value) not in seen and value is not sys.modules and _is_short(value):
                     seen.add(id(value))
                     pending.append(value)
 

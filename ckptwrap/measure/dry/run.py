@@ -43,9 +43,8 @@ _one_at_a_time = threading.Lock()  # the generator's state and the compiler's st
 
 
 def all_weights() -> list[nn.Parameter]:
-    """Of the whole process, but those of lazy modules."""
-    found = (item for item in gc.get_objects() if issubclass(type(item), nn.Parameter))
-    return [weight for weight in found if not nn.parameter.is_lazy(weight)]
+    """The weights of the whole process."""
+    return [item for item in gc.get_objects() if issubclass(type(item), nn.Parameter)]
 
 
 class DryRun:

@@ -59,7 +59,7 @@ class ResidentMemory:
         *,
         upcasts_shards: bool,
     ) -> None:
-        own = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
+        own = [*filter(_has_shape, model.parameters())]
         self._whole = {name: _held(own, state_bytes) for name, state_bytes in OPTIMIZERS.items()}
         self._sharded = {name: _upcast(own, name) for name in OPTIMIZERS} if upcasts_shards else self._whole
         self._largest_bytes = max((weight.nbytes for weight in own if weight.requires_grad), default=0)
@@ -72,9 +72,11 @@ class ResidentMemory:
         by_id = {id(weight): weight for weight in own}
         each_block = (_held([by_id[key] for key in keys if key in by_id]) for keys in inside)
         self._block = ResidentBytes(*map(max, zip(ResidentBytes(0, 0, 0), *each_block)))
-        self._storages = _storages([*own, *filter(lambda buffer: not nn.parameter.is_lazy(buffer), model.buffers())])
+        self._storages = _storages([*own, *filter(_has_shape, model.buffers())])
         others = {key: nbytes for key, nbytes in alive.items() if key not in self._storages}
-        self.outside_bytes = sum(others.pop(key, 0) for key in _storages(weights))  # as of a teacher
+        self.outside_bytes = sum(
+            others.pop(key, 0) for key in _storages(filter(_has_shape, weights))
+        )  # as of a teacher
         self.batch_bytes = sum(others.values())
         self._trained_outside: list[nn.Parameter] = []
 
@@ -118,6 +120,10 @@ def _held(weights: Collection[Tensor], state_bytes: Callable[[Tensor], int] = OP
     trained = [weight for weight in weights if weight.requires_grad]
     parts = {(_compat.storage_address(t), t.storage_offset()): t.nbytes for weight in weights for t in _parts(weight)}
     return ResidentBytes(sum(parts.values()), sum(weight.nbytes for weight in trained), sum(map(state_bytes, trained)))
+
+
+def _has_shape(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor)
 
 
 def _upcast(weights: Collection[Tensor], optimizer: str) -> ResidentBytes:

@@ -138,6 +138,13 @@ def test_a_real_teacher_in_a_global_is_left_as_it_was(change, monkeypatch):
     assert_close(state_of(TEACHER), before, rtol=0, atol=0)
 
 
+def test_a_real_lazy_module_is_refused_and_stays_lazy(monkeypatch):
+    monkeypatch.setitem(globals(), "TEACHER", nn.LazyLinear(WIDTH))
+    with pytest.raises(ValueError, match="made before|lazy"):
+        estimate(with_step(lambda model, x: model(TEACHER(x))), gpu="H100")
+    assert TEACHER.has_uninitialized_params() and TEACHER(torch.ones(4)).any()
+
+
 def test_a_real_graph_can_still_run_backward():
     scale, weight = torch.full([WIDTH], 2.0), torch.ones(WIDTH, requires_grad=True)
     loss = (weight * scale).sum()
