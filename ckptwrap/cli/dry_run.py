@@ -65,17 +65,17 @@ def answer(flags: argparse.Namespace, source: loading.ModelSource, sizes: dict[s
         return result
     given = (note for note in result.notes if not note.startswith(AS_BUILT.partition("{")[0]))  # the first says it
     sizes = sizes | {name: size or None for name, size in (result.largest or {}).items()}
-    return replace(result, notes=(*_about_the_build(source.pretrained, sizes, flags.autocast), *given))
+    return replace(result, notes=(*_about_the_build(source.pretrained, sizes, flags), *given))
 
 
-def _about_the_build(model: Pretrained, sizes: dict[str, Any], autocast: torch.dtype | None) -> Iterator[str]:
+def _about_the_build(model: Pretrained, sizes: dict[str, Any], flags: argparse.Namespace) -> Iterator[str]:
     """What was built, and where that is not what the config describes."""
     config, name, positions = model.config, model.class_name, positions_of(model.config)[0]
-    dtypes = sizes["dtype"] or torch.float32, config.dtype, autocast
+    dtypes = sizes["dtype"] or torch.float32, config.dtype, flags.autocast
     dtype, stored, mixed = (str(each).removeprefix("torch.") for each in dtypes)
     length = f"{sizes['length']:,}" if sizes["length"] else "the default length"
     yield (
-        f"This is for {name} in {dtype}{f' under {mixed} autocast' * bool(autocast)}, on a random batch of "
+        f"This is for {name} in {dtype}{f' under {mixed} autocast' * bool(flags.autocast)}, on a random batch of "
         f"{sizes['batch_size'] or 1} x {length} with {'' if sizes['padded'] else 'no '}padding."
     )
     if model.media:
@@ -88,6 +88,8 @@ def _about_the_build(model: Pretrained, sizes: dict[str, Any], autocast: torch.d
         yield f"The config's weights are in {stored}. For that, pass --dtype {stored}."
     if model.quantization is not None:
         yield f"The linear layers are in {model.quantization.kind}, as the config says."
+    if (flags.quantize or model.quantization) and not flags.lora:
+        yield "Trainer refuses a quantised model that has no adapters. For those, pass --lora."
     if 0 < positions < (sizes["length"] or 0):
         yield f"The config is for {positions:,} positions."
 
