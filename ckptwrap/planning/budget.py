@@ -23,7 +23,6 @@ from ckptwrap.snapshot.memory import local_bytes
 
 Budget = int | float | str
 
-USABLE_SHARE = 0.9  # of free memory; allocators round and fragment
 # NCCL allocates outside torch, and only when a collective first needs it. This is an allowance, not a measurement.
 COMMUNICATOR_BYTES = 2**29
 # An update shares the step's room, as long as the loop holds on to nothing. So it never costs a budget more than this.
