@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
-from ckptwrap.chunked.lazy import boundary
+from ckptwrap.chunked.lazy import boundary, recipe
 from ckptwrap.chunked.lazy.deferring import Deferring
 from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope
 from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary
@@ -66,7 +66,7 @@ class Tileable:
             with mode:
                 result = forward(module, *args, **kwargs)
             _write_back(scope, input, lazy, start)
-            result = _finish(scope, module, input, lazy, result)
+            result = _finish(scope, module, input, lazy, result, others)
         except RuntimeError as error:
             if "Cannot access data pointer" not in str(error):
                 raise
@@ -125,7 +125,9 @@ def _write_back(scope: "_TileScope", input: Tensor, lazy: Lazy, start: LazyView)
         input.copy_(values) if is_tracked else input.data.copy_(values.detach())
 
 
-def _finish(scope: "_TileScope", module: nn.Module, input: Tensor, lazy: Lazy, result: Any) -> Any:
+def _finish(
+    scope: "_TileScope", module: nn.Module, input: Tensor, lazy: Lazy, result: Any, others: list[Tensor]
+) -> Any:
     """The module's result, with real tensors in it. A lazy tensor that it has left in an attribute is computed."""
     for part in module.modules():
         for name, value in [*vars(part).items(), *part.named_buffers(recurse=False)]:
@@ -138,7 +140,10 @@ def _finish(scope: "_TileScope", module: nn.Module, input: Tensor, lazy: Lazy, r
     returned = [leaf for leaf in _compat.tree_leaves(result) if isinstance(leaf, Lazy)]
     lazies = [leaf for leaf in returned if leaf is not lazy]
     scope.depth = max((each.source.memory.node.depth for each in lazies), default=0)
-    real = dict(zip(map(id, lazies), boundary.leave(lazies))) | {id(lazy): input}
+    # Another input that has no gradient would pass for a constant, though a replay may round it differently.
+    is_checked = scope.cause is None and all(other.requires_grad for other in others)
+    leaving = recipe.checked(lazies, lazy.source.memory.node) if is_checked else lazies
+    real = dict(zip(map(id, lazies), boundary.leave(leaving))) | {id(lazy): input}
     return _compat.tree_map_only(Lazy, lambda each: real[id(each)], result) if returned else result
 
 

@@ -428,3 +428,18 @@ def test_a_numpy_operand_that_is_refilled_is_refused(when):
         output = tiled(Block(Mlp(body)), wrapped=False)(torch.randn(SHAPE))
         buffer[:] = 0
         output.sum().backward()
+
+
+@pytest.mark.parametrize("shape", [(), (INNER,), (*SHAPE[:2], INNER)])
+@pytest.mark.parametrize(
+    "use", [lambda t: t, lambda t: t * 2, lambda t: float(t.sum())], ids=["as is", "made", "number"]
+)
+def test_a_replay_that_reads_another_operand_is_refused(use, shape, tmp_path, device):
+    """It comes from a file, where no snapshot can see it."""
+    torch.save(torch.randn(shape), path := tmp_path / "operand")
+    block = tiled(Block(Mlp(lambda m, x: m.down((m.up(x) + use(torch.load(path, device))).tanh()))).to(device))
+    loss = block(torch.randn(SHAPE, device=device)).sum()
+    loss.backward(retain_graph=True)
+    torch.save(torch.randn(shape), path)
+    with pytest.raises(CheckpointError, match=r"'mlp' in 'block'.* other numbers or tensors in the replay"):
+        loss.backward()

@@ -1,6 +1,5 @@
 """A real tensor that lazy values will be computed from, and the proof that it is still the same."""
 
-import functools
 import math
 
 import torch
@@ -21,6 +20,7 @@ class Held:
         with _compat.sharing_versions():
             self.tensor = tensor.detach()
         self.is_trained = self.is_copy = False  # the first is for a weight
+        self.is_constant = not tensor.requires_grad  # unlike a weight or an activation
         self._owner, self._version = owner, _compat.version(tensor)
         self._checksum: Tensor | None = None
 
@@ -30,7 +30,7 @@ class Held:
         What backward or a replay holds is used before the user's loop goes on, and needs no seal.
         """
         if not self.is_copy and self._checksum is None and _compat.backward_id() == -1:
-            self._checksum = _checksum_of(self.tensor)
+            self._checksum = checksum_of(self.tensor)
 
     def copy(self) -> None:
         """From now on, what happens to the original does not matter. If that has already changed, nothing is done."""
@@ -42,9 +42,7 @@ class Held:
         if (cause := self._known_change()) is not None:
             raise self._error(cause)
         if (differs := self._differs()) is not None:
-            check = functools.partial(_refuse_if, differs, self._error(_CHANGED))
-            # Backward waits for the device only at its end, which is still before the optimizer's step.
-            check() if _compat.backward_id() == -1 else _compat.after_backward(check)
+            refuse_if(differs, self._error(_CHANGED))
         return self.tensor
 
     def _known_change(self) -> str | None:
@@ -56,7 +54,7 @@ class Held:
         """Whether its values are no longer those that were sealed, as a flag on its device."""
         if self._checksum is None or contexts.state.dry_run is not None:
             return None
-        return (_checksum_of(self.tensor) != self._checksum).any()
+        return (checksum_of(self.tensor) != self._checksum).any()
 
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(
@@ -66,12 +64,17 @@ class Held:
         )
 
 
-def _refuse_if(differs: Tensor, error: CheckpointError) -> None:
-    if differs:
-        raise error
+def refuse_if(flag: Tensor, error: CheckpointError) -> None:
+    """Backward waits for the device only at its end, which is still before the optimizer's step."""
+
+    def check() -> None:
+        if flag:
+            raise error
+
+    check() if flag.is_cpu or _compat.backward_id() == -1 else _compat.after_backward(check)
 
 
-def _checksum_of(tensor: Tensor) -> Tensor:
+def checksum_of(tensor: Tensor) -> Tensor:
     """Sums along both sides of its memory, folded into a square.
 
     The side is odd, so that it does not line up with the tensor's own rows. Along those, the wrapping sums of a mask

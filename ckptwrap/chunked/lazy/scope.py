@@ -32,6 +32,7 @@ class Scope:
     def hold(self, tensor: Tensor, *, is_weight: bool = False, copy: bool = False) -> Held:
         self.held.add(held := Held(tensor, self.owner))
         held.is_trained = is_weight and tensor.requires_grad
+        held.is_constant &= not is_weight
         # While forward runs, `before_writing` hears of every write that torch makes. The rest are sealed when it ends.
         if copy or not self.is_open or _compat.is_shared_outside_torch(tensor):
             with evaluation.computing(self.device):
