@@ -60,7 +60,8 @@ def fine_tune(options: argparse.Namespace, with_autofit: bool) -> Result:
             ckptwrap.autofit(model, options.budget)  # the one line to add
         peak_bytes = peak_of(trainer.train, model)
     if with_autofit:
-        print(f"\n{ckptwrap.status(model)}", flush=True)
+        summary, *_ = str(ckptwrap.status(model)).split("\n\n")  # the rest is the last step's plan
+        print(summary, flush=True)
     return Result(peak_bytes, log.seconds, log.losses)
 
 
