@@ -140,7 +140,7 @@ def test_a_real_teacher_in_a_global_is_left_as_it_was(change, monkeypatch):
 
 def test_a_real_lazy_module_is_refused_and_stays_lazy(monkeypatch):
     monkeypatch.setitem(globals(), "TEACHER", nn.LazyLinear(WIDTH))
-    with pytest.raises(ValueError, match="made before|lazy"):
+    with pytest.raises(ValueError, match=r"made before|lazy"):
         estimate(with_step(lambda model, x: model(TEACHER(x))), gpu="H100")
     assert TEACHER.has_uninitialized_params() and TEACHER(torch.ones(4)).any()
 
