@@ -170,12 +170,12 @@ def checkpoint_wrapper(
     *,
     keep: str | Iterable[str] | None = None,
     offload: str | os.PathLike | None = None,
+    check_replay: bool = True,
 ) -> ModuleT:
     """Make `module` drop its activations after forward and recompute them in backward. Returns the same module.
 
-    Outputs, gradients, buffers and random states are those of the unwrapped module, bit for bit. State that the
-    module reads from globals or closures must not change before backward; `verify` checks that. Wrapping again
-    replaces the options.
+    Outputs, gradients, buffers and random states are those of the unwrapped module, bit for bit. If a replay computes
+    other values than its forward, backward raises a ReplayError. Wrapping again replaces the options.
 
     Args:
         offload_to_cpu: If true, what is held for backward waits in host memory.
@@ -184,6 +184,7 @@ def checkpoint_wrapper(
         keep: Results to keep, not recompute: "attention", "matmul", "convolution", "random", a submodule's name, or
             one operator's, such as "mlp.up_proj:mm#0". A collection keeps several.
         offload: "cpu", "disk", or a directory's path.
+        check_replay: False turns off the comparison of a replay's values with samples of its forward's.
 
     Example:
         >>> block = checkpoint_wrapper(nn.Sequential(nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 4)))
@@ -194,6 +195,7 @@ def checkpoint_wrapper(
     if not is_callable(block):
         raise TypeError(f"{type(block).__name__} has no forward to checkpoint. Use `apply_checkpointing` on it.")
     wrap(block, _wrapper_for(block, offload_to_cpu, maintain_forward_counter, keep, offload, ""))
+    routing.set_replay_check([block], check_replay)
     return module
 
 
@@ -227,6 +229,7 @@ def apply_checkpointing(
     maintain_forward_counter: bool = False,
     keep: str | Iterable[str] | None = None,
     offload: str | os.PathLike | None = None,
+    check_replay: bool = True,
 ) -> ModuleT:
     """Wrap the model's repeated blocks with `checkpoint_wrapper`, and return the model.
 
@@ -240,6 +243,7 @@ def apply_checkpointing(
     ]
     for block, wrapper in zip(found.values(), wrappers):
         wrap(block, wrapper)
+    routing.set_replay_check(found.values(), check_replay)
     share_warnings(found.values())
     return model
 
@@ -249,6 +253,7 @@ def remove_checkpointing(model: ModuleT) -> ModuleT:
     require_module(model, "model")
     for module in model.modules():
         wrap(module, None)
+    routing.set_replay_check(model.modules(), True)
     return model
 
 
@@ -262,12 +267,14 @@ def checkpoint(
     determinism_check: str = "default",
     debug: bool = False,
     early_stop: bool = True,
+    check_replay: bool = True,
     **kwargs: Any,
 ) -> Any:
     """Call `function(*args, **kwargs)` as one checkpointed region.
 
     The keywords are those of `torch.utils.checkpoint.checkpoint`. `context_fn` and `early_stop` do what they do
-    there. The others change nothing: there is one engine, and it always restores generators and checks the replay.
+    there. The others change nothing: there is one engine, and it always restores generators and compares shapes.
+    `check_replay=False` turns off the comparison of values.
     """
     if not callable(function):
         raise TypeError(f"checkpoint needs a callable, not {type(function).__name__}.")
@@ -279,10 +286,12 @@ def checkpoint(
             args,
             REPLAYED,
             "",
-            lambda *inner: _checkpoint_eagerly(function, inner, kwargs, NO_OPTIONS),
+            lambda *inner: _checkpoint_eagerly(function, inner, kwargs, CallOptions(check_replay=check_replay)),
         )
     around = context_fn() if context_fn is not None else (None, None)
-    options = CallOptions(early_stop=early_stop, around_forward=around[0], around_replay=around[1])
+    options = CallOptions(
+        early_stop=early_stop, around_forward=around[0], around_replay=around[1], check_replay=check_replay
+    )
     return _checkpoint_eagerly(function, args, kwargs, options)
 
 

@@ -128,6 +128,10 @@ def agree(model, run=train, *, at=("",), keep=None, device="cpu", replays=True, 
     assert not replays or replayed or (opened if keep else ran), "nothing was replayed"
 
 
+class Log(list):
+    """A list that keeps what replays and trial steps append, since a snapshot follows only the built-in containers."""
+
+
 class Storages:
     """Call it on tensors; `alive` counts those whose memory is still allocated."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ckptwrap import checkpoint_wrapper, disable_checkpointing, enable_checkpointing, is_checkpointing, is_recomputing
-from tests.oracle import backward, batch, train
+from tests.oracle import Log, backward, batch, train
 
 
 class Counting(nn.Linear):
@@ -65,7 +65,7 @@ def test_switches_are_per_thread():
 
 
 def test_the_replay_of_nested_blocks_ignores_the_switch_around_backward():
-    model, seen = checkpoint_wrapper(nn.Sequential(checkpoint_wrapper(nn.Linear(6, 6)), nn.Tanh())), []
+    model, seen = checkpoint_wrapper(nn.Sequential(checkpoint_wrapper(nn.Linear(6, 6)), nn.Tanh())), Log()
     model[0].register_forward_pre_hook(lambda *_: seen.append((is_checkpointing(), is_recomputing())))
     y = model(batch(model))
     with disable_checkpointing():

@@ -68,16 +68,17 @@ def test_checkpoint_of_a_function(function, keywords, device):
 
 
 def test_checkpoint_passes_keywords_on_and_obeys_the_switch():
-    calls = []
+    calls = 0
 
     def function(x, *, function):
-        calls.append(1)
+        nonlocal calls
+        calls += 1
         return function(x)
 
     backward(checkpoint(function, torch.ones(2, requires_grad=True), function=torch.sin))
     with disable_checkpointing():
         backward(checkpoint(function, torch.ones(2, requires_grad=True), function=torch.sin))
-    assert len(calls) == 3
+    assert calls == 3
 
 
 @pytest.mark.parametrize("blocks", [None, Custom, "layers.?", lambda module: isinstance(module, Custom)])

@@ -23,6 +23,7 @@ from ckptwrap._compat.autograd import (
     forward_grad_enabled,
     in_transform,
     is_accumulating_gradient,
+    is_in_custom_function,
     next_sequence_number,
     no_transforms,
     node_unpacks_once,
@@ -38,6 +39,7 @@ from ckptwrap._compat.autograd import (
     transforms_are_active,
     without_post_accumulate_hooks,
 )
+from ckptwrap._compat.bytecode import NameUses, name_uses
 from ckptwrap._compat.compiler import (
     allow_side_effects_in_checkpoint,
     break_graph,
@@ -155,6 +157,7 @@ from ckptwrap._compat.settings import (
     Setting,
     attention_settings,
     general_precision_settings,
+    initialise_attention_order,
     kernel_settings,
 )
 from ckptwrap._compat.tensors import (
@@ -167,6 +170,7 @@ from ckptwrap._compat.tensors import (
     inner_tensors,
     is_shared_outside_torch,
     is_wrapper_subclass,
+    is_zero_tensor,
     negated_view,
     set_versions,
     storage_address,

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -93,6 +94,17 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 
 # Inside `Function.forward` this is off as well as grad, which tells that place from `no_grad`.
 forward_grad_enabled = private("torch._C:_is_fwd_grad_enabled")
+
+
+def is_in_custom_function() -> bool:
+    """For a pack hook: whether `Function.apply` is saving, whatever modes and hooks lie between."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _APPLY_CODE:
+        frame = frame.f_back
+    return frame is not None
+
+
+_APPLY_CODE = torch.autograd.Function.apply.__code__
 
 
 def comes_from_custom_function(tensor: Tensor) -> bool:

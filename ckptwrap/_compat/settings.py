@@ -1,5 +1,6 @@
 """Readers and writers of torch's switches. A private one that this torch lacks is left out, with a warning."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import torch
 from torch.backends import cuda, cudnn, mkldnn
 
 from ckptwrap._compat.binding import exists, private
+from ckptwrap._compat.dispatch import no_dispatch_modes, no_function_modes
 
 _C: Any = torch._C
 
@@ -129,13 +131,33 @@ def _write_interceptors(wanted: tuple | None) -> None:
 INTERCEPTORS: Setting = _read_interceptors, _write_interceptors
 
 
+def initialise_attention_order(device: torch.device) -> None:
+    """The first choice of a kernel in a process moves cuDNN to the front on Hopper and Blackwell. This runs no kernel."""
+    with no_dispatch_modes(), no_function_modes(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        heads = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
+        with contextlib.suppress(RuntimeError):  # no enabled kernel takes these, which is found after the order is set
+            private("torch:_fused_sdp_choice")(heads, heads, heads)
+
+
+def _direct(public: str, binding: str) -> Callable[[], Any]:
+    """A reader in `torch.backends.cuda` without its Python wrapper, since each call reads it several times."""
+    return private(f"torch._C:{binding}", getattr(cuda, public))
+
+
 def attention_settings() -> list[Setting]:
     """Reader and writer of each switch that decides which operators attention calls."""
     kernels = ("flash", "math", "mem_efficient", "cudnn")
     order = _private("_get_sdp_priority_order", "_set_sdp_priority_order")
     return [
-        *((getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp")) for kernel in kernels),
-        (cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
+        *(
+            (_direct(f"{own}_sdp_enabled", f"_get_{own}_sdp_enabled"), getattr(cuda, f"enable_{own}_sdp"))
+            for own in kernels
+        ),
+        (
+            _direct("fp16_bf16_reduction_math_sdp_allowed", "_get_math_sdp_allow_fp16_bf16_reduction"),
+            cuda.allow_fp16_bf16_reduction_math_sdp,
+        ),
         (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
         *_private("_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
         *((lambda read=read: tuple(read()), write) for read, write in order),

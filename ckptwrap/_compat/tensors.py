@@ -77,6 +77,9 @@ def window_on(tensor: Tensor) -> Any:
     return _window_maker(tensor.nbytes)(tensor.data_ptr())
 
 
+is_zero_tensor = operator.methodcaller("_is_zerotensor")  # forward-mode AD's, which has a storage without memory
+
+
 def negated_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 

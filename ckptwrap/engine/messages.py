@@ -3,8 +3,9 @@
 from ckptwrap.errors import ReplayError
 
 _OUTSIDE_STATE = (
-    "Something that it reads changed in between, such as a global or a closure's variable. "
-    "Pass that as an argument, or leave this module unwrapped."
+    "Most likely something that it reads has changed in between, out of a replay's reach: a weight through `.data`, "
+    "a large array, a cache, or a generator. Change that after backward, pass it as an argument, or leave this module "
+    "unwrapped."
 )
 
 
@@ -28,6 +29,14 @@ def replay_differs(name: str, index: int, expected: tuple | None, found: tuple |
         f"the replay of checkpointed {name} differs from its forward at saved tensor {index}, in {cause}.\n"
         f"  forward: {_describe(expected)}\n"
         f"  replay:  {_describe(found)}\n{_OUTSIDE_STATE}"
+    )
+
+
+def values_differ(name: str, index: int) -> ReplayError:
+    return ReplayError(
+        f"the replay of checkpointed {name} computed other values than its forward, at saved tensor {index}, so the "
+        f"gradients of this backward are wrong. {_OUTSIDE_STATE} If its kernels are meant to give other values on "
+        "each run, pass check_replay=False where you wrap or plan the model."
     )
 
 

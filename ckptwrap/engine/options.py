@@ -14,6 +14,7 @@ class CallOptions(NamedTuple):
     # Told, after forward, how many elements autograd saved, and given the region if it can still drop kept results.
     on_saved: Callable[[int, Any], None] | None = None
     on_done: Callable[[], None] | None = None  # called at the first replay, or as soon as none will come
+    check_replay: bool = True
 
 
 NO_OPTIONS = CallOptions()

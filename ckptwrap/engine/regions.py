@@ -16,6 +16,8 @@ from ckptwrap.engine.calls.region import RecordedRegion
 from ckptwrap.engine.calls.submodules import Submodules
 from ckptwrap.engine.forward.region import ReplayedRegion
 from ckptwrap.engine.options import CallOptions
+from ckptwrap.modules.routing import UNCHECKED
+from ckptwrap.snapshot import casts
 from ckptwrap.snapshot.history import history_of
 
 
@@ -29,6 +31,8 @@ def run(
     module: nn.Module | None,
 ) -> Any:
     """Call `function` as one region. `name` is for messages, and `module` is given if `function` is its forward."""
+    if module is not None and UNCHECKED in module.__dict__:
+        options = options._replace(check_replay=False)
     if strategy.keep is not None and module is not None:
         if (obstacle := obstacle_to_recording(module)) is None:
             return _record(name, strategy, options, function, args, kwargs, module)
@@ -41,7 +45,7 @@ def run(
     del region
     if snapshot.obstacle is not None and not snapshot.is_lazy:
         if options.around_forward is None and obstacle_to_recording(module) is None:
-            return _record(name, strategy, options, function, args, kwargs, module)
+            return _record(name, strategy, options, function, args, kwargs, module, snapshot.obstacle is casts.STALE)
         snapshot.history.warn_once(f"{name} keeps its activations, since it cannot be replayed", snapshot.obstacle)
     if options.on_done is not None:
         options.on_done()
@@ -59,12 +63,23 @@ def obstacle_to_recording(module: nn.Module | None) -> str | None:
 
 
 def _record(
-    name: str, strategy: BlockStrategy, options: CallOptions, function: Callable, args: tuple, kwargs: dict, module: Any
+    name: str,
+    strategy: BlockStrategy,
+    options: CallOptions,
+    function: Callable,
+    args: tuple,
+    kwargs: dict,
+    module: Any,
+    stale_casts: bool = False,
 ) -> Any:
     _compat.keep_versions_when_parametrizing()
     policy = policy_for(keep := strategy.keep or frozenset())
+    history = history_of(function if module is None else module)
     region = RecordedRegion(
-        name, strategy, options, policy, Submodules.of(module).paths if policy.names_modules else {}
+        name, strategy, options, policy, Submodules.of(module).paths if policy.names_modules else {}, history
+    )
+    region.has_stale_casts = stale_casts or (
+        module is not None and casts.are_stale(history, Submodules.of(module).weights)
     )
     result = region.run(function, args, kwargs)
     if keep and not region.holds_results:

@@ -33,6 +33,9 @@ class TrialTensors(FoundTensors):
         self.names[id(tensor)] = name
         return StandIn(tensor) if is_buffer else tensor
 
+    def copy(self, tensor: Tensor, name: str) -> None:
+        self.add(tensor, name, False)
+
 
 class Backups(_compat.DispatchMode):
     """Copies in host memory of the storages that a trial may write.

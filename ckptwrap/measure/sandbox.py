@@ -20,6 +20,8 @@ from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.call import carried
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState
+from ckptwrap.snapshot.outside import OutsideState
+from ckptwrap.snapshot.scope import Scope
 from ckptwrap.snapshot.walk import Walk
 
 Step = Callable[[], Tensor]
@@ -81,6 +83,7 @@ class Sandbox:
         walk.rewinds_iterators = True
         for value in (self._model, *carried(self._step)):
             walk.describe(value, "the step")
+        outside = OutsideState(Scope(set(walk.classes), list(walk.roots), None), walk, None)
         if walk.lazy is not None:
             raise ValueError(f"'{walk.lazy}' of a lazy module has no shape yet. Run one forward first.")
         self.sources = walk.generators + generators.global_sources(found.devices)
@@ -98,6 +101,7 @@ class Sandbox:
             rewind.on_close(_compat.set_versions, versioned, _compat.versions(versioned))
             for state in walk.states:
                 state.swap_in(rewind)
+            outside.rewind(rewind)
             with torch.enable_grad(), _compat.parallel_trial(self._model):
                 yield
         self.has_run = True

@@ -67,9 +67,12 @@ class Trials:
             self.trace_with(chunking, Meter)
         return self.trace_with(chunking, functools.partial(meter_for, self.device, repeatable=True))
 
-    def first_call_findings(self) -> list[tuple[int, bool]]:
+    def first_call_findings(self) -> list[tuple[int, ...]]:
         """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
-        return [(len(history.written), bool(history.draws)) for history in map(history_of, self.blocks.values())]
+        return [
+            (len(history.written), bool(history.draws), len(history.changed_settings), len(history.warm_saves))
+            for history in map(history_of, self.blocks.values())
+        ]
 
     def trace_with(self, chunking: chunked.Chunking, new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
         """Eagerly, whatever is compiled around the blocks."""

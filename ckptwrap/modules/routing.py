@@ -17,11 +17,13 @@ from torch.nn.utils import parametrize
 
 from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as, restore, tag_of, tagged
+from ckptwrap.errors import CheckpointError
 from ckptwrap.modules.own_checkpointing import giving_way_to
 
-# Pickled models hold attributes of these two names, so they must stay.
+# Pickled models hold attributes of these names, so they must stay.
 BEHAVIOUR = "_ckptwrap"
 _OWN_FORWARD = "_ckptwrap_forward"
+UNCHECKED = "_ckptwrap_unchecked"  # there if the module's replays are not checked by value
 
 CACHE = "_ckptwrap_cache"
 
@@ -61,6 +63,15 @@ def attach(module: nn.Module, behaviour: Behaviour | None) -> None:
             state[_OWN_FORWARD] = state.pop("forward")
     state[BEHAVIOUR] = behaviour
     cache_of(module)
+
+
+def set_replay_check(modules: Iterable[nn.Module], is_on: bool) -> None:
+    """Turn the check by value on or off for these modules, however they are wrapped from now on."""
+    for module in modules:
+        if is_on:
+            vars(module).pop(UNCHECKED, None)
+        else:
+            vars(module)[UNCHECKED] = True
 
 
 class _Cache(dict):
@@ -166,7 +177,7 @@ def _subclass(base: Any) -> type:
     members.update({name: _reattaching(base, name) for name in ("__copy__", "__deepcopy__") if hasattr(base, name)})
     if issubclass(base, fx.GraphModule):
         members["recompile"] = _recompile
-    members["__call__"] = call
+    members.update(__call__=call, __prepare_scriptable__=_refuse_scripting)
     members[_compat.OWN_CHECKPOINT_FUNCTION] = giving_way_to(BEHAVIOUR)
     cls = type(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
     # Set afterwards, so that a base's `__init_subclass__` does not decorate it.
@@ -175,6 +186,13 @@ def _subclass(base: Any) -> type:
         cls.cls_to_become = _subclass(base.cls_to_become)
     _subclasses[base] = cls
     return cls
+
+
+def _refuse_scripting(module: nn.Module) -> None:
+    raise CheckpointError(
+        f"torch.jit.script cannot compile {type(module).__name__} while it is checkpointed. "
+        "Call ckptwrap.remove_checkpointing(model) first."
+    )
 
 
 def _reattaching(base: type, name: str) -> Callable[..., Any]:

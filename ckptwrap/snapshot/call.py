@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
-from ckptwrap.snapshot import generators, optimizers, settings, threads
+from ckptwrap.snapshot import casts, generators, optimizers, settings, threads
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState, State
+from ckptwrap.snapshot.outside import OutsideState
+from ckptwrap.snapshot.scope import Scope
 from ckptwrap.snapshot.structure import Structure
 from ckptwrap.snapshot.tensors import CallInput, FoundTensors, InputAudit, TensorState
 from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of
@@ -74,7 +76,7 @@ class Snapshot:
         code = getattr(function, "__code__", None)
         self.history = history = history_of(owner if owner is not None else code or function)
         self._mode = code if module is None else None, owner is not None and owner.training
-        self.is_first_call = is_first = self._mode not in history.audited
+        is_first = self._mode not in history.audited
         if is_first:
             _compat.keep_versions_when_parametrizing()
 
@@ -87,10 +89,10 @@ class Snapshot:
         if structure is not None and module is not None:
             structure.describe_the_rest(module, walk)
             self._structure, self._constant = weakref.ref(structure), structure.states
-            self._tensors.append(TensorState(structure.found, history, is_first))
             walk.generators += structure.generators
             walk.obstacle = walk.obstacle or structure.obstacle
             found.devices.update(structure.found.devices)
+        own_roots = len(walk.roots)
         for value in captured:
             walk.describe(value, "a closure")
         self._function = function if module is not None else walk.describe(function, "the function")
@@ -104,8 +106,25 @@ class Snapshot:
         ]
         cache = _compat.parametrization_cache()
         self._cache = None if cache is None else walk.describe(cache, "a cached parametrization")
+        if structure is not None and module is not None:
+            scope = structure.scope_with(module, walk, own_roots)
+        else:
+            scope = Scope(set(walk.classes), list(walk.roots), None)
+        self._outside = OutsideState(scope, walk, history) if scope.variables else None
+        self._assigned, self._counters, self.has_torchscript = (
+            scope.uses.assigned,
+            scope.counters,
+            scope.has_torchscript,
+        )
+        self.is_first_call = is_first
+        self.is_audited = is_first = is_first or scope.uses.writes_local_data
+        if structure is not None:
+            self._tensors.append(TensorState(structure.found, history, is_first, scope.uses.data_exposed))
         if found.shared or found.copied:
-            self._tensors.append(TensorState(found, history, is_first))
+            self._tensors.append(TensorState(found, history, is_first, scope.uses.data_exposed))
+        weights = (weight for state in self._tensors for weight in state.shared)
+        if walk.obstacle is None and not contexts.state.recomputing and casts.are_stale(history, weights):
+            walk.obstacle = casts.STALE
 
         self.obstacle, self.is_lazy, self.devices = walk.obstacle, walk.lazy is not None, found.devices
         self._changing, self._sources, self._inputs = walk.states, walk.generators, found.inputs
@@ -144,6 +163,7 @@ class Snapshot:
         self._generator_states = generators.read_states(self._sources)
         if self.devices and _CPU not in self.devices:
             self._relevant_settings = settings.OF_FORWARD.of_accelerators
+        settings.initialise_lazy_ones(self.devices)
         self._settings = self._relevant_settings.read()
 
     def has_displaced_weights(self, saved: Tensor) -> bool:
@@ -158,8 +178,8 @@ class Snapshot:
             if structure is not None and (module := structure.module()) is not None:
                 structure.invalidate(module)
             self._structure, states = None, [*states, *self._constant]
-        for state in states:
-            if type(state) is ModuleState and state.find_counts():
+        for state in states if self._counters else ():
+            if type(state) is ModuleState and state.find_counts(self._counters):
                 history.has_counters = True
         intact, audit, self._audit = True, self._audit, None
         if audit is not None:
@@ -171,8 +191,19 @@ class Snapshot:
                     intact = False
         for tensors in self._tensors:
             intact &= tensors.check_after_forward()
+        if self._outside is not None:
+            intact &= self._outside.check_after_forward()
+        if (left := self._relevant_settings.read()) != self._settings:
+            intact &= self._repeats_its_change_of_settings(left)
         history.audited.add(self._mode)
         return intact
+
+    def _repeats_its_change_of_settings(self, left: tuple) -> bool:
+        """A change that is new may be a library's set-up, which a replay would not make again at the same point."""
+        change = tuple((index, repr(new)) for index, (old, new) in enumerate(zip(self._settings, left)) if old != new)
+        is_known = change in self.history.changed_settings
+        self.history.changed_settings.add(change)
+        return is_known
 
     def first_change(self) -> str | None:
         """Names a tensor whose value on entry is lost."""
@@ -199,6 +230,7 @@ class Snapshot:
         if present != self._settings:
             self._relevant_settings.write(self._settings)
 
+        rewind.assigned = self._assigned
         structure = None if self._structure is None else self._structure()
         self._is_checked = structure is None or not structure.is_current()
         if structure is not None and not self._is_checked:
@@ -207,6 +239,8 @@ class Snapshot:
             owner.swap_in(rewind)
         for tensors in self._tensors:
             tensors.rewind(rewind)
+        if self._outside is not None:
+            self._outside.rewind(rewind)
 
         function, args, kwargs = rewind(self._function), [*map(rewind, self._args)], rewind.fill({}, self._kwargs)
         context = contextvars.Context()
@@ -222,11 +256,11 @@ class Snapshot:
         """Whether a replay may end early. Not while an unswapped object is changed: forward may yet undo that."""
         if not self._is_checked and self._structure is not None and (structure := self._structure()) is not None:
             self._is_checked = structure.is_current()
-        return self._is_checked
+        return self._is_checked and (self._outside is None or self._outside.is_settled())
 
     def _restore(self, structure: Structure) -> None:
         if not (self._is_checked or structure.is_current()):
-            structure.restore(modules_only=threads.others(self.thread))
+            structure.restore(self._assigned, modules_only=threads.others(self.thread))
 
 
 def _switch(grad: bool, disabled: bool, checkpointing: bool, recomputing: bool, recording: bool) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import swaps
-from ckptwrap.snapshot.objects import FORWARD_COUNTER
+from ckptwrap.snapshot.objects import FORWARD_COUNTER, set_by_other_threads
 from ckptwrap.snapshot.settings import call
 from ckptwrap.snapshot.walk import Owner
 
@@ -90,13 +90,14 @@ class OwnerCopy:
         self.copies = [*map(_comparable, self.filled)]
         self.buffers, self.places = owner.buffers, _places(owner.buffers)
 
-    def restore(self, root: nn.Module, *, modules_only: bool) -> None:
+    def restore(self, root: nn.Module, assigned: set[str], *, modules_only: bool) -> None:
         own = vars(instance := root if self.instance is None else self.instance)
         if isinstance(instance, nn.Module):
             tables = set(map(id, (*_compat.module_tables(own), *_compat.hook_tables(own))))
         elif modules_only:
             return
-        _restore(own, {**self._attributes, **{name: own[name] for name in own.keys() & _OURS}})
+        staying = (own.keys() & _OURS) | set_by_other_threads(self._attributes, own, assigned)
+        _restore(own, {**self._attributes, **{name: own[name] for name in staying}})
         emptied = ((container, ()) for container in (*self.empty, *self.unused_hooks))
         for container, known in (*zip(self.filled, self.copies), *emptied):
             if not modules_only or id(container) in tables:

@@ -15,6 +15,11 @@ class History:
     written: set[Hashable] = field(default_factory=set)  # the inputs, weights and buffers that forward changes
     writes_after_saving: bool = False  # then a replay cannot stop at its last save
     has_counters: bool = False  # ints on its modules that count replays too
+    changed_settings: set[Hashable] = field(default_factory=set)  # before and after each forward that changed some
+    warm_saves: set[Hashable] = field(default_factory=set)  # what calls have saved once their TorchScript was warm
+    checked: tuple[int, int] | None = None  # of the last call that could be checked: its tensors' number and bytes
+    # By a call's number of saved tensors, the positions of those that can be checked though they have no gradient.
+    written_in_full: dict[int, frozenset[int]] = field(default_factory=dict)
     draws: bool | None = None  # from torch's generator; only looked into beside other threads
     shares_generator: bool = False  # another thread has been seen to draw during a call
     warned_of: set[str] = field(default_factory=set)

@@ -101,7 +101,7 @@ def exact_clone(tensor: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> int | None:
     """Reveals writes that leave the version alone: through `.data`, or by a kernel from outside torch."""
-    if not is_dense(tensor) or not tensor.untyped_storage().nbytes():
+    if not is_dense(tensor) or not tensor.untyped_storage().nbytes() or _compat.is_zero_tensor(tensor):
         return None
     if tensor.is_cpu and tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous():  # one operator would cost more
         return zlib.crc32(_compat.window_on(tensor)) if tensor.numel() else 0

@@ -36,6 +36,7 @@ class Rewind:
         self._undo: list[tuple[Callable, tuple]] = []
         self.inputs, self.is_replay, self.forward_thread = inputs, is_replay, forward_thread
         self.made: dict[Node, Any] = {}
+        self.assigned: set[str] = set()  # the attributes that the code to be replayed may set
 
     def on_close(self, undo: Callable, *args: Any) -> None:
         self._undo.append((undo, args))

@@ -42,14 +42,10 @@ class WeightState:
         swaps.swap_in(self.weight, rewind.fill({}, self.attributes), rewind)
 
 
-class Count(int):
-    """An int that stays a Count only while it is increased by one, which tells a count from a cached length."""
-
-    def __add__(self, other: Any) -> Any:
-        total = int.__add__(self, other)
-        return Count(total) if type(other) is int and other == 1 else total
-
-    __radd__ = __add__
+def set_by_other_threads(before: dict, after: dict, assigned: set[str]) -> set[str]:
+    """The attributes of a module that have got another number or string during a replay, and not from its code."""
+    changed = (name for name, value in after.items() if value is not before.get(name, value))
+    return {name for name in changed if name not in assigned and isinstance(after[name], (int, float, str))}
 
 
 def is_managed(value: object) -> bool:
@@ -59,7 +55,7 @@ def is_managed(value: object) -> bool:
 class ModuleState:
     """A module. Of its `attributes`, `described` are nodes and `tables` are dicts of nodes.
 
-    There are two exceptions to the rule: a counter keeps the replay's increment, and FSDP keeps its weights.
+    Three things outlast a replay: its increment of a counter, another thread's writes, and FSDP's weights.
     """
 
     __slots__ = ("attributes", "counts", "described", "hooks", "reference", "sharded", "tables")
@@ -71,14 +67,13 @@ class ModuleState:
         self.hooks: dict[str, Any] | None = None
         self.counts: dict[str, int] | None = None
 
-    def find_counts(self) -> bool:
-        """After forward: note the ints that it increased, and say whether there are any."""
+    def find_counts(self, counters: set[str]) -> bool:
+        """After forward: note which of the ints with these names it increased, and say whether there are any."""
         if (module := self.reference.instance()) is not None:
-            for name, now in module.__dict__.copy().items():
-                if type(now) is int and now is not self.attributes.get(name) and name != FORWARD_COUNTER:
-                    before = self.attributes.get(name, getattr(self.reference.cls, name, 0))
-                    if type(before) is int and now > before:
-                        self.counts = {**(self.counts or {}), name: before}
+            for name in counters:
+                now, before = vars(module).get(name), self.attributes.get(name, getattr(self.reference.cls, name, None))
+                if type(now) is type(before) is int and now > before:  # type: ignore[operator]
+                    self.counts = {**(self.counts or {}), name: before}  # type: ignore[dict-item]
         return self.counts is not None
 
     def swap_in(self, rewind: Rewind) -> None:
@@ -96,18 +91,23 @@ class ModuleState:
         if self.sharded:
             attributes.update(_managed(own))
             rewind.on_close(_hand_over_weights, attributes, own)
-        if self.counts and rewind.is_replay:
-            known = (name for name in self.counts if name in attributes or hasattr(self.reference.cls, name))
-            attributes.update({name: Count(self.counts[name]) for name in known})
-            rewind.on_close(_keep_counts, self.counts, attributes, own)
+        if rewind.is_replay:
+            rewind.on_close(_keep_other_writes, self.attributes, attributes, own, rewind.assigned)
+            if self.counts:
+                rewind.on_close(_keep_counts, self.counts, attributes, own)
         swaps.swap_in(instance, attributes, rewind)
 
 
 def _keep_counts(counts: dict[str, int], swapped: dict, own: dict) -> None:
     for name, before in counts.items():
-        if isinstance(swapped.get(name), Count) and isinstance(own.get(name), int):
-            for _ in range(swapped.pop(name) - before):
-                own[name] += 1
+        if type(swapped.get(name)) is type(own.get(name)) is int:
+            own[name] += swapped.pop(name) - before
+
+
+def _keep_other_writes(on_entry: dict, swapped: dict, own: dict, assigned: set[str]) -> None:
+    for name in set_by_other_threads(on_entry, swapped, assigned):
+        if own.get(name) is on_entry[name]:  # or forward has changed it, in code that was not read
+            own[name] = swapped[name]
 
 
 def _managed(state: dict) -> dict:

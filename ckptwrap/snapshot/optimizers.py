@@ -1,9 +1,10 @@
 """Which weights an optimizer has updated since some moment. Fused and 8-bit optimizers leave versions as they were."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ckptwrap import _compat
 from ckptwrap.snapshot import memory
@@ -25,17 +26,26 @@ class Interval:
         return updated
 
 
+before_steps: set[Callable[[], None]] = set()  # called before any optimizer steps, once a region has run
+
 _current: "weakref.ref[Interval] | None" = None
 
 
 def now() -> Interval:
     global _current
     if _current is None:
+        register_optimizer_step_pre_hook(_before_step)
         register_optimizer_step_post_hook(_end_interval)
     elif (interval := _current()) is not None:
         return interval
     _current = weakref.ref(interval := Interval())
     return interval
+
+
+@_compat.never_compiled
+def _before_step(*_: object) -> None:
+    for callback in [*before_steps]:
+        callback()
 
 
 @_compat.never_compiled

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -95,6 +95,17 @@ OF_ELEMENTWISE = Settings(_ELEMENTWISE)
 OF_SUMS = Settings([*_ELEMENTWISE, _compat.DETERMINISTIC])
 OF_KERNELS = Settings([*_ELEMENTWISE, _compat.DETERMINISTIC, *_compat.kernel_settings()])
 OF_FORWARD = Settings(_of_forward())
+
+
+_uninitialised = {"cuda", "xpu"}  # device types on which the first attention call sets the order of its kernels
+
+
+def initialise_lazy_ones(devices: Iterable[torch.device]) -> None:
+    """Have torch make, before a forward, the changes to its settings that it would make on their first use."""
+    for device in devices:
+        if device.type in _uninitialised:
+            _uninitialised.discard(device.type)
+            _compat.initialise_attention_order(device)
 
 
 def clear_autocast_cache_if_outermost() -> None:

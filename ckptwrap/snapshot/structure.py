@@ -4,6 +4,7 @@ Most of a block never changes, and comparing dicts in C costs a twentieth of des
 or that cannot be compared, are left out, and each call describes them as it does its arguments.
 """
 
+import operator
 import weakref
 
 from torch import nn
@@ -11,6 +12,7 @@ from torch import nn
 from ckptwrap.modules import routing
 from ckptwrap.snapshot.comparison import Comparison, OwnerCopy
 from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.scope import Scope
 from ckptwrap.snapshot.tensors import FoundTensors
 from ckptwrap.snapshot.walk import Walk
 
@@ -33,6 +35,8 @@ class Structure:
             postponed |= more
         self.found, self.states, self.known = walk.found, walk.states, walk.seen
         self.generators, self.obstacle = walk.generators, walk.obstacle
+        self._classes, self._roots = walk.classes, walk.roots
+        self._scope: tuple[Scope, list] | None = None  # with the roots of the call that it was found for
         listed = [item for item in walk.postponed.values() if item is not None]
         self._postponed = [(None if instance is module else instance, place) for instance, place in listed]
         self._copies = [OwnerCopy(owner, owner.instance is module) for owner in walk.owners]
@@ -59,6 +63,17 @@ class Structure:
         for instance, place in self._postponed:
             walk.resume(module if instance is None else instance, place)
 
+    def scope_with(self, module: nn.Module, walk: Walk, own_roots: int) -> Scope:
+        """The scope of this and of a call's walk, whose roots after the first `own_roots` come from arguments."""
+        scope, roots = self._scope or (None, [])
+        is_same = len(roots) == len(walk.roots) and all(map(operator.is_, roots, walk.roots))
+        if scope is None or not (is_same and walk.classes <= scope.classes):
+            classes = self._classes | walk.classes | (set() if scope is None else scope.classes)
+            scope = Scope(classes, [*self._roots, *walk.roots], module)
+            if len(walk.roots) == own_roots:  # an argument's closure must not outlive its call
+                self._scope = scope, walk.roots.copy()
+        return scope
+
     def is_current(self) -> bool:
         return (module := self.module()) is not None and self._all.is_current(module)
 
@@ -70,9 +85,9 @@ class Structure:
         self._changing.update(own.key for own in self._changed(module))
         self.is_valid = False
 
-    def restore(self, *, modules_only: bool) -> None:
+    def restore(self, assigned: set[str], *, modules_only: bool) -> None:
         """Undo what a replay did and its forward did not. `modules_only` leaves lists and objects to other threads."""
         if (module := self.module()) is None:
             return
         for own in self._changed(module):
-            own.restore(module, modules_only=modules_only)
+            own.restore(module, assigned, modules_only=modules_only)

@@ -194,6 +194,10 @@ class FoundTensors:
         """As the `.data` that an 8-bit layer keeps of its own."""
         return bool(self.dense_weights) and memory.shares_storage(tensor, self.dense_weights[-_WEIGHTS_PER_LAYER:])
 
+    def copy(self, tensor: Tensor, name: str) -> None:
+        """Put back the bytes of a dense tensor that the call reaches through a variable."""
+        self._copy(tensor)
+
     def _copy(self, tensor: Tensor) -> StandIn:
         if not memory.is_dense(tensor):
             return Clone(tensor)
@@ -206,9 +210,12 @@ class FoundTensors:
 
 
 class TensorState:
-    """The weights and buffers that a walk found, as they are at the start of one call."""
+    """The weights and buffers that a walk found, as they are at the start of one call.
 
-    def __init__(self, found: FoundTensors, history: History, is_first_call: bool) -> None:
+    `exposed` has the names of those that the code may write through `.data`, which torch does not count.
+    """
+
+    def __init__(self, found: FoundTensors, history: History, is_first_call: bool, exposed: set[str]) -> None:
         self._history, self._labels = history, found.labels
         self.shared, self._weights, self._dense_weights = found.shared, found.weights, found.dense_weights
         self.copied = found.copied
@@ -226,6 +233,7 @@ class TensorState:
                 self._backups[index] = (own := StorageBytes([self.shared[index]])), own.read_to_host()
         else:
             audited = [index for index in found.large if memory.is_always_audited(self.shared[index])]
+            audited += [index for index, label in enumerate(self._labels) if label.name in exposed] if exposed else ()
         for index in audited:
             self._checksums[index] = memory.checksum(self.shared[index])
 

@@ -7,6 +7,7 @@ import enum
 import functools
 import io
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -80,6 +81,8 @@ class Walk:
         self.obstacle: str | None = None  # why this forward cannot run a second time
         self.lazy: str | None = None  # the name of a weight or buffer that has no shape yet
         self.seen: dict[int, Any] = {}
+        self.classes: set[type] = set()  # of the modules and objects
+        self.roots: list[Any] = []  # hooks and other functions, and objects that only their names can lead into
         self.postponed: dict[int, tuple[Any, WalkPosition] | None] = {}
         self.rewinds_iterators = False  # see `RewindableIterator`
         self._known = known or {}
@@ -94,6 +97,9 @@ class Walk:
         if (described := self.seen.get(id(value))) is None and (described := self._known.get(id(value))) is None:
             described = self.seen[id(value)] = _describer(cls)(self, value, name, place)
         return described
+
+    def has_described(self, value: Any) -> bool:
+        return isinstance(self.seen.get(id(value)) or self._known.get(id(value)), Node)
 
     def resume(self, instance: Any, place: WalkPosition) -> None:
         """Describe an owner that an earlier walk postponed."""
@@ -156,6 +162,7 @@ class Walk:
     def _callable(self, function: Any, name: Any, place: WalkPosition) -> Any:
         """It stays as it is, but the objects that it is bound to are found."""
         self.seen[id(function)] = function
+        self.roots.append(function)
         if type(function) is types.FunctionType:
             defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
             self._find_sources([*closure_of(function), *defaults], name, place)
@@ -169,10 +176,16 @@ class Walk:
     def _holder(self, instance: Any, name: Any, place: WalkPosition) -> Any:
         """An object that stays as it is, such as a sampler, but whose generators and iterators are found."""
         self.seen[id(instance)] = instance
+        self._leave(instance, name, place)
         if place.depth < _OBJECT_DEPTH:
             values = [value for key, value in getattr(instance, "__dict__", {}).items() if key != "dataset"]
             self._find_sources(values, name, place._replace(depth=place.depth + 1))
         return instance
+
+    def _leave(self, value: Any, name: Any, place: WalkPosition) -> Any:
+        """Leave a value as it is, for a `Scope` to follow the names in the code into it."""
+        self.roots.append(value)
+        return value
 
     def _bound(self, value: Any, name: Any, place: WalkPosition) -> None:
         cls: type = type(value)
@@ -227,8 +240,8 @@ class Walk:
 
     def _object(self, instance: Any, name: Any, place: WalkPosition) -> Any:
         if place.depth >= _OBJECT_DEPTH:
-            return instance
-        cls = type(instance)
+            return self._leave(instance, name, place)
+        self.classes.add(cls := type(instance))
         attributes = dict(getattr(instance, "__dict__", ()))
         slots = _compat.slot_names(cls) if hasattr(cls, "__slots__") else ()
         # A record's fields are arguments like any other. What a cache holds is its state.
@@ -259,7 +272,7 @@ class Walk:
     def _module(self, module: nn.Module, name: Any, place: WalkPosition) -> Any:
         if self._only_sources:
             return module
-        cls: type = type(module)
+        self.classes.add(cls := type(module))
         shards = _compat.is_sharding(cls) and module is not self._entered
         inside = WalkPosition(place.depth, False, place.in_sharded or shards)
         state_of = self._foreign_state if objects.is_foreign(cls) else self._module_state
@@ -329,13 +342,34 @@ def _draws_in_cudnn(rnn: nn.RNNBase) -> bool:
     return draws and any(map(torch.backends.cudnn.is_acceptable, rnn.parameters()))
 
 
+def is_shared_package(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _SHARED_PACKAGES
+
+
+def is_source(cls: type) -> bool:
+    """Whether an instance is a generator or an iterator, or a part of torch's data loading that may hold one."""
+    return _describer(cls) in (Walk._generator, Walk._iterator) or str(cls.__module__).startswith("torch.utils.data")
+
+
+def is_data(cls: type) -> bool:
+    """Whether an instance is a number, a string, a container, a tensor or a generator."""
+    return cls in ATOMS or issubclass(cls, (*_CONTAINERS, set, Tensor, np.ndarray, *generators.EXPLICIT_TYPES))
+
+
+@functools.lru_cache(maxsize=1024)
+def has_own_attributes(cls: type) -> bool:
+    """Whether `vars` gives an instance's state, which is then the user's own."""
+    is_plain = _describer(cls) in (Walk._object, Walk._holder) and bool(cls.__dictoffset__) and _is_plain_class(cls)
+    return is_plain or issubclass(cls, threading.local)
+
+
 def _is_plain_class(cls: type) -> bool:
     """Whether an instance is nothing but its attributes, and only this call's concern."""
     if issubclass(cls, types.SimpleNamespace):
         return True
     module = str(cls.__module__)
     is_data = module.startswith(_DATA_MODULES) or (module == "types" and dataclasses.is_dataclass(cls))
-    if (module.partition(".")[0] in _SHARED_PACKAGES and not is_data) or issubclass(cls, (enum.Enum, type)):
+    if (is_shared_package(module) and not is_data) or issubclass(cls, (enum.Enum, type)):
         return False
     try:
         object.__new__(cls)
@@ -362,6 +396,8 @@ def _describer(cls: type) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
         return Walk._array
     if issubclass(cls, generators.EXPLICIT_TYPES):
         return Walk._generator
+    if issubclass(cls, (threading.local, torch.jit.ScriptFunction)):
+        return Walk._leave
     is_plain = _is_plain_class(cls)
     if is_plain and not hasattr(cls, "__del__"):  # which would run for the replay's stand-in
         return Walk._object
@@ -373,3 +409,4 @@ def _describer(cls: type) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
 def forget_classes() -> None:
     """A parametrized module has a class of its own, which holds on to it."""
     _describer.cache_clear()
+    has_own_attributes.cache_clear()

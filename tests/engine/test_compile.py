@@ -69,4 +69,4 @@ def test_a_scripted_module_inside_a_region():
 
     with torch.jit.optimized_execution(False), counted(Snapshot, "rewind") as replays:
         assert history(checkpoint_wrapper(build()), train) == history(build(), train)
-    assert len(replays) == 3
+    assert len(replays) == 4  # one is on trial, to see whether TorchScript has warmed up

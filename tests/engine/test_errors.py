@@ -14,10 +14,11 @@ from tests.oracle import WIDTH, Custom, agree, backward, batch, block, every_kee
     [("shape", lambda x: x[:2].sin()), ("dtype", lambda x: x.double().sin()), ("count", lambda x: x)],
 )
 def test_a_replay_that_saves_other_tensors(cause, later, device):
-    tail = [torch.sin]
-    model = nn.Sequential(*(Custom(lambda self, x: tail[0](self.first(x))) for _ in range(2))).to(device)
+    def body(self, x):
+        return (later if is_recomputing() else torch.sin)(self.first(x))
+
+    model = nn.Sequential(*(Custom(body) for _ in range(2))).to(device)
     y = apply_checkpointing(model)(batch(model))
-    tail[0] = later
     with pytest.raises(CheckpointError, match=rf"'1' \(Custom\).*in {cause}"):
         backward(y)
 

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from ckptwrap import checkpoint_wrapper, is_checkpointing, remove_checkpointing
 from ckptwrap.snapshot.call import Snapshot
-from tests.oracle import WIDTH, agree, backward, batch, block, counted, every_keep, frozen, train
+from tests.oracle import WIDTH, Log, agree, backward, batch, block, counted, every_keep, frozen, train
 
 
 def replays(model):
@@ -120,7 +120,7 @@ def test_a_transformers_layer_that_checkpoints_around_its_call_gives_way(monkeyp
             return x.sin().sin()
 
     monkeypatch.setattr(GradientCheckpointingLayer, "__call__", around)
-    runs, layer, x = [], checkpoint_wrapper(Layer()), torch.ones(3, requires_grad=True)
+    runs, layer, x = Log(), checkpoint_wrapper(Layer()), torch.ones(3, requires_grad=True)
     layer(x).sum().backward()
     remove_checkpointing(layer)(x).sum().backward()
     assert runs == [True, True, False, False]

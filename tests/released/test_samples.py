@@ -15,7 +15,7 @@ import torch
 import ckptwrap
 from benchmarks import yardstick
 from ckptwrap import _released
-from tests.oracle import history
+from tests.oracle import Log, history
 from tests.released.models import Dense, Stack, batch, build
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -88,7 +88,7 @@ def test_the_controllers_state():
 
 def test_a_pickled_autofit_model_of_the_first_release_still_trains():
     model = pickle.loads((SAMPLES / "autofit_small.pkl").read_bytes())
-    seen = []
+    seen = Log()
     model[0][0].register_forward_hook(lambda *_: seen.append(ckptwrap.is_checkpointing()))
     torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), torch.tensor([0, 1])).backward()
     assert seen == [True, True] and all(weight.grad is not None for weight in model.parameters())

@@ -171,19 +171,13 @@ def test_what_only_the_replay_changes_is_thrown_away():
     agree(Custom(body, flag=False), run)
 
 
-def test_an_int_count_is_replayed_at_its_old_value_and_keeps_the_increment():
+def test_an_int_that_forward_computes_with_counts_each_forward_once():
     def body(self, x):
         self.calls += 1
         return (self.first(x) / self.calls).sin()
 
-    def run(model):
-        model.calls = 0
-        twice(model)
-
-    agree(model := Custom(body, calls=0), run)
-    assert model.calls == 4
-    twice(model)
-    assert model.calls == 8
+    agree(model := Custom(body, calls=0), twice)
+    assert model.calls == 6
 
 
 @every_keep

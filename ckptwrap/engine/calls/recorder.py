@@ -6,6 +6,7 @@ and is then noted as the operators of its template.
 """
 
 import copy
+import math
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -25,6 +26,8 @@ from ckptwrap.engine.calls.layouts import Undescribable
 from ckptwrap.engine.calls.storages import CallArguments, NoSignature, SavedTensor, Storages
 from ckptwrap.engine.calls.templates import Parts, Selection, Template
 from ckptwrap.engine.calls.values import Value
+from ckptwrap.engine.check import sampling
+from ckptwrap.engine.check.fingerprint import Fingerprint
 from ckptwrap.snapshot import generators, memory, settings, threads
 
 _MOST_TEMPLATES = 4096
@@ -42,6 +45,7 @@ class Recorder(TorchFunctionMode):
 
     `paths` has each submodule's path by its id. In a compiled graph, whose nodes know theirs, it is the name of the
     block's class. `region` goes into what autograd holds, and `kept` is told how each kept result was made.
+    `spacing` says which of the saved tensors that are to be recomputed get a fingerprint: the first, and how far apart.
     """
 
     decomposer = Decomposer
@@ -54,7 +58,11 @@ class Recorder(TorchFunctionMode):
         storages: Storages,
         region: Any,
         kept: KeptResults | None = None,
+        spacing: tuple[float, int] = (math.inf, 1),
     ) -> None:
+        self._next_sample, self._sample_distance = spacing
+        self.recomputed_saves = self.sampled_bytes = self.samples = 0
+        self.has_stale_casts = False
         self._name, self._policy, self._paths, self._region, self._kept_results = name, policy, paths, region, kept
         self._settings = settings.OF_ELEMENTWISE.reading()
         self.storages = storages
@@ -113,7 +121,10 @@ class Recorder(TorchFunctionMode):
             tensors, slots = (storages := self.storages).read(args, kwargs, signature)
             if about.may_write:  # whether it overwrites a whole storage
                 signature.append(tensors[0].untyped_storage().nbytes())
-            if signature[2] and (storages.written or storages.aliased) and storages.has_changed_a_weight(tensors):
+            if signature[2] and (
+                self.has_stale_casts
+                or ((storages.written or storages.aliased) and storages.has_changed_a_weight(tensors))
+            ):
                 raise NoSignature  # autocast may go on using its cast of the old contents
             template = self._template_for(key := tuple(signature))
         except (NoSignature, Undescribable, RuntimeError):  # a sparse tensor has no storage
@@ -269,16 +280,33 @@ class Recorder(TorchFunctionMode):
             storages.entries[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)
         if storages.aliased or not template.has_plain_saves:
             for saved, how in zip(saves, template.saves):
+                tensor = saved.tensor
                 self._bind_parts(saved, how, slots)
+                if saved.value is not None and saved.value.operator is not None:
+                    self.recomputed_saves += 1
+                    if self.recomputed_saves > self._next_sample:
+                        self._sample(saved, tensor)
             return
         for saved, (slot, layout) in zip(saves, template.saves):
             if (value := slots[slot]) is None:
                 continue
             if value.is_activation:
+                if value.operator is not None:
+                    self.recomputed_saves += 1
+                    if self.recomputed_saves > self._next_sample:
+                        self._sample(saved, saved.tensor)
                 saved.tensor, saved.value, saved.layout, value.is_saved = None, value, layout, True
                 storages.saves.append(saved)
             else:
                 storages.hold_saved(saved)
+
+    def _sample(self, saved: SavedTensor, tensor: Tensor) -> None:
+        """If this one may not be written in full, the turn passes to the next."""
+        with _compat.no_function_modes():
+            if tensor.requires_grad and sampling.can_sample(tensor) and sampling.is_possible(tensor):
+                saved.extra = Fingerprint(self._name, [self.recomputed_saves - 1], [tensor])
+                self._next_sample += self._sample_distance
+                self.samples, self.sampled_bytes = self.samples + 1, self.sampled_bytes + tensor.nbytes
 
     def _bind_parts(self, saved: SavedTensor, how: Any, slots: list) -> None:
         if type(how) is tuple and slots[how[0]] is not None:

@@ -23,8 +23,11 @@ from ckptwrap.engine.calls.recorder import Recorder
 from ckptwrap.engine.calls.storages import SavedTensor, Storages
 from ckptwrap.engine.calls.templates import Parts
 from ckptwrap.engine.calls.values import Recomputation, Value
+from ckptwrap.engine.check import fingerprint, sampling
+from ckptwrap.engine.check.fingerprint import Fingerprint
 from ckptwrap.engine.options import CallOptions
 from ckptwrap.snapshot import memory, optimizers
+from ckptwrap.snapshot.history import History
 
 _version, _backward_id = _compat.unchecked_version, _compat.backward_id
 
@@ -38,6 +41,10 @@ def _open(saved: SavedTensor) -> Tensor:
     if (extra := saved.extra) is not None:
         if isinstance(extra, Parts):
             return extra.assemble({name: _open(p) if type(p) is SavedTensor else p for name, p in extra.parts.items()})
+        if type(extra) is Fingerprint:
+            saved.extra = None
+            extra.check([tensor := _open(saved)])
+            return tensor
         region.protect_readers(extra)
     if (value := saved.value) is None:
         if _version(saved.tensor) != saved.version:
@@ -47,6 +54,8 @@ def _open(saved: SavedTensor) -> Tensor:
         region.recomputation.materialise(value)
     elif value.version is not None and _version(value.tensor) != value.version:
         raise messages.saved_tensor_changed(region.name)
+    if region.frees_on_opening and _compat.node_unpacks_once():
+        saved.value = None
     if value.layout is saved.layout:
         return value.tensor
     view = saved.layout.on_storage_of(value.tensor)
@@ -71,8 +80,16 @@ class RecordedRegion:
     """A checkpointed call whose saved tensors are recomputed one by one, from its recorded torch calls."""
 
     def __init__(
-        self, name: str, strategy: BlockStrategy, options: CallOptions, policy: KeepPolicy, paths: dict[int, str] | str
+        self,
+        name: str,
+        strategy: BlockStrategy,
+        options: CallOptions,
+        policy: KeepPolicy,
+        paths: dict[int, str] | str,
+        history: History | None = None,
     ) -> None:
+        self._history = history if options.check_replay else None
+        self.has_stale_casts = self.frees_on_opening = False
         self.name, self._strategy, self._on_done, self._on_saved = name, strategy, options.on_done, options.on_saved
         self._policy, self._paths = policy, paths
         self.backward: int | None = None  # the one that `recomputation` is for
@@ -91,7 +108,10 @@ class RecordedRegion:
     def recording(self, arguments: list[Tensor]) -> Iterator[None]:
         """Around forward, which has these tensors for arguments."""
         storages, state = Storages(arguments), contexts.state
-        recorder = Recorder(self.name, self._policy, self._paths, storages, self, self._kept)
+        self._is_on_an_accelerator = bool(arguments) and fingerprint.is_queued(arguments[0])
+        spacing = () if self._history is None else (sampling.spacing(self._history),)
+        recorder = Recorder(self.name, self._policy, self._paths, storages, self, self._kept, *spacing)
+        recorder.has_stale_casts = self.has_stale_casts
         saved_elements = None
         try:
             state.checkpointing = state.recording = True
@@ -102,6 +122,9 @@ class RecordedRegion:
             with _compat.no_function_modes():
                 self._finish(storages)
             saved_elements = recorder.saved_elements
+            if recorder.samples and self._history is not None:
+                count = recorder.recomputed_saves
+                self._history.checked = count, count * recorder.sampled_bytes // recorder.samples
         finally:
             _compat.pop_saved_tensor_hooks()
             state.checkpointing = state.recording = False
@@ -164,6 +187,8 @@ class RecordedRegion:
         backward = _backward_id()
         is_retained = backward == -1 or _compat.backward_retains_graph() or contexts.state.recording
         self.backward, self.recomputation = backward, Recomputation(self.name, self._cached if is_retained else None)
+        # Else a value dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
+        self.frees_on_opening = not is_retained and self._is_on_an_accelerator
         if backward != -1:
             if is_retained:
                 self._start_caching()

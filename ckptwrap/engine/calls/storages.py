@@ -17,6 +17,7 @@ from ckptwrap import _compat
 from ckptwrap.engine.calls.layouts import Layout, Undescribable, layout_of
 from ckptwrap.engine.calls.templates import Parts
 from ckptwrap.engine.calls.values import Value
+from ckptwrap.engine.check.fingerprint import Fingerprint
 from ckptwrap.snapshot import memory
 
 Key = weakref.ref  # to a storage: equal for one storage, and never for a later one at the same address
@@ -53,8 +54,8 @@ class SavedTensor:
     value: Value | None
     layout: Layout
     # The parts of a subclass. Or for a custom Function, whose backward may overwrite what it saved, the values on
-    # that storage that others are computed from.
-    extra: "Parts | list[weakref.ref[Value]] | None"
+    # that storage that others are computed from. Or a sample of what forward saved, if that is to be recomputed.
+    extra: "Parts | list[weakref.ref[Value]] | Fingerprint | None"
 
 
 class Storages:
@@ -133,6 +134,9 @@ class Storages:
         if (entry := self.entries.get(key)) is not None:
             if entry[3] == version or key in self.aliased:
                 return entry
+            if self._counts_its_own_writes(tensor, entry):
+                self.alias(tensor if (source := entry[1]()) is None else source)
+                return entry
             self._forget(tensor, key, entry[3])  # written by compiled code, or by a Function that says so
         value, layout = Value(), layout_of(tensor)
         value.tensor, value.layout = tensor, layout
@@ -156,6 +160,13 @@ class Storages:
         if self._read_by_storage and key in self._read_by_storage:
             self._read_by_storage[key].append(_ref(value))
         return entry
+
+    @staticmethod
+    def _counts_its_own_writes(tensor: Tensor, entry: Entry) -> bool:
+        """Whether its other version comes from `set_`, which no mode sees, and not from a write to the storage."""
+        if (source := entry[1]()) is not None:
+            return _compat.version(source) == entry[3]
+        return False
 
     def hold(self, tensor: Tensor, layout: Layout) -> Value:
         value = Value()
@@ -215,6 +226,8 @@ class Storages:
         for saved in self.saves:
             if saved.value is value:
                 saved.value = held
+                if type(saved.extra) is Fingerprint:
+                    saved.extra = None
 
     def alias(self, tensor: Tensor) -> None:
         """`.data` makes a view whose writes the recorder sees, and torch does not count."""

@@ -18,6 +18,7 @@ class Submodules:
     def __init__(self, module: nn.Module) -> None:
         named = list(module.named_modules())
         self.paths = {id(part): path for path, part in named}
+        self.weights = list(module.parameters())
         self._own = _compat.children_of(module)
         tables = (_compat.children_of(part) for _, part in named)
         self._tables = [table for table in tables if isinstance(table, dict) and table]  # not TorchScript's

@@ -21,10 +21,11 @@ from torch import Tensor, nn
 from ckptwrap import _compat, contexts
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages
-from ckptwrap.engine.forward import boundary, chain, draws
+from ckptwrap.engine.check.fingerprint import Fingerprint
+from ckptwrap.engine.forward import boundary, chain, checking, draws
 from ckptwrap.engine.forward.audit import SaveAudit
 from ckptwrap.engine.options import CallOptions
-from ckptwrap.errors import CheckpointError, is_out_of_memory
+from ckptwrap.errors import CheckpointError, ReplayError, is_out_of_memory
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
 from ckptwrap.snapshot.nodes import Rewind
@@ -95,6 +96,7 @@ class ReplayedRegion:
         self.snapshot = Snapshot(function, args, kwargs, module, strategy.copy_inputs, self._is_resident)
         self._handles: list[weakref.ref[Handle]] = []
         self._saved_metadata: list[tuple | None] = []  # None where the handle died during forward
+        self._fingerprints: list[Fingerprint] = []
         self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
         self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken its tensor
         self._inputs: list[CallInput] = []
@@ -110,7 +112,7 @@ class ReplayedRegion:
         """Run forward, and drop what it saved. `function` is the one that the snapshot has, or calls it."""
         try:
             result = self._forward(function, args, kwargs)
-            self.is_dropped = self._finish(result)
+            self.is_dropped = self._finish(result, (*args, *kwargs.values()))
             return result
         finally:
             if not self.is_dropped:
@@ -130,8 +132,8 @@ class ReplayedRegion:
         self._holder = (boundary.InGraph if is_saved else boundary.Resident)(list(inputs.values()))
         if not state.recomputing:
             self._draws, self._generator = draws.precautions(self.name, snapshot)
-        if snapshot.is_first_call:
-            self._audit = SaveAudit(self.name, snapshot)
+        if snapshot.is_audited:
+            self._audit = SaveAudit(self.name, snapshot, list(inputs.values()))
         snapshot.read_generators_and_settings(torch_generators=self._draws is None)
         try:
             state.checkpointing = True
@@ -152,7 +154,7 @@ class ReplayedRegion:
     def _alive(self) -> list[Handle]:
         return [*filter(None, map(call, self._handles))]
 
-    def _finish(self, result: Any) -> bool:
+    def _finish(self, result: Any, arguments: tuple) -> bool:
         """Let go of the saved tensors, unless a replay could not bring them back."""
         strategy, options, snapshot = self._strategy, self._options, self.snapshot
         audit, self._audit = self._audit, None
@@ -167,7 +169,8 @@ class ReplayedRegion:
         if options.on_saved is not None:
             options.on_saved(sum([handle.tensor.numel() for handle in self._alive()]), None)
         before = self._held_storages() if options.report_bytes else []
-        self._drop()
+        if not self._drop(arguments):
+            return False
         if options.report_bytes:
             options.report_bytes(sum(size for storage, size in before if storage() is None))
         assert self._holder is not None
@@ -186,17 +189,42 @@ class ReplayedRegion:
             return False
         return len(set(_metadata_of([noise, values]))) == 1
 
-    def _drop(self) -> None:
+    def _drop(self, arguments: tuple) -> bool:
         handles: list[Any] = [*map(call, self._handles)]
         tensors = [handle and handle.tensor for handle in handles]
-        self._saved_metadata = _metadata_of(tensors)
-        for index, (handle, tensor) in enumerate(zip(handles, tensors)):
-            if handle is not None:
-                handle.tensor = None
-                if _version(tensor) != handle.version:
-                    handle.version = _STALE
-                elif type(tensor) not in _DENSE and tensor.is_nested:
-                    self._jagged[index] = _compat.with_offsets_of(tensor)
+        self._saved_metadata, snapshot = _metadata_of(tensors), self.snapshot
+        stale = [i for i, handle in enumerate(handles) if handle and _version(handle.tensor) != handle.version]
+        if self._options.check_replay:
+            current = [None if i in stale else tensor for i, tensor in enumerate(tensors)] if stale else tensors
+            self._fingerprints = checking.fingerprints_of(
+                self.name, current, self._saved_metadata, snapshot.history, snapshot.is_first_call
+            )
+        if snapshot.has_torchscript and not self._torchscript_was_warm(tensors, arguments):
+            return False
+        for handle in filter(None, handles):
+            handle.tensor = None
+        for index in stale:
+            handles[index].version = _STALE
+        if not _DENSE.issuperset(map(type, tensors)):
+            jagged = (
+                i for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_nested and i not in stale
+            )
+            self._jagged = {i: _compat.with_offsets_of(tensors[i]) for i in jagged if type(tensors[i]) not in _DENSE}
+        return True
+
+    def _torchscript_was_warm(self, saved: list, arguments: tuple) -> bool:
+        """TorchScript's first runs save other tensors than its later ones, and only a replay on trial can tell."""
+        pattern, history = (*(tensor is not None and tensor.requires_grad for tensor in saved),), self.snapshot.history
+        if pattern not in history.warm_saves:
+            identity = None if self.link is None else self.link.node.identity
+            linked = next((arg.detach().requires_grad_() for arg in arguments if id(arg) == identity), None)
+            try:
+                self._replay(linked, self.may_stop_early, is_trial=True)
+            except ReplayError:
+                history.warm_saves.add(None)  # so that a trace is taken again
+                return False
+            history.warm_saves.add(pattern)
+        return True
 
     def _keep_activations(self) -> None:
         """Give up checkpointing this call.
@@ -208,6 +236,7 @@ class ReplayedRegion:
                 handle.tensor = handle.tensor.detach()
         del self.snapshot
         self._holder = self._draws = self._audit = self.link = None
+        self._fingerprints = []
 
     def _held_storages(self) -> list[tuple[weakref.ref, int]]:
         tensors = (handle.tensor for handle in self._alive() if handle.tensor is not None)
@@ -229,16 +258,11 @@ class ReplayedRegion:
     def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
         """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
         snapshot = self.snapshot
-        assert self._holder is not None
         if (what := snapshot.first_change()) is not None:
             raise messages.changed_before_backward(self.name, what)
-        inputs = dict(zip(self._inputs, self._holder.get()))
-        if self.link is not None and linked is not None:
-            inputs[self.link.node] = linked
-        run = functools.partial(self._run_again, self.may_stop_early and not to_the_end)
         try:
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-                result = Rewind(inputs, is_replay=True, forward_thread=snapshot.thread).run(run)
+                result = self._replay(linked, self.may_stop_early and not to_the_end, is_trial=False)
         except BaseException:
             self._forget()
             raise
@@ -249,6 +273,14 @@ class ReplayedRegion:
         self.frees_on_opening = not (on_cpu and is_in_backward) or _compat.backward_retains_graph()
         self._notify_done()
         return result
+
+    def _replay(self, linked: Tensor | None, stops_early: bool, *, is_trial: bool) -> Any:
+        assert self._holder is not None
+        inputs = dict(zip(self._inputs, self._holder.get()))
+        if self.link is not None and linked is not None:
+            inputs[self.link.node] = linked
+        rewind = Rewind(inputs, is_replay=not is_trial, forward_thread=self.snapshot.thread)
+        return rewind.run(functools.partial(self._run_again, stops_early))
 
     @_compat.skipped_by_compiler
     def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
@@ -290,11 +322,14 @@ class ReplayedRegion:
                     self._compare(filled, is_complete=False)
                     raise messages.replay_failed(self.name, error) from error
             self._compare(filled, is_complete=True)
-            self._fill_handles(filled)
+            if self._generator is not None:
+                self._generator.after_replay()
+            for fingerprint in self._fingerprints:
+                fingerprint.check([filled[index] for index in fingerprint.positions], at_once=not rewind.is_replay)
+            if rewind.is_replay:
+                self._fill_handles(filled)
         finally:
             filled.clear()
-        if self._generator is not None:
-            self._generator.after_replay()
         return result
 
     def _compare(self, filled: list, *, is_complete: bool) -> None:

@@ -162,6 +162,8 @@ class CallLog:
             keys = memory.storages_of(tensor)
             counts = [_compat.tensors_on(key()) for key in keys]  # type: ignore[arg-type]
             alias = tensor.detach()
+            if type(tensor) is Tensor and tensor.requires_grad:  # which tells the replay's check that it may be read
+                alias.requires_grad_()
             for key, count in zip(keys, counts):
                 if key in self._inputs:
                     self.saved_inputs.add(key)

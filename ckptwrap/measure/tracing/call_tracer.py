@@ -13,10 +13,11 @@ from ckptwrap.engine import messages
 from ckptwrap.engine.calls.storages import Key
 from ckptwrap.engine.calls.submodules import Submodules
 from ckptwrap.engine.forward.region import ReplayedRegion, open_handle
-from ckptwrap.engine.options import NO_OPTIONS
+from ckptwrap.engine.options import CallOptions
 from ckptwrap.measure.trace import NEVER, Call, Save
 from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.recorder import ObservingRecorder, ObservingStorages
+from ckptwrap.modules.routing import UNCHECKED
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper
 
@@ -78,9 +79,10 @@ class CallTracer:
         call, module, args, state = self._call, self._module, (self._module, *args), contexts.state
         name, forward, call.tiles = wrapper.name_for(module), wrapper.in_tiles(forward), wrapper.strategy.tiles
         call.is_recordable &= call.tiles is None
+        options = CallOptions(check_replay=UNCHECKED not in vars(module))
         try:
             state.recording = True  # so that checkpointed calls within stand aside, in the replay too
-            region = ReplayedRegion(name, wrapper.strategy, NO_OPTIONS, forward, args, kwargs, module)
+            region = ReplayedRegion(name, wrapper.strategy, options, forward, args, kwargs, module)
             call.is_replayable = region.snapshot.obstacle is None
             history, traced = region.snapshot.history, functools.partial(self._forward, name, forward)
             if not wrapper.strategy.wrapped or not call.is_replayable or region.snapshot.is_lazy:

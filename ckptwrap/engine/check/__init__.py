@@ -1,0 +1,1 @@
+"""Checks by value that backward gets the tensors that forward saved."""

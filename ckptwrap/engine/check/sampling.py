@@ -1,0 +1,103 @@
+"""Takes a small sample of some of a call's saved tensors, at the same places in forward and in backward.
+
+A sample is a few runs of neighbouring rows, and a few columns of each. Neighbouring rows show when tokens have only
+moved along, as they do in a buffer that is sorted by expert once another token joins it.
+"""
+
+import ctypes
+import functools
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat, contexts
+from ckptwrap.snapshot.history import History
+
+RUNS, MOST_ROWS, COLUMNS = 4, 32, 8
+DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
+
+# One tensor is sampled for each of these that a call saves, so the check's launches hide behind the call's kernels.
+_BYTES_PER_SAMPLE = 32 * 2**20
+_MOST_SAMPLES = 16
+
+_turns = itertools.count()
+
+
+def is_possible(tensor: Tensor) -> bool:
+    """False where tensors have no values now, or reading them would compile a graph."""
+    if contexts.state.dry_run is not None:
+        return False
+    if tensor.is_cpu or tensor.is_cuda:
+        return tensor.is_cpu or not torch.cuda.is_current_stream_capturing()
+    return tensor.device.type not in ("meta", "xla", "lazy")
+
+
+def spacing(history: History) -> tuple[int, int]:
+    """The first of the eligible tensors to sample in this call, and the distance to each next one.
+
+    A first call has all its tensors sampled. Later calls take turns, so that a lasting fault is soon found.
+    """
+    if history.checked is None:
+        return 0, 1
+    count, nbytes = history.checked
+    distance = -(-count // min(1 + nbytes // _BYTES_PER_SAMPLE, _MOST_SAMPLES)) or 1
+    # Multiplying by the golden ratio keeps a block's turns apart, whatever the number of blocks.
+    return int(next(_turns) * 0.618033988749895 % 1 * distance), distance
+
+
+def can_sample(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.dtype in DTYPES and tensor.layout is torch.strided
+    return is_plain and not tensor.is_nested and tensor.data_ptr() != 0  # as that of an empty or freed tensor is
+
+
+@functools.lru_cache(maxsize=4096)
+def _places(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The shape, strides and added offset of a sample. Its runs lie along the tensor's diagonal, clear of its ends."""
+    dimensions = [*zip(shape, strides)]
+    width, across = dimensions.pop() if len(shape) > 1 else (1, 0)
+    *outer, (height, down) = [(1, 0), *(dimension for dimension in dimensions if dimension[0] != 1)]
+    while outer and outer[-1][1] == height * down:  # its rows go on from one index of the batch to the next
+        height *= outer.pop()[0]
+    rows, apart = min(height, MOST_ROWS), width // COLUMNS
+    room = [*((size - 1, stride) for size, stride in outer), (height - rows, down)]
+    room.append((width - 1 - apart * (COLUMNS - 1), across))
+    step = sum((free + 1) // RUNS * stride for free, stride in room)
+    offset = sum((free + 1) // (2 * RUNS) * stride for free, stride in room)
+    return (RUNS, rows, COLUMNS), (step, down, apart * across), offset
+
+
+def rows_of(tensor: Tensor) -> int:
+    return _places(tensor.shape, tensor.stride())[0][1]
+
+
+def sample_on_device(tensors: list[Tensor]) -> Tensor:
+    """The samples of tensors with one dtype and device, joined along their rows by one kernel."""
+    with _compat.no_dispatch_modes(), _compat.no_function_modes(), _compat.below_autograd():
+        views = []
+        for tensor in tensors:
+            shape, strides, offset = _places(tensor.shape, tensor.stride())
+            views.append(tensor.as_strided(shape, strides, tensor.storage_offset() + offset))
+        return torch.cat(views, 1)
+
+
+def values_of(sample: bytes, dtype: torch.dtype) -> np.ndarray:
+    """A sample's runs, rows and columns."""
+    with _compat.no_dispatch_modes(), _compat.no_function_modes():
+        return torch.frombuffer(bytearray(sample), dtype=dtype).double().view(RUNS, -1, COLUMNS).numpy()
+
+
+def sample_in_host_memory(tensor: Tensor) -> bytes:
+    """The sample of a CPU tensor. It takes nothing from torch's allocator, so every call has the same peak."""
+    shape, dtype, offset, strides = _places_in_bytes(tensor.shape, tensor.stride(), tensor.itemsize)
+    return np.ndarray(shape, dtype, _ANY_MEMORY.from_address(tensor.data_ptr()), offset, strides).tobytes()
+
+
+@functools.lru_cache(maxsize=4096)
+def _places_in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple:
+    sizes, steps, offset = _places(shape, strides)
+    return sizes, np.dtype(f"i{itemsize}"), offset * itemsize, tuple(step * itemsize for step in steps)
+
+
+_ANY_MEMORY = ctypes.c_char * 2**46  # only its address counts, since a sample lies within its tensor
