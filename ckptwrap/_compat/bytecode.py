@@ -20,7 +20,7 @@ Instructions = list[dis.Instruction]
 
 @dataclass
 class NameUses:
-    """The names in some code, by what it does with them. A name is a global's, a closure variable's or an attribute's."""
+    """The names of globals, closure variables and attributes in some code, by what it does with them."""
 
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)  # with the strings that `getattr` may be given

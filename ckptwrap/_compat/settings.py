@@ -132,7 +132,7 @@ INTERCEPTORS: Setting = _read_interceptors, _write_interceptors
 
 
 def initialise_attention_order(device: torch.device) -> None:
-    """The first choice of a kernel in a process moves cuDNN to the front on Hopper and Blackwell. This runs no kernel."""
+    """Have torch choose an attention kernel. Its first choice moves cuDNN to the front on Hopper and Blackwell."""
     with no_dispatch_modes(), no_function_modes(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         heads = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)

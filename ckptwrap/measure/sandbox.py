@@ -21,7 +21,7 @@ from ckptwrap.snapshot.call import carried
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState
 from ckptwrap.snapshot.outside import OutsideState
-from ckptwrap.snapshot.scope import Scope
+from ckptwrap.snapshot.scope import CodeScope
 from ckptwrap.snapshot.walk import Walk
 
 Step = Callable[[], Tensor]
@@ -83,7 +83,7 @@ class Sandbox:
         walk.rewinds_iterators = True
         for value in (self._model, *carried(self._step)):
             walk.describe(value, "the step")
-        outside = OutsideState(Scope(set(walk.classes), list(walk.roots), None), walk, None)
+        outside = OutsideState(CodeScope(set(walk.classes), list(walk.roots), None), walk, None)
         if walk.lazy is not None:
             raise ValueError(f"'{walk.lazy}' of a lazy module has no shape yet. Run one forward first.")
         self.sources = walk.generators + generators.global_sources(found.devices)

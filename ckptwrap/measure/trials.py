@@ -70,7 +70,7 @@ class Trials:
     def first_call_findings(self) -> list[tuple[int, ...]]:
         """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
         return [
-            (len(history.written), bool(history.draws), len(history.changed_settings), len(history.warm_saves))
+            (len(history.written), bool(history.draws), len(history.set_ups), len(history.warm_saves))
             for history in map(history_of, self.blocks.values())
         ]
 

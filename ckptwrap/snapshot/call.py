@@ -17,7 +17,7 @@ from ckptwrap.snapshot.history import history_of
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState, State
 from ckptwrap.snapshot.outside import OutsideState
-from ckptwrap.snapshot.scope import Scope
+from ckptwrap.snapshot.scope import CodeScope
 from ckptwrap.snapshot.structure import Structure
 from ckptwrap.snapshot.tensors import CallInput, FoundTensors, InputAudit, TensorState
 from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of
@@ -109,7 +109,7 @@ class Snapshot:
         if structure is not None and module is not None:
             scope = structure.scope_with(module, walk, own_roots)
         else:
-            scope = Scope(set(walk.classes), list(walk.roots), None)
+            scope = CodeScope(set(walk.classes), list(walk.roots), None)
         self._outside = OutsideState(scope, walk, history) if scope.variables else None
         self._assigned, self._counters, self.has_torchscript = (
             scope.uses.assigned,
@@ -194,16 +194,10 @@ class Snapshot:
         if self._outside is not None:
             intact &= self._outside.check_after_forward()
         if (left := self._relevant_settings.read()) != self._settings:
-            intact &= self._repeats_its_change_of_settings(left)
+            # A replay would not make a library's set-up again, so its kernels would not see what forward's saw.
+            intact &= history.has_seen(repr([new if new != old else None for old, new in zip(self._settings, left)]))
         history.audited.add(self._mode)
         return intact
-
-    def _repeats_its_change_of_settings(self, left: tuple) -> bool:
-        """A change that is new may be a library's set-up, which a replay would not make again at the same point."""
-        change = tuple((index, repr(new)) for index, (old, new) in enumerate(zip(self._settings, left)) if old != new)
-        is_known = change in self.history.changed_settings
-        self.history.changed_settings.add(change)
-        return is_known
 
     def first_change(self) -> str | None:
         """Names a tensor whose value on entry is lost."""

@@ -15,7 +15,7 @@ class History:
     written: set[Hashable] = field(default_factory=set)  # the inputs, weights and buffers that forward changes
     writes_after_saving: bool = False  # then a replay cannot stop at its last save
     has_counters: bool = False  # ints on its modules that count replays too
-    changed_settings: set[Hashable] = field(default_factory=set)  # before and after each forward that changed some
+    set_ups: set[Hashable] = field(default_factory=set)  # lasting changes that a forward has made to settings or flags
     warm_saves: set[Hashable] = field(default_factory=set)  # what calls have saved once their TorchScript was warm
     checked: tuple[int, int] | None = None  # of the last call that could be checked: its tensors' number and bytes
     # By a call's number of saved tensors, the positions of those that can be checked though they have no gradient.
@@ -23,6 +23,12 @@ class History:
     draws: bool | None = None  # from torch's generator; only looked into beside other threads
     shares_generator: bool = False  # another thread has been seen to draw during a call
     warned_of: set[str] = field(default_factory=set)
+
+    def has_seen(self, change: Hashable) -> bool:
+        """Whether an earlier forward has made this change too. A new one may be a set-up that happens only once."""
+        is_known = change in self.set_ups
+        self.set_ups.add(change)
+        return is_known
 
     def warn_once(self, effect: str, cause: str) -> None:
         if cause not in self.warned_of:

@@ -18,13 +18,14 @@ from ckptwrap import _compat
 from ckptwrap.snapshot import memory, walk
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Node, Rewind
-from ckptwrap.snapshot.scope import MISSING, Scope, write_item
+from ckptwrap.snapshot.scope import MISSING, CodeScope, write_item
 from ckptwrap.snapshot.tensors import StandIn
 from ckptwrap.snapshot.walk import ATOMS, Walk
 
 Items = dict[Any, Any]
 
-_MOST_ITEMS = 1024  # a longer list is a log, and is followed from its end. A larger dict or set is a table
+_LONGEST_LIST = 256  # a longer one is a log, of which only the growth is followed
+_MOST_ITEMS = 1024  # a larger dict or set is a table, and is left alone
 _DEEPEST = 6
 
 
@@ -68,7 +69,7 @@ class _Contents:
 class _Variables(_Contents):
     """A scope's variables."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: CodeScope) -> None:
         super().__init__(None)
         self._scope = scope
 
@@ -111,7 +112,7 @@ class _Sequence(_Contents):
 
     def __init__(self, live: Any) -> None:
         super().__init__(live)
-        self._start = len(live) if len(live) > _MOST_ITEMS and type(live) is list else 0
+        self._start = len(live) if len(live) > _LONGEST_LIST and type(live) is list else 0
         self._setup = ((), live.maxlen) if isinstance(live, collections.deque) else ()
         self._tuple = live if isinstance(live, tuple) else None
 
@@ -205,6 +206,11 @@ def _changed_keys(before: Items, after: Items) -> set[Any]:
     return changed if len(after) == len(before) and not changed else changed | (after.keys() - before.keys())
 
 
+def _is_set_up(before: Any, after: Any) -> bool:
+    """Whether a variable's change looks like the mark of work that is done once, such as registering an operator."""
+    return (before is None or before is False or before is MISSING) and (after is True or not walk.is_data(type(after)))
+
+
 class _ChangedByOthers(threading.local):
     """What has changed during a replay of this backward but not in its forward, and so is rewound no more."""
 
@@ -223,7 +229,7 @@ _changed_by_others = _ChangedByOthers()
 class OutsideState:
     """A scope's variables as they are now. The modules, generators and small tensors in them go to `described`."""
 
-    def __init__(self, scope: Scope, described: Walk, history: History | None) -> None:
+    def __init__(self, scope: CodeScope, described: Walk, history: History | None) -> None:
         self._scope, self._walk, self._history = scope, described, history
         self._seen: dict[int, Any] = {}
         self._during_forward: list[tuple[_Contents, Any, Items]] = []  # each with its original and what that held
@@ -282,15 +288,19 @@ class OutsideState:
         return tensor
 
     def check_after_forward(self) -> bool:
-        """Learn what forward changed. False if it overwrote a tensor that was not copied."""
+        """Learn what forward changed. False if it overwrote a tensor that was not copied, or set something up."""
         assert self._history is not None
+        variables, _, on_entry = self._during_forward[0]
         for contents, live, before in self._during_forward:
             contents.written = _changed_keys(before, contents.read(live))
         self._history.has_counters |= any(map(self._variables.is_counter, self._variables.written))
         overwritten = [path for path, tensor, version in self._tensors if _compat.version(tensor) != version]
         self._history.written.update(overwritten)
         self._during_forward, self._tensors = [], []
-        return not overwritten
+        set_up = frozenset(
+            key for key in variables.written if _is_set_up(on_entry[key], self._scope.variables[key].read())
+        )
+        return (not set_up or self._history.has_seen(set_up)) and not overwritten
 
     def rewind(self, rewind: Rewind) -> None:
         rewind.on_close(self._during_replay.clear)
@@ -335,9 +345,8 @@ def _write_if_changed(contents: _Contents, live: Any, final: list[Items]) -> Non
 def _keep_other_changes(contents: _Contents, live: Any, present: Items, wanted: Items, final: list[Items]) -> None:
     at_the_end = contents.read(live)
     changed = _changed_keys(wanted, at_the_end)
-    if others := changed - contents.written:
-        if not isinstance(contents, _Variables):
-            _changed_by_others.now().add(contents.identity)
+    if (others := changed - contents.written) and not isinstance(contents, _Variables):
+        _changed_by_others.now().add(contents.identity)
     # Counters and lists of weak references are how programs watch a replay.
     watching = {key for key in changed if contents.is_counter(key) or type(at_the_end.get(key)) is weakref.ref}
     if others or watching:

@@ -42,10 +42,10 @@ class Variable(NamedTuple):
     is_users: bool  # named by code outside installed packages, so that the objects in it are followed too
 
 
-class Scope:
+class CodeScope:
     """The variables that some classes' methods and some functions name, and what else their code shows.
 
-    `roots` are functions, and objects to look into by name. `entered` is the module that is being called, if there is one.
+    `roots` are functions, and objects to look into by name. `entered` is the module being called, if any.
     """
 
     def __init__(self, classes: set[type], roots: list[Any], entered: nn.Module | None) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from ckptwrap.modules import routing
 from ckptwrap.snapshot.comparison import Comparison, OwnerCopy
 from ckptwrap.snapshot.history import History
-from ckptwrap.snapshot.scope import Scope
+from ckptwrap.snapshot.scope import CodeScope
 from ckptwrap.snapshot.tensors import FoundTensors
 from ckptwrap.snapshot.walk import Walk
 
@@ -36,7 +36,7 @@ class Structure:
         self.found, self.states, self.known = walk.found, walk.states, walk.seen
         self.generators, self.obstacle = walk.generators, walk.obstacle
         self._classes, self._roots = walk.classes, walk.roots
-        self._scope: tuple[Scope, list] | None = None  # with the roots of the call that it was found for
+        self._scope: tuple[CodeScope, list] | None = None  # with the roots of the call that it was found for
         listed = [item for item in walk.postponed.values() if item is not None]
         self._postponed = [(None if instance is module else instance, place) for instance, place in listed]
         self._copies = [OwnerCopy(owner, owner.instance is module) for owner in walk.owners]
@@ -63,13 +63,13 @@ class Structure:
         for instance, place in self._postponed:
             walk.resume(module if instance is None else instance, place)
 
-    def scope_with(self, module: nn.Module, walk: Walk, own_roots: int) -> Scope:
+    def scope_with(self, module: nn.Module, walk: Walk, own_roots: int) -> CodeScope:
         """The scope of this and of a call's walk, whose roots after the first `own_roots` come from arguments."""
         scope, roots = self._scope or (None, [])
         is_same = len(roots) == len(walk.roots) and all(map(operator.is_, roots, walk.roots))
         if scope is None or not (is_same and walk.classes <= scope.classes):
             classes = self._classes | walk.classes | (set() if scope is None else scope.classes)
-            scope = Scope(classes, [*self._roots, *walk.roots], module)
+            scope = CodeScope(classes, [*self._roots, *walk.roots], module)
             if len(walk.roots) == own_roots:  # an argument's closure must not outlive its call
                 self._scope = scope, walk.roots.copy()
         return scope

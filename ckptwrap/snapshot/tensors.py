@@ -8,7 +8,9 @@
 """
 
 import collections
+import ctypes
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat
+from ckptwrap import _compat, contexts
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Node, Rewind
@@ -120,7 +122,11 @@ class StorageBytes:
 
     def write(self, copies: list[Tensor], versions: list[int]) -> None:
         for (views, sizes), copy in zip(self._groups, copies):
-            torch.split_with_sizes_copy(copy.to(views[0].device), sizes, out=views)
+            if views[0].is_cpu and contexts.state.dry_run is None:  # only CUDA has one kernel for them all
+                for view, start, size in zip(views, itertools.accumulate(sizes, initial=copy.data_ptr()), sizes):
+                    ctypes.memmove(view.data_ptr(), start, min(size, view.untyped_storage().nbytes()))
+            else:
+                torch.split_with_sizes_copy(copy.to(views[0].device), sizes, out=views)
         _compat.set_versions(self._versioned, versions)
 
     def as_they_are(self) -> "StorageBytes":

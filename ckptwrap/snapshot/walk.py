@@ -183,7 +183,7 @@ class Walk:
         return instance
 
     def _leave(self, value: Any, name: Any, place: WalkPosition) -> Any:
-        """Leave a value as it is, for a `Scope` to follow the names in the code into it."""
+        """Leave a value as it is, for a `CodeScope` to follow the names in the code into it."""
         self.roots.append(value)
         return value
 

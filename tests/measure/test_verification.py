@@ -31,7 +31,7 @@ def test_an_exact_model_passes_and_is_left_as_it_was(keep, device):
 
 FAULTS = {
     "output['side'][0]": lambda self, hidden: (hidden.sin(), hidden + is_checkpointing()),
-    "gradient of 'first.bias'": lambda self, hidden: ((hidden + is_recomputing()).sin(), hidden),
+    "gradient of 'first.bias'": lambda self, hidden: ((hidden + 1e-5 * is_recomputing()).sin(), hidden),
     "buffer 'seen'": lambda self, hidden: (hidden.sin(), self.seen.add_(is_checkpointing()) * 0),
     "generator": lambda self, hidden: (hidden.sin(), torch.rand(1 + is_checkpointing())[:0]),
     "the step fails": lambda self, hidden: (hidden[is_recomputing() :].sin(), hidden),
@@ -105,7 +105,7 @@ def noisy_model(is_noisy, fault=0.0, amount=1e-5, also=lambda x: x):
         hidden = Reordered.apply(self.first(x), is_noisy, amount)
         return also((hidden * (1 + fault * is_recomputing())).sin())
 
-    model = nn.Sequential(*(checkpoint_wrapper(Custom(body)) for _ in range(2)))
+    model = nn.Sequential(*(checkpoint_wrapper(Custom(body), check_replay=False) for _ in range(2)))
     x = batch(model)
     return model, lambda: model(x).square().sum()
 

@@ -134,9 +134,13 @@ class Storages:
         if (entry := self.entries.get(key)) is not None:
             if entry[3] == version or key in self.aliased:
                 return entry
-            if self._counts_its_own_writes(tensor, entry):
-                self.alias(tensor if (source := entry[1]()) is None else source)
+            # `set_`, which no mode sees, gives a tensor on this storage a version of its own, which is 1.
+            if (source := entry[1]()) is not None and _compat.version(source) == entry[3]:
+                self.alias(source)
                 return entry
+            if source is None and version == 1 and entry[0].operator is not None:
+                del self.entries[key]  # whether or not it was written, what was saved is right if it is recomputed
+                self.activations.add(key)
             self._forget(tensor, key, entry[3])  # written by compiled code, or by a Function that says so
         value, layout = Value(), layout_of(tensor)
         value.tensor, value.layout = tensor, layout
@@ -160,13 +164,6 @@ class Storages:
         if self._read_by_storage and key in self._read_by_storage:
             self._read_by_storage[key].append(_ref(value))
         return entry
-
-    @staticmethod
-    def _counts_its_own_writes(tensor: Tensor, entry: Entry) -> bool:
-        """Whether its other version comes from `set_`, which no mode sees, and not from a write to the storage."""
-        if (source := entry[1]()) is not None:
-            return _compat.version(source) == entry[3]
-        return False
 
     def hold(self, tensor: Tensor, layout: Layout) -> Value:
         value = Value()

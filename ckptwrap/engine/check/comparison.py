@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 # Relative differences that kernels which add in another order stay well below.
 _TOLERANCES = {torch.float64: 2**-26, torch.float32: 2**-12, torch.float16: 2**-5, torch.bfloat16: 2**-3}
@@ -20,21 +21,33 @@ def tolerance_of(dtypes: set[torch.dtype], device: torch.device) -> float:
 def differ(forward: np.ndarray, replay: np.ndarray, tolerance: float) -> bool:
     """For two arrays of runs, rows and columns. Values that are not finite agree with any."""
     is_known = np.isfinite(forward) & (forward != 0)
-    typical = np.median(np.abs(forward[is_known])) if is_known.any() else 0.0
-    first, second = forward[:, :, None], replay[:, None]  # each row against each other of its run
+    allowed = tolerance * np.maximum(np.abs(forward), np.median(np.abs(forward[is_known])) if is_known.any() else 0)
+    differs = _differing_columns(forward, replay, allowed) >= _LEAST_DIFFERING_COLUMNS
+    if differs.mean() <= _LEAST_DIFFERING_ROWS:
+        return False
+    agree = _differing_columns(forward[:, :, None], replay[:, None], allowed[:, :, None]) == 0
+    # Rows of one column agree by chance more often than wide ones.
+    streak = 6 if np.array_equal(forward[..., 0], forward[..., 1], equal_nan=True) else 2
+    moved = [_moved_rows(own, own_differs, streak) for own, own_differs in zip(agree, differs)]
+    return bool((differs & ~np.array(moved)).mean() > _LEAST_DIFFERING_ROWS)
+
+
+def _differing_columns(first: np.ndarray, second: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         gaps = np.abs(first - second)
-        columns = (np.isfinite(gaps) & (gaps > tolerance * np.maximum(np.abs(first), typical))).sum(-1)
-    return sum(map(_differing_rows, columns)) > _LEAST_DIFFERING_ROWS * forward.shape[0] * forward.shape[1]
+        return (np.isfinite(gaps) & (gaps > allowed)).sum(-1)
 
 
-def _differing_rows(columns: np.ndarray) -> int:
-    """Of one run. `columns` has, for each row of forward and each of the replay, how many columns differ."""
-    differs = columns.diagonal() >= _LEAST_DIFFERING_COLUMNS
-    distances = np.abs(np.subtract.outer(*[np.arange(len(columns))] * 2))
-    moved_by = np.where(columns == 0, distances, len(columns)).min(1)[differs]
-    moved_by = moved_by[moved_by < len(columns)]
-    if len(moved_by) < max(differs.sum() / 4, 1):  # so few are found elsewhere by chance
-        return int(differs.sum())
-    # When rows move along, as many leave the run.
-    return max(int(differs.sum() - len(moved_by) - np.median(moved_by)), 0)
+def _moved_rows(agree: np.ndarray, differs: np.ndarray, streak: int) -> np.ndarray:
+    """Which of forward's rows in one run have only moved along, `streak` or more together.
+
+    `agree` says, for each row of forward and each of the replay, whether they agree.
+    """
+    has_moved = np.zeros_like(differs)
+    for shift in range(streak - len(agree), len(agree) - streak + 1):
+        first, along = max(-shift, 0), agree.diagonal(shift)
+        for start in np.flatnonzero(sliding_window_view(along, streak).all(1)) + first:
+            if differs[start : start + streak].sum() > streak // 2:  # or they may only be all alike
+                has_moved[start : start + streak] = True
+                has_moved[:first] = has_moved[first + len(along) :] = True  # these have left the run
+    return has_moved

@@ -60,12 +60,15 @@ def _places(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int
     *outer, (height, down) = [(1, 0), *(dimension for dimension in dimensions if dimension[0] != 1)]
     while outer and outer[-1][1] == height * down:  # its rows go on from one index of the batch to the next
         height *= outer.pop()[0]
-    rows, apart = min(height, MOST_ROWS), width // COLUMNS
+    rows, half = min(height, MOST_ROWS), COLUMNS // 2
+    # The columns are taken in two halves, which overlap in a narrow tensor.
+    apart = width // COLUMNS or int(width >= half)
+    halves_apart = min(apart * half or 1, width - 1 - apart * (half - 1))
     room = [*((size - 1, stride) for size, stride in outer), (height - rows, down)]
-    room.append((width - 1 - apart * (COLUMNS - 1), across))
+    room.append((width - 1 - halves_apart - apart * (half - 1), across))
     step = sum((free + 1) // RUNS * stride for free, stride in room)
     offset = sum((free + 1) // (2 * RUNS) * stride for free, stride in room)
-    return (RUNS, rows, COLUMNS), (step, down, apart * across), offset
+    return (RUNS, rows, 2, half), (step, down, halves_apart * across, apart * across), offset
 
 
 def rows_of(tensor: Tensor) -> int:

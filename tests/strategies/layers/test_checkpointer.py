@@ -12,6 +12,7 @@ from benchmarks.strategies import STACKS, Loop, peak
 from ckptwrap import checkpoint_wrapper, remove_checkpointing
 from ckptwrap.modules import routing
 from ckptwrap.strategies.layers.checkpointer import CheckpointStrategy, GradientCheckpointer, checkpoint_sequential
+from tests.oracle import Log
 
 segments_of = GradientCheckpointer.create_checkpoint_segments
 
@@ -254,7 +255,7 @@ def test_empty_models():
 @pytest.mark.parametrize("kind", ["flat", "in place", "shared"])
 def test_checkpoint_sequential_is_exact(kind, segments, device):
     plain, x = MODELS[kind]().to(device), torch.randn(6, 8, device=device)
-    model, calls = copy.deepcopy(plain), []
+    model, calls = copy.deepcopy(plain), Log()
     model[0].register_forward_pre_hook(lambda *_: calls.append(1))
     found = train(model, x, lambda x: checkpoint_sequential(model, x, segments))
     assert_close(found, train(plain, x), rtol=0, atol=0)
