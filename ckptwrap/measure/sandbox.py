@@ -20,8 +20,8 @@ from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.call import carried
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState
-from ckptwrap.snapshot.outside import OutsideState
-from ckptwrap.snapshot.scope import CodeScope
+from ckptwrap.snapshot.outside.scope import CodeScope
+from ckptwrap.snapshot.outside.state import OutsideState
 from ckptwrap.snapshot.walk import Walk
 
 Step = Callable[[], Tensor]

@@ -16,8 +16,8 @@ from ckptwrap.snapshot import casts, generators, optimizers, settings, threads
 from ckptwrap.snapshot.history import history_of
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState, State
-from ckptwrap.snapshot.outside import OutsideState
-from ckptwrap.snapshot.scope import CodeScope
+from ckptwrap.snapshot.outside.scope import CodeScope
+from ckptwrap.snapshot.outside.state import OutsideState
 from ckptwrap.snapshot.structure import Structure
 from ckptwrap.snapshot.tensors import CallInput, FoundTensors, InputAudit, TensorState
 from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of

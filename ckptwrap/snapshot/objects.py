@@ -72,8 +72,8 @@ class ModuleState:
         if (module := self.reference.instance()) is not None:
             for name in counters:
                 now, before = vars(module).get(name), self.attributes.get(name, getattr(self.reference.cls, name, None))
-                if type(now) is type(before) is int and now > before:  # type: ignore[operator]
-                    self.counts = {**(self.counts or {}), name: before}  # type: ignore[dict-item]
+                if type(now) is type(before) is int and now > before:
+                    self.counts = {**(self.counts or {}), name: before}
         return self.counts is not None
 
     def swap_in(self, rewind: Rewind) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from ckptwrap.modules import routing
 from ckptwrap.snapshot.comparison import Comparison, OwnerCopy
 from ckptwrap.snapshot.history import History
-from ckptwrap.snapshot.scope import CodeScope
+from ckptwrap.snapshot.outside.scope import CodeScope
 from ckptwrap.snapshot.tensors import FoundTensors
 from ckptwrap.snapshot.walk import Walk
 

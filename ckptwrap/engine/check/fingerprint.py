@@ -42,16 +42,16 @@ class Fingerprint:
             is_now = at_once or (backward := _compat.backward_id()) == -1
             _compare([pair]) if is_now else _waiting_in(backward).append(pair)
         elif (again := [*map(_sample_in_host_memory, tensors)]) != self.samples:
-            for position, *both in zip(self.positions, self.samples, again):
-                self.compare(position, *both, tensors[0])
+            for position, forward, replay in zip(self.positions, self.samples, again):
+                self.compare(position, forward, replay, tensors[0])
 
     def compare(self, position: int, forward: bytes, replay: bytes, like: Tensor) -> None:
         """Raise a ReplayError if two samples of one tensor differ by more than rounding."""
+        if forward == replay:
+            return
         dtypes = {like.dtype, *(own[0] for own in self.metadata if own is not None)}
-        tolerance = comparison.tolerance_of(dtypes, like.device)
-        if forward != replay and comparison.differ(
-            *(sampling.values_of(b, like.dtype) for b in (forward, replay)), tolerance
-        ):
+        first, second = (sampling.values_of(sample, like.dtype) for sample in (forward, replay))
+        if comparison.differ(first, second, comparison.tolerance_of(dtypes, like.device)):
             raise messages.values_differ(self.name, position)
 
 

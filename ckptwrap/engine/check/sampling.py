@@ -7,6 +7,7 @@ moved along, as they do in a buffer that is sorted by expert once another token 
 import ctypes
 import functools
 import itertools
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,4 +104,4 @@ def _places_in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize:
     return sizes, np.dtype(f"i{itemsize}"), offset * itemsize, tuple(step * itemsize for step in steps)
 
 
-_ANY_MEMORY = ctypes.c_char * 2**46  # only its address counts, since a sample lies within its tensor
+_ANY_MEMORY: Any = ctypes.c_char * 2**46  # only its address counts, since a sample lies within its tensor

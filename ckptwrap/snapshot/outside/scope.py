@@ -71,7 +71,7 @@ class CodeScope:
 
     def _follow(self, value: Any, name: str, *, is_users: bool) -> None:
         """Read the code that `value` leads to."""
-        cls = type(value)
+        cls: Any = type(value)
         if (cls in walk.ATOMS and cls is not type) or id(value) in self._seen:
             return
         self._seen.add(id(value))

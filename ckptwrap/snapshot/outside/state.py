@@ -1,0 +1,195 @@
+"""The values of a scope's variables on entry to a call, and how a replay gets them back.
+
+Unlike a module's own containers, these are rewound in place, since other code may hold them under other names. What
+the replay repeats of forward's changes is thrown away. Any other change that is made meanwhile stays: it comes from
+another thread, or from code that asks `is_recomputing()`.
+"""
+
+import collections
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.snapshot import memory, walk
+from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.nodes import Node, Rewind
+from ckptwrap.snapshot.outside.contents import (
+    OF_CONTAINERS,
+    ArrayContents,
+    Contents,
+    Items,
+    ObjectContents,
+    VariableContents,
+    changed_keys,
+)
+from ckptwrap.snapshot.outside.scope import MISSING, CodeScope
+from ckptwrap.snapshot.tensors import StandIn
+from ckptwrap.snapshot.walk import ATOMS, Walk
+
+_MOST_ITEMS = 1024  # a larger dict or set is a table, and is left alone
+_DEEPEST = 6
+
+
+class _Activation(StandIn):
+    """A tensor with a history, which is held without it."""
+
+    __slots__ = ("_original",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor)
+        self._original = weakref.ref(tensor)
+
+    def make(self, rewind: Rewind) -> Tensor:
+        return super().make(rewind) if (original := self._original()) is None else original
+
+
+def _is_set_up(before: Any, after: Any) -> bool:
+    """Whether a variable's change looks like the mark of work that is done once, such as registering an operator."""
+    return (before is None or before is False or before is MISSING) and (after is True or not walk.is_data(type(after)))
+
+
+class _ChangedByOthers(threading.local):
+    """What has changed during a replay of this backward but not in its forward, and so is rewound no more."""
+
+    backward = -1
+    keys: set[Hashable] = set()  # noqa: RUF012
+
+    def now(self) -> set[Hashable]:
+        if (backward := _compat.backward_id()) != self.backward or backward == -1:
+            self.backward, self.keys = backward, set()
+        return self.keys
+
+
+_changed_by_others = _ChangedByOthers()
+
+
+class OutsideState:
+    """A scope's variables as they are now. The modules, generators and small tensors in them go to `described`."""
+
+    def __init__(self, scope: CodeScope, described: Walk, history: History | None) -> None:
+        self._scope, self._walk, self._history = scope, described, history
+        self._seen: dict[int, Any] = {}
+        self._during_forward: list[tuple[Contents, Any, Items]] = []  # each with its original and what that held
+        self._tensors: list[tuple[Hashable, Tensor, int]] = []
+        self._during_replay: list[tuple[Contents, Any, Items]] = []
+        self._variables = self._note(VariableContents(scope), None, (), True)
+        del self._walk, self._seen
+
+    def _note(self, contents: Contents, live: Any, path: tuple, is_users: bool) -> Contents:
+        self._seen[id(live)] = contents
+        contents.items = items = contents.read(live)
+        self._during_forward.append((contents, live, items))
+        if not ATOMS.issuperset(map(type, items.values())):
+            contents.items = held = {}
+            for key, value in items.items():
+                variable = None if path else self._scope.variables[key]
+                name = variable.name if variable else key if type(key) is str else None
+                held[key] = self._hold(value, (*path, name), variable.is_users if variable else is_users)
+        return contents
+
+    def _hold(self, value: Any, path: tuple, is_users: bool) -> Any:
+        cls: Any = type(value)
+        if cls in ATOMS or len(path) > _DEEPEST:
+            return value
+        if (known := self._seen.get(id(value))) is not None:
+            return known
+        if (kind := OF_CONTAINERS.get(cls)) is not None:
+            is_followed = len(value) <= _MOST_ITEMS or cls in (list, collections.deque)
+            is_constant = cls is tuple and ATOMS.issuperset(map(type, value))
+            return self._note(kind(value), value, path, is_users) if is_followed and not is_constant else value
+        if issubclass(cls, Tensor):
+            return self._hold_tensor(value, path)
+        if cls is np.ndarray:
+            is_followed = value.nbytes <= memory.SMALL_BYTES and value.flags.writeable and not value.dtype.hasobject
+            return self._note(ArrayContents(value), value, path, is_users) if is_followed else value
+        is_module = issubclass(cls, nn.Module)
+        if (is_module and is_users and id(value) not in self._scope.enclosing) or walk.is_source(cls):
+            return self._walk.describe(value, path[0])
+        if is_users and (is_module or walk.has_own_attributes(cls)) and not self._walk.has_described(value):
+            return self._note(ObjectContents(value, self._scope.uses.attributes), value, path, is_users)
+        return value
+
+    def _hold_tensor(self, tensor: Tensor, path: tuple) -> Any:
+        if not memory.is_dense(tensor) or memory.is_weight(tensor):
+            return tensor
+        if tensor.grad_fn is not None:
+            return _Activation(tensor)
+        if not tensor.requires_grad:
+            is_small = len(path) == 1 and memory.size_of(tensor) <= memory.SMALL_BYTES
+            if self._history is None:  # a trial, which must undo its first write too
+                is_copied = memory.size_of(tensor) <= memory.ALWAYS_AUDITED_BYTES
+            elif not (is_copied := is_small or path in self._history.written):
+                self._tensors.append((path, tensor, _compat.version(tensor)))
+            if is_copied:
+                self._walk.found.copy(tensor, path[0])
+        return tensor
+
+    def check_after_forward(self) -> bool:
+        """Learn what forward changed. False if it overwrote a tensor that was not copied, or set something up."""
+        assert self._history is not None
+        variables, _, on_entry = self._during_forward[0]
+        for contents, live, before in self._during_forward:
+            contents.written = changed_keys(before, contents.read(live))
+        self._history.has_counters |= any(map(self._variables.is_counter, self._variables.written))
+        overwritten = [path for path, tensor, version in self._tensors if _compat.version(tensor) != version]
+        self._history.written.update(overwritten)
+        self._during_forward, self._tensors = [], []
+        set_up = frozenset(
+            key for key in variables.written if _is_set_up(on_entry[key], self._scope.variables[key].read())
+        )
+        return (not set_up or self._history.has_seen(set_up)) and not overwritten
+
+    def rewind(self, rewind: Rewind) -> None:
+        rewind.on_close(self._during_replay.clear)
+        self._bring_back(self._variables, None, rewind, {})
+
+    def _bring_back(self, contents: Contents, live: Any, rewind: Rewind, made: dict[Contents, Any]) -> None:
+        made[contents], present, wanted = live, contents.read(live), {}
+        for key, held in contents.items.items():
+            if isinstance(held, Contents):
+                if held not in made:
+                    there = present.get(key, MISSING)
+                    inner = there if id(there) == held.identity and type(there) is held.cls else held.stand_in()
+                    if inner is MISSING:
+                        made[held] = there
+                    else:
+                        self._bring_back(held, inner, rewind, made)
+                held = made[held]
+            wanted[key] = rewind(held) if isinstance(held, Node) else held
+        if (ignored := _changed_by_others.now()) and not contents.written and contents.identity in ignored:
+            wanted = present
+        final = [present]
+        rewind.on_close(_write_if_changed, contents, live, final)
+        if changed_keys(present, wanted):
+            contents.write(live, wanted)
+        if rewind.is_replay:
+            self._during_replay.append((contents, live, wanted))
+            rewind.on_close(_keep_other_changes, contents, live, present, wanted, final)
+
+    def is_settled(self) -> bool:
+        """In a replay: False while something is changed that forward left as it found it, and so will put back."""
+        return all(
+            changed_keys(wanted, contents.read(live)) <= contents.written
+            for contents, live, wanted in self._during_replay
+        )
+
+
+def _write_if_changed(contents: Contents, live: Any, final: list[Items]) -> None:
+    if changed_keys(contents.read(live), final[-1]):
+        contents.write(live, final[-1])
+
+
+def _keep_other_changes(contents: Contents, live: Any, present: Items, wanted: Items, final: list[Items]) -> None:
+    at_the_end = contents.read(live)
+    changed = changed_keys(wanted, at_the_end)
+    if (others := changed - contents.written) and not isinstance(contents, VariableContents):
+        _changed_by_others.now().add(contents.identity)
+    # Counters and lists of weak references are how programs watch a replay.
+    watching = {key for key in changed if contents.is_counter(key) or type(at_the_end.get(key)) is weakref.ref}
+    if others or watching:
+        final.append(contents.merged(present, wanted, at_the_end, others | watching))
