@@ -26,6 +26,11 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
+def is_on_an_accelerator(tensor: Tensor) -> bool:
+    """Whether it is on one, or stands for a tensor on one in a dry run."""
+    return not tensor.is_cpu or (contexts.state.dry_run is not None and contexts.state.dry_run.is_gpu)
+
+
 def dense_tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in _compat.tree_leaves(tree) if isinstance(leaf, Tensor) and is_dense(leaf)]
 

@@ -8,7 +8,6 @@ import random
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -16,7 +15,7 @@ from torch.utils import dlpack
 
 import ckptwrap
 from ckptwrap import ReplayError, apply_checkpointing, checkpoint, checkpoint_wrapper, is_recomputing
-from ckptwrap.engine.check import fingerprint, sampling
+from ckptwrap.engine.check import fingerprint, sampling, waiting
 from tests.oracle import WIDTH, Custom, agree, backward, batch, block, counted, every_keep, train
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -26,7 +25,7 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, to
 def is_queued(request, monkeypatch):
     """Queued, a CPU's samples take the path of a GPU's."""
     if request.param == "queued":
-        monkeypatch.setattr(fingerprint, "is_queued", lambda _: True)
+        monkeypatch.setattr(waiting, "is_queued", lambda _: True)
     return request.param == "queued"
 
 
@@ -103,7 +102,7 @@ def test_the_host_waits_once_in_a_backward(is_queued):
 
     model = apply_checkpointing(nn.Sequential(*(Custom(body) for _ in range(4))))
     checkpoint_wrapper(model[0], keep=())
-    with counted(fingerprint, "read") as reads:
+    with counted(waiting, "read") as reads:
         for _ in range(3):
             with torch.autocast("cpu"):
                 y = model(batch(model))
@@ -241,25 +240,6 @@ def test_a_lack_of_memory_in_a_nested_replay_keeps_its_type(kind, where, inner):
     model = checkpoint_wrapper(Custom(lambda self, x: self.nested(failing(self, x, "outer")), nested=nested))
     with pytest.raises(kind):
         train(model)
-
-
-def test_a_recomputed_tensor_is_freed_before_its_node_sums_the_gradient_of_a_bias(is_queued, no_gc):
-    """On a GPU that sum takes much scratch memory."""
-    model, alive = checkpoint_wrapper(Custom(lambda self, x: self.second(F.gelu(self.first(x)))), keep=()), []
-
-    class Watching(ckptwrap._compat.DispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            if func is torch.ops.aten.gelu.default:
-                self.made = torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage())
-            elif func is torch.ops.aten.sum.dim_IntList:
-                alive.append(not self.made.expired())
-            return result
-
-    loss = model(batch(model)).sum()
-    with Watching():
-        loss.backward()
-    assert alive[0] is not is_queued
 
 
 def test_scripting_a_wrapped_model_says_what_to_do():

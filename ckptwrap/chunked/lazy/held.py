@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat, contexts
+from ckptwrap.engine.check.waiting import refuse_if
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 
@@ -62,16 +63,6 @@ class Held:
             f"they come from has since been {cause}. Read them earlier or pass a copy of that tensor, run this "
             "forward under disable_checkpointing(), or fit with exact=True."
         )
-
-
-def refuse_if(flag: Tensor, error: CheckpointError) -> None:
-    """Backward waits for the device only at its end, which is still before the optimizer's step."""
-
-    def check() -> None:
-        if flag:
-            raise error
-
-    check() if flag.is_cpu or _compat.backward_id() == -1 else _compat.after_backward(check)
 
 
 def checksum_of(tensor: Tensor) -> Tensor:

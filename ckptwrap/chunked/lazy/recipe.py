@@ -13,11 +13,12 @@ from torch import Tensor
 
 from ckptwrap import _compat, contexts
 from ckptwrap.chunked.lazy import evaluation
-from ckptwrap.chunked.lazy.held import checksum_of, refuse_if
+from ckptwrap.chunked.lazy.held import checksum_of
 from ckptwrap.chunked.lazy.invocation import Bound
 from ckptwrap.chunked.lazy.nodes import FromNode, RowCall, RowNode
 from ckptwrap.chunked.lazy.rowwise import Fill
 from ckptwrap.chunked.lazy.tensor import Lazy
+from ckptwrap.engine.check.waiting import refuse_if
 from ckptwrap.errors import ReplayError
 from ckptwrap.snapshot import memory
 
@@ -74,7 +75,7 @@ class _Checked(torch.autograd.Function):
             error = ReplayError(
                 f"{ctx.owner} were computed from other numbers or tensors in the replay than in forward. Something "
                 "that the module reads has changed in between, such as a NumPy buffer or a tensor's `.data`. Pass a "
-                "copy of it, or fit with exact=True."
+                "copy of it, or fit with exact=True. If those values are meant to differ, pass check_replay=False."
             )
             refuse_if((replayed != ctx.recipe).any(), error)
         return gradient, None, None

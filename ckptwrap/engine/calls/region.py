@@ -23,7 +23,7 @@ from ckptwrap.engine.calls.recorder import Recorder
 from ckptwrap.engine.calls.storages import SavedTensor, Storages
 from ckptwrap.engine.calls.templates import Parts
 from ckptwrap.engine.calls.values import Recomputation, Value
-from ckptwrap.engine.check import fingerprint, sampling
+from ckptwrap.engine.check import sampling
 from ckptwrap.engine.check.fingerprint import Fingerprint
 from ckptwrap.engine.options import CallOptions
 from ckptwrap.snapshot import memory, optimizers
@@ -108,7 +108,7 @@ class RecordedRegion:
     def recording(self, arguments: list[Tensor]) -> Iterator[None]:
         """Around forward, which has these tensors for arguments."""
         storages, state = Storages(arguments), contexts.state
-        self._is_on_an_accelerator = bool(arguments) and fingerprint.is_queued(arguments[0])
+        self._is_on_an_accelerator = bool(arguments) and memory.is_on_an_accelerator(arguments[0])
         spacing = () if self._history is None else (sampling.spacing(self._history),)
         recorder = Recorder(self.name, self._policy, self._paths, storages, self, self._kept, *spacing)
         recorder.has_stale_casts = self.has_stale_casts

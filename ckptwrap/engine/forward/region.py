@@ -252,7 +252,7 @@ class ReplayedRegion:
         if (backward := _compat.backward_id()) == -1:
             self._forget()
         # Else the handle dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
-        elif _compat.backward_retains_graph() or (not tensor.is_cpu and _compat.node_unpacks_once()):
+        elif _compat.backward_retains_graph() or (memory.is_on_an_accelerator(tensor) and _compat.node_unpacks_once()):
             handle.tensor, self.opened_in[id(handle)] = None, backward
 
     def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
@@ -269,7 +269,7 @@ class ReplayedRegion:
         is_in_backward = _compat.backward_id() != -1
         if is_in_backward:  # what this backward does not use must not outlast it
             _compat.after_backward(functools.partial(_forget, weakref.ref(self)))
-        on_cpu = all(device.type == "cpu" for device in snapshot.devices)
+        on_cpu = contexts.state.dry_run is None and all(device.type == "cpu" for device in snapshot.devices)
         self.frees_on_opening = not (on_cpu and is_in_backward) or _compat.backward_retains_graph()
         self._notify_done()
         return result

@@ -9,6 +9,7 @@ from torch import Tensor
 from ckptwrap.engine.operators import Facts
 
 _COPY_THEIR_INPUTS = ("softmax", "_norm", "nll_loss", "embedding_dense", "_pool", "upsample")  # unless contiguous
+_RESIDENT_BLOCKS = 132 * 16  # of 128 threads, on an H100
 _ROWS_OF_FLASH = 128
 
 
@@ -31,9 +32,20 @@ def scratch_bytes(facts: Facts, args: tuple, inputs: list[Tensor], outputs: list
         copies = sum(tensor.nbytes for tensor in inputs if not _is_contiguous(tensor))
     if not is_gpu:
         return copies + _of_promotion(facts, inputs, outputs)
+    if name == "sum" and outputs and inputs[0].dim() > 1 and outputs[0].shape[-1:] == inputs[0].shape[-1:]:
+        return copies + _of_sum_over_rows(inputs[0].numel() // max(outputs[0].numel(), 1), outputs[0].numel())
     if name == "_softmax_backward_data":  # the product of the result and its gradient
         return copies + inputs[0].nbytes
     return copies + (4 * inputs[0].numel() if name == "embedding_dense_backward" else 0)  # partial sums in fp32
+
+
+def _of_sum_over_rows(rows: int, columns: int) -> int:
+    """CUDA splits a long sum, such as a bias's gradient, among blocks of threads, which each get room for all of it."""
+    per_thread, groups = rows // 4, -(-columns // 128)
+    if per_thread < 256 or groups > _RESIDENT_BLOCKS:
+        return 0
+    parts = max(min(-(-_RESIDENT_BLOCKS // groups), -(-per_thread // 16)), -(-per_thread // 256))
+    return 0 if parts == 1 else 4 * columns * parts * 128
 
 
 def _has_onednn() -> bool:

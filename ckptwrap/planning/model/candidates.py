@@ -120,6 +120,10 @@ def _between(call: Call, low: _Point, high: _Point, scale: int, cost: Callable[[
             if point.cost < last.cost and last.nbytes + step <= point.nbytes <= high.nbytes - step:
                 points.append(last := point)
             due = added + max(last.nbytes + step - point.nbytes, step / 4)
+    # Products cost alike for each byte, so a budget just below `high` is best met by replaying the smallest alone.
+    if choices := [(_price(call, index), index) for index in high.kept - low.kept if _price(call, index) >= step]:
+        point = _point(call, high.kept - {min(choices)[1]}, cost)
+        points += [point] if point.cost < low.cost and low.nbytes < point.nbytes else []
     return points
 
 

@@ -1,0 +1,89 @@
+"""Reads what the checks of one backward need from an accelerator, all together, so that the host waits once.
+
+That happens when backward ends, or when an optimizer is about to step inside it.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckptwrap import _compat
+from ckptwrap.snapshot import optimizers
+
+
+class _Pair(NamedTuple):
+    """Two tensors of one shape and dtype, and what to call with their bytes if those differ."""
+
+    expected: Tensor
+    found: Tensor
+    on_difference: Callable[[np.ndarray, np.ndarray], None]
+
+
+class _Waiting:
+    """The pairs of one backward. Only its callback holds this, so a backward that fails leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self.pairs: list[_Pair] = []
+
+    def __call__(self) -> None:
+        pairs, self.pairs = self.pairs, []
+        _compare(pairs)
+
+
+_waiting: "weakref.WeakValueDictionary[int, _Waiting]" = weakref.WeakValueDictionary()
+
+
+def is_queued(tensor: Tensor) -> bool:
+    """Whether the host would have to wait to read it."""
+    return not tensor.is_cpu
+
+
+def unless_equal(expected: Tensor, found: Tensor, on_difference: Callable, *, at_once: bool = False) -> None:
+    """Call `on_difference` with the bytes of two tensors if they differ, before this backward ends."""
+    pair = _Pair(expected, found, on_difference)
+    if at_once or (backward := _compat.backward_id()) == -1 or not is_queued(found):
+        return _compare([pair])
+    if (waiting := _waiting.get(backward)) is None:
+        waiting = _waiting[backward] = _Waiting()
+        _compat.after_backward(waiting)
+        optimizers.before_steps.add(_before_a_step)
+    waiting.pairs.append(pair)
+
+
+def refuse_if(flag: Tensor, error: Exception) -> None:
+    """Raise `error` if a flag is set, before this backward ends."""
+
+    def refuse(*_: object) -> None:
+        raise error
+
+    unless_equal(torch.zeros_like(flag), flag, refuse)
+
+
+def _before_a_step() -> None:
+    if (waiting := _waiting.get(_compat.backward_id())) is not None:
+        waiting()
+
+
+def _compare(pairs: list[_Pair]) -> None:
+    for device in dict.fromkeys(pair.found.device for pair in pairs):
+        own = sorted((pair for pair in pairs if pair.found.device == device), key=lambda pair: str(pair.found.dtype))
+        with _compat.no_dispatch_modes(), _compat.no_function_modes(), _compat.no_autocast():
+            tensors = [*(pair.expected for pair in own), *(pair.found for pair in own)]
+            runs = itertools.groupby(tensors, lambda tensor: tensor.dtype)
+            joined = torch.cat([torch.cat([each.reshape(-1) for each in run]).view(torch.uint8) for _, run in runs])
+            expected, found = np.split(read(joined).numpy(), 2)
+        if not np.array_equal(expected, found):
+            ends = np.cumsum([pair.found.nbytes for pair in own])
+            for pair, first, second in zip(own, np.split(expected, ends), np.split(found, ends)):
+                if not np.array_equal(first, second):
+                    pair.on_difference(first, second)
+
+
+def read(tensor: Tensor) -> Tensor:
+    """The one wait for the device."""
+    return tensor.cpu()
