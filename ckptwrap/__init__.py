@@ -19,7 +19,7 @@ from ckptwrap.strategies.layers.checkpointer import CheckpointStrategy, Gradient
 from ckptwrap.strategies.pipeline.config import GradientCheckpointConfig, PipelineGradientCheckpointConfig
 from ckptwrap.wrapper import apply_checkpointing, checkpoint, checkpoint_wrapper, remove_checkpointing
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _released.install()
 

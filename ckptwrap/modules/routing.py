@@ -74,6 +74,17 @@ def set_replay_check(modules: Iterable[nn.Module], is_on: bool) -> None:
             vars(module)[UNCHECKED] = True
 
 
+@contextmanager
+def replay_check(modules: Iterable[nn.Module], is_on: bool) -> Iterator[None]:
+    """`set_replay_check` for the length of the block."""
+    changed = [module for module in modules if (UNCHECKED in vars(module)) == is_on]
+    try:
+        set_replay_check(changed, is_on)
+        yield
+    finally:
+        set_replay_check(changed, not is_on)
+
+
 class _Cache(dict):
     """What the engine has worked out about a module. Copies and pickles leave it out.
 

@@ -16,6 +16,7 @@ from ckptwrap.engine.messages import ChangedInPlace
 from ckptwrap.errors import BudgetError
 from ckptwrap.measure.sandbox import Step, is_distributed, without_full_collections
 from ckptwrap.measure.trials import Trials
+from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, require_module
 from ckptwrap.planning import allocator
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget, resident_bytes
@@ -52,6 +53,7 @@ def fit(
     offload: str | os.PathLike | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     exact: bool = True,
+    check_replay: bool = True,
     progress: bool = True,
 ) -> Plan:
     """Wrap `model`, in place, for the fastest step whose peak is within `budget`, and return that plan.
@@ -70,6 +72,7 @@ def fit(
         optimizer: "auto" sets aside its future state and the temporaries of its update. By default, those of Adam.
         exact: False also allows computing the output head and its losses in chunks, and per-token submodules in tiles.
             That changes rounding.
+        check_replay: False turns off the comparison of a replay's values with samples of its forward's.
         progress: Show a progress bar.
 
     Raises:
@@ -83,6 +86,7 @@ def fit(
         allocator.segments_on_trial(trials.device) as obstacle,
         progress_bar(progress and trials.ranks.is_first) as trials.on_step,
         without_full_collections(),
+        routing.replay_check(model.modules(), check_replay),
     ):
         budget_bytes, share = limit.in_bytes(model, trials.device, optimizer, assume_adam=True), limit.share
         if share is not None and share < 1 and is_in_eval_mode(trials):  # a share of the model as it is
@@ -97,7 +101,7 @@ def fit(
             raise
     notes = (*plan.notes, *allocator.notes_on(obstacle, trials.device))
     plan = replace(plan, notes=notes, expandable_segments=obstacle is None)
-    plan.apply(model)
+    plan.apply(model, check_replay=check_replay)
     accept_state(model, is_compiled=trials.is_compiled)
     if is_for_training:
         with in_training_mode(model):

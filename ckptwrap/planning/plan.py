@@ -14,7 +14,7 @@ from ckptwrap.chunked import ChunkedHead, Chunking
 from ckptwrap.errors import PlanError
 from ckptwrap.modules.blocks import enclosing_parts, named_parts, require_module
 from ckptwrap.modules.own_checkpointing import has_own_checkpointing, self_checkpointed_parts
-from ckptwrap.modules.routing import Behaviour
+from ckptwrap.modules.routing import Behaviour, set_replay_check
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning import allocator, plan_file, printing, wording
 from ckptwrap.planning.guard import PlanGuard, accept_state
@@ -92,7 +92,7 @@ class Plan:
     def total_bytes(self) -> int:
         return self.peak_bytes + self.resident_bytes
 
-    def apply(self, model: ModuleT) -> ModuleT:
+    def apply(self, model: ModuleT, *, check_replay: bool = True) -> ModuleT:
         """Put this plan in force, in place of any earlier wrapping. Raises PlanError for another model."""
         require_module(model, "model")
         parts, found = named_parts(model), Identity.of(model, with_traits=bool(self.model.traits))
@@ -121,6 +121,7 @@ class Plan:
             switch.before_step(model)
         for module in model.modules():
             wrap(module, behaviours.get(id(module)))
+        set_replay_check(model.modules(), check_replay)
         share_warnings(parts[block.name] for block in self.blocks)
         accept_state(model, is_compiled=False)
         return model

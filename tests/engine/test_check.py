@@ -1,6 +1,7 @@
 """A replay that computes other values raises before the optimizer steps. One that only rounds otherwise does not."""
 
 import copy
+import dataclasses
 import functools
 import pickle
 import random
@@ -245,3 +246,21 @@ def test_a_lack_of_memory_in_a_nested_replay_keeps_its_type(kind, where, inner):
 def test_scripting_a_wrapped_model_says_what_to_do():
     with pytest.raises(ckptwrap.CheckpointError, match="remove_checkpointing"):
         torch.jit.script(nn.Sequential(checkpoint_wrapper(block())))
+
+
+@pytest.mark.parametrize("way", ["fit", "plan", "autofit"])
+def test_a_plan_checks_replays_unless_it_is_told_not_to(way):
+    def planned(**options):
+        model = ckptwrap.remove_checkpointing(faulty())
+        x = batch(model, 256, WIDTH)
+        if way == "autofit":
+            return ckptwrap.autofit(model, "1 MiB", **options)(x)
+        plan = ckptwrap.fit(
+            model, lambda: model(x).sum(), "1 MiB", progress=False, check_replay=way == "fit" and not options
+        )
+        blocks = tuple(dataclasses.replace(block, wrapped=True) for block in plan.blocks)
+        return dataclasses.replace(plan, blocks=blocks).apply(model, **options)(x)
+
+    backward(planned(check_replay=False))
+    with pytest.raises(ReplayError, match="check_replay=False"):
+        backward(planned())

@@ -298,9 +298,14 @@ def test_blocks_of_operators_that_cannot_be_repeated_are_replayed_whole(device):
         nn.Sequential(*(Recurrent(16, 16) for _ in range(4))).to(device),
         torch.randn(*{"cpu": (32, 4), "cuda": (256, 256)}[device.type], 16, device=device),
     )
-    budget = int(0.7 * peak(model, lambda: model(x).sum()))
-    fit(model, lambda: model(x).sum(), budget, blocks=Recurrent)
-    assert peak(model, lambda: model(x).sum()) <= budget
+    unwrapped, rival = peak(model, lambda: model(x).sum()), copy.deepcopy(model)
+    for layer in rival:
+        layer.flatten_parameters()
+    peers.whole_blocks(list(rival))
+    # No plan can lower cuDNN's workspace, so a fixed share may lie below the floor there.
+    budget = int(0.7 * unwrapped) if x.is_cpu else (unwrapped + peak(rival, lambda: rival(x).sum())) // 2
+    plan = fit(model, lambda: model(x).sum(), budget, blocks=Recurrent)
+    assert peak(model, lambda: model(x).sum()) <= budget and plan.blocks[0].wrapped
 
 
 def test_blocks_that_the_traced_step_skipped_are_allowed_for():

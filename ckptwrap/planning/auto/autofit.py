@@ -24,7 +24,7 @@ from ckptwrap.modules.blocks import (
     require_module,
 )
 from ckptwrap.modules.own_checkpointing import self_checkpointed_parts
-from ckptwrap.modules.routing import Behaviour, call_in_own_frame
+from ckptwrap.modules.routing import Behaviour, call_in_own_frame, set_replay_check
 from ckptwrap.offload import resolve_tier
 from ckptwrap.planning import inexact
 from ckptwrap.planning.auto.call import PlannedCall
@@ -47,6 +47,7 @@ def autofit(
     offload: str | os.PathLike | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     exact: bool = True,
+    check_replay: bool = True,
     progress: bool = True,
 ) -> ModuleT:
     """Keep each of the training steps that follow within `budget`, and return the model. `status` tells how it goes.
@@ -75,6 +76,7 @@ def autofit(
     behaviours[id(parts[""])] = root
     for module in model.modules():
         wrap(module, behaviours.get(id(module)))
+    set_replay_check(model.modules(), check_replay)
     return model
 
 

@@ -139,7 +139,9 @@ class GradientCheckpointer:
         return _merged(groups.guarded(model, [choice]))
 
 
-def checkpoint_sequential(modules: Iterable[Callable[[Any], Any]], input: Any, segments: int | None = None) -> Any:
+def checkpoint_sequential(
+    modules: Iterable[Callable[[Any], Any]], input: Any, segments: int | None = None, *, check_replay: bool = True
+) -> Any:
     """Call `modules` one after another on `input`, as `segments` checkpointed runs: √n by default, and at most n.
 
     Example:
@@ -155,7 +157,8 @@ def checkpoint_sequential(modules: Iterable[Callable[[Any], Any]], input: Any, s
     if segments is not None:
         check_count("segments", segments, 1)
     for run in split_evenly(layers, segments):
-        input = checkpoint(_segment, input, *run)  # as arguments, so that the replay sees their state on entry
+        # The layers go as arguments, so that the replay sees their state on entry.
+        input = checkpoint(_segment, input, *run, check_replay=check_replay)
     return input
 
 
