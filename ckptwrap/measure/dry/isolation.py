@@ -64,6 +64,7 @@ class Isolation:
         self._memories: list[DryMemory] = []
         self._copied: set[int] = set()  # the real storages whose contents will be put back
         self._noted: set[int] = set()  # the ids of the real tensors whose layout and version will be
+        self._reached: set[int | None] = set()  # the real storages of weights that were changed by no kernel
         self.left_bytes = 0  # afterwards: of the tensors without values that something still holds
 
     def __enter__(self) -> "Isolation":
@@ -89,6 +90,10 @@ class Isolation:
     def _is_dry(self, address: int | None) -> bool:
         return any(each.has_made(address) for each in self._memories)
 
+    def note_reached(self, weight: Tensor) -> None:
+        """Have a real weight's flags and its model put back, although no kernel may come to use it."""
+        self._reached.add(_address(weight))
+
     def before_change(self, tensor: Tensor, *, of_contents: bool) -> None:
         """Note a real tensor's place in memory and its version, and if they are about to be written, its contents."""
         if (address := _address(tensor)) is None or self._is_dry(address):
@@ -104,6 +109,7 @@ class Isolation:
 
     def __exit__(self, *_: Any) -> None:
         used = {address for each in self._memories for address in (*each.real_weights, *each.real_data)} | self._copied
+        used |= {address for address in self._reached if address is not None}
         self._undo.close()
         for weight, requires_grad, gradient in self._weights:
             if _address(weight) in used or self._holds_dry(weight.grad):

@@ -26,6 +26,7 @@ _EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.defau
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read values by no operator
 _SIZES = (Tensor.__int__, Tensor.__index__)
 _SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_FREEZES = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _MOVES = (
     _SETS_DATA,
     Tensor.set_,
@@ -34,10 +35,10 @@ _MOVES = (
     Tensor.squeeze_,
     Tensor.unsqueeze_,
 )  # no kernel sees them
-_WATCHED = {*_EXPORTS, *_SIZES, *_MOVES, Tensor.cuda, Tensor.pin_memory, Tensor.to, _compat.parse_to}
-MADE_EARLIER = (
-    "build must make a new model, but it uses one that was made before, whose weights a dry run would spoil. Make it "
-    "inside build, or give a copy.deepcopy of it there: that takes no memory."
+_WATCHED = {*_EXPORTS, *_SIZES, *_MOVES, *_FREEZES, Tensor.cuda, Tensor.pin_memory, Tensor.to, _compat.parse_to}
+_REPLACED = (
+    "build must make a new model, and cannot cast or replace the weights of one that was made before. Cast a teacher "
+    "before calling estimate, or give a copy.deepcopy of it inside build: that takes no memory."
 )
 _one_at_a_time = threading.Lock()  # the generator's state and the compiler's stance are the process's
 
@@ -149,8 +150,10 @@ class _DryCalls(TorchFunctionMode):
         if func not in _WATCHED and not (kwargs and "device" in kwargs):
             return func(*args, **kwargs) if kwargs else func(*args)
         run, kwargs = self._run, kwargs or {}
-        if func == _SETS_DATA and run.was_made_earlier(args[0]):
-            raise ValueError(MADE_EARLIER)
+        if (func == _SETS_DATA or func in _FREEZES) and run.was_made_earlier(args[0]):
+            run.isolation.note_reached(args[0])
+            if func == _SETS_DATA and args[1] is not args[0]:  # Module.to assigns even a weight that stays
+                raise ValueError(_REPLACED)
         if func in _MOVES:
             run.isolation.before_change(args[0], of_contents=False)
         if (func in _EXPORTS or func in _SIZES) and type(args[0]) in (Tensor, torch.nn.Parameter) and args[0].is_cpu:

@@ -19,7 +19,7 @@ from ckptwrap.chunked import Chunking
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.dry.guesses import Guesses
 from ckptwrap.measure.dry.isolation import Isolation
-from ckptwrap.measure.dry.run import MADE_EARLIER, DryRun, all_weights
+from ckptwrap.measure.dry.run import DryRun, all_weights
 from ckptwrap.measure.dry.trials import DryStep, DryTrials
 from ckptwrap.measure.sandbox import Step, without_full_collections
 from ckptwrap.planning.budget import COMMUNICATOR_BYTES, parse_budget
@@ -242,8 +242,13 @@ def _checked(built: Any, run: DryRun) -> tuple[nn.Module, Step]:
     if not (is_pair and isinstance(built[0], nn.Module) and callable(built[1])):
         raise TypeError(f"build must return a model and a step function, not {type(built).__name__}.")
     model, name = built[0], type(built[0]).__name__
-    if any(map(run.was_made_earlier, model.parameters())):
-        raise ValueError(MADE_EARLIER)
+    if real := [*filter(run.was_made_earlier, model.parameters())]:
+        for weight in real:
+            run.isolation.note_reached(weight)
+        raise ValueError(
+            "build must make a new model, but it uses one that was made before, whose weights a dry run would spoil. "
+            "Make it inside build, or give a copy.deepcopy of it there: that takes no memory."
+        )
     if _compat.has_sharding(model) or isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError(f"{name} is under DDP or FSDP. Build the plain model, and give FSDP's ranks as shards.")
     if elsewhere := {str(weight.device) for weight in model.parameters()} - {"cpu"}:

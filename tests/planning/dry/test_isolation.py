@@ -138,6 +138,52 @@ def test_a_real_teacher_in_a_global_is_left_as_it_was(change, monkeypatch):
     assert_close(state_of(TEACHER), before, rtol=0, atol=0)
 
 
+def test_a_real_teacher_may_be_sent_to_the_device_in_build():
+    teacher = Teacher()
+
+    def build():
+        teacher.to("cuda").eval()
+        return with_step(lambda model, x: model(x) - teacher(x).detach())()
+
+    before = state_of(teacher)
+    assert estimate(build, gpu="H100").fits
+    assert_close(state_of(teacher), before, rtol=0, atol=0)
+
+
+def adapted(model):
+    model.requires_grad_(False)[0] = nn.Sequential(model[0], nn.Linear(WIDTH, WIDTH))
+    model.calls = 1
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (nn.Module.eval, "must make a new model"),
+        (adapted, "must make a new model"),
+        (lambda model: model.eval().requires_grad_(False).half(), "before calling estimate"),
+    ],
+)
+def test_a_real_model_that_is_refused_is_left_as_it_was(change, message):
+    real = Teacher()
+    before = state_of(real)
+    with pytest.raises(ValueError, match=message):
+        estimate(lambda: (change(real), lambda: real(torch.ones(4, WIDTH)).sum()), gpu="H100")
+    assert_close(state_of(real), before, rtol=0, atol=0)
+
+
+def test_a_real_model_that_build_freezes_and_no_step_runs_is_left_as_it_was():
+    real = Teacher()
+
+    def build():
+        for weight in real.parameters():
+            weight.requires_grad = False
+        return with_step(nn.Module.__call__)()
+
+    estimate(build, gpu="H100")
+    assert all(weight.requires_grad for weight in real.parameters())
+
+
 def test_a_real_lazy_module_is_refused_and_stays_lazy(monkeypatch):
     monkeypatch.setitem(globals(), "TEACHER", nn.LazyLinear(WIDTH))
     with pytest.raises(ValueError, match=r"made before|lazy"):
