@@ -33,6 +33,11 @@ def positions_of(config: Any) -> tuple[int, bool]:
     return max(positions, 0), positions <= 0 or bool(getattr(config, "rope_parameters", None))
 
 
+def default_length(config: Any) -> int:
+    """The tokens of text in a sample, if no flag gives them."""
+    return min(DEFAULT_LENGTH, positions_of(config)[0] or DEFAULT_LENGTH)
+
+
 class BatchMaker:
     """Makes the arguments of one model's `forward`, labels included."""
 
@@ -86,9 +91,9 @@ class BatchMaker:
         return inputs | ({"use_cache": False} if "use_cache" in self._parameters else {})
 
     def _length(self, asked: int | None) -> int:
-        positions, can_run_more = positions_of(self._config)
         if asked is None:
-            return min(DEFAULT_LENGTH, positions) if positions > 0 else DEFAULT_LENGTH
+            return default_length(self._config)
+        positions, can_run_more = positions_of(self._config)
         if positions < asked and not can_run_more:
             raise ValueError(f"a length of {asked} is more than the {positions} positions that this model has.")
         return asked

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ckptwrap.cli import loading
-from ckptwrap.cli.batches import DEFAULT_LENGTH, positions_of
+from ckptwrap.cli.batches import DEFAULT_LENGTH, default_length, positions_of
 from ckptwrap.cli.pretrained import Pretrained
 from ckptwrap.measure.dry import gpus
 from ckptwrap.measure.dry.assumptions import AS_BUILT
@@ -73,7 +73,8 @@ def _about_the_build(model: Pretrained, sizes: dict[str, Any], flags: argparse.N
     config, name, positions = model.config, model.class_name, positions_of(model.config)[0]
     dtypes = sizes["dtype"] or torch.float32, config.dtype, flags.autocast
     dtype, stored, mixed = (str(each).removeprefix("torch.") for each in dtypes)
-    length = f"{sizes['length']:,}" if sizes["length"] else "the default length"
+    has_text = model.task not in ("ImageClassification", "AudioClassification")
+    length = f"{sizes['length'] or default_length(config):,}" if sizes["length"] or has_text else "the model's own size"
     yield (
         f"This is for {name} in {dtype}{f' under {mixed} autocast' * bool(flags.autocast)}, on a random batch of "
         f"{sizes['batch_size'] or 1} x {length} with {'' if sizes['padded'] else 'no '}padding."

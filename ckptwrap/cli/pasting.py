@@ -72,6 +72,7 @@ def _applying(flags: argparse.Namespace) -> list[str]:
     options = {
         "budget": budget,
         "blocks": flags.blocks,
+        "minimize": None if flags.minimize == "time" else flags.minimize,
         "offload": flags.offload,
         "exact": False if flags.inexact else None,
     }

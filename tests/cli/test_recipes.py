@@ -146,3 +146,8 @@ def test_adapters_from_build_are_quantised_as_if_they_came_afterwards(kind):
     model = adapted(hf.AutoModelForCausalLM.from_pretrained("llama", dtype="float32", quantization_config=quantization))
     assert result.weights_bytes == pytest.approx(sum(each.nbytes for each in model.state_dict().values()), rel=0.02)
     assert yardstick.peak_bytes(result.plan.apply(model), step_of(model)) <= result.plan.budget_bytes
+
+
+def test_the_line_for_autofit_has_the_planners_flags(capfd):
+    lines = lines_of(capfd, "./llama --gpu T4 --length 16 --minimize flops --inexact")
+    assert 'ckptwrap.autofit(model, minimize="flops", exact=False)' in lines

@@ -108,6 +108,11 @@ def test_a_config_that_names_no_class_is_built_whole(capfd):
     assert "for WhisperForConditionalGeneration in float32" in notes and "--dtype bfloat16" in notes
 
 
+def test_the_answer_gives_a_length_that_was_left_out(capfd):
+    (config := hf.WhisperConfig(**MODELS["WhisperForConditionalGeneration"])).save_pretrained("folder")
+    assert f"batch of 1 x {config.max_target_positions} " in answer(capfd, "./folder --gpu T4")["notes"][0]
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "flags", "message"),
     [
