@@ -7,12 +7,14 @@ shallow copies and `DataParallel` replicas calling the original.
 
 import copyreg
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, Protocol
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
 from ckptwrap import _compat
@@ -190,13 +192,45 @@ def _subclass(base: Any) -> type:
         members["recompile"] = _recompile
     members.update(__call__=call, __prepare_scriptable__=_refuse_scripting)
     members[_compat.OWN_CHECKPOINT_FUNCTION] = giving_way_to(BEHAVIOUR)
-    cls = type(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
+    cls = _metaclass_for(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
     # Set afterwards, so that a base's `__init_subclass__` does not decorate it.
     cls.forward = functools.update_wrapper(forward, base.forward, updated=())
     if getattr(base, "cls_to_become", None) is not None:  # a lazy module changes class on its first call
         cls.cls_to_become = _subclass(base.cls_to_become)
     _subclasses[base] = cls
     return cls
+
+
+def _metaclass_for(base: type) -> Any:
+    """`type(self).steps += 1` must reach the user's class, and not start a second count on the generated one.
+
+    Other classes keep their own metaclass, since a new one can clash with that of a mixin which is added later.
+    """
+    if not (names := _assigned_through_class(base)):
+        return type(base)
+
+    def assign(cls: Any, name: str, value: Any) -> None:
+        if name in names and "_ckptwrap_base" in vars(cls):
+            setattr(base, name, value)
+        else:
+            type(base).__setattr__(cls, name, value)
+
+    return type(type(base).__name__, (type(base),), {"__setattr__": assign})
+
+
+def _assigned_through_class(base: type) -> set[str]:
+    """The class's numbers that its methods may assign on `type(self)`, `self.__class__` or a class method's `cls`."""
+    names: set[str] = set()
+    for member in (member for cls in base.__mro__ if cls is not nn.Module for member in vars(cls).values()):
+        is_class_method = type(member) is classmethod
+        if type(function := member.__func__ if is_class_method else member) is not FunctionType:
+            continue
+        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+        is_constructor = code.co_name in ("__init__", "__new__", "__init_subclass__")
+        if not is_constructor and (is_class_method or not {"type", "__class__"}.isdisjoint(code.co_names)):
+            names |= _compat.name_uses(code).assigned.intersection(code.co_names)
+    values = {name: value for cls in reversed(base.__mro__) for name, value in vars(cls).items() if name in names}
+    return {name for name, value in values.items() if type(value) in (int, float, Tensor)}
 
 
 def _refuse_scripting(module: nn.Module) -> None:

@@ -124,3 +124,45 @@ def test_a_transformers_layer_that_checkpoints_around_its_call_gives_way(monkeyp
     layer(x).sum().backward()
     remove_checkpointing(layer)(x).sum().backward()
     assert runs == [True, True, False, False]
+
+
+@pytest.mark.parametrize("keep", [None, ()])
+@pytest.mark.parametrize("how", ["by_type", "by_attribute", "by_class_method"])
+def test_a_count_that_is_assigned_through_the_instances_class_is_shared(how, keep):
+    def gradients(is_wrapped):
+        class WarmingUp(nn.Linear):
+            steps = 0
+
+            def by_type(self):
+                type(self).steps += 1
+
+            def by_attribute(self):
+                self.__class__.steps += 1
+
+            @classmethod
+            def by_class_method(cls):
+                cls.steps += 1
+
+            def forward(self, x):
+                if how == "by_type":
+                    self.by_type()
+                elif how == "by_attribute":
+                    self.by_attribute()
+                else:
+                    self.by_class_method()
+                return (super().forward(x) * WarmingUp.steps / 4).tanh()
+
+        torch.manual_seed(0)
+        model = nn.Sequential(*(WarmingUp(4, 4) for _ in range(3)))
+        for layer in model[:2] if is_wrapped else ():
+            checkpoint_wrapper(layer, keep=keep)
+        for _ in range(2):
+            model(torch.ones(2, 4)).sum().backward()
+        assert WarmingUp.steps == 6
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
+
+
+def test_a_class_that_assigns_nothing_on_itself_keeps_its_metaclass():
+    assert type(type(checkpoint_wrapper(nn.TransformerEncoderLayer(WIDTH, 2, 8)))) is type
