@@ -6,6 +6,7 @@ import fnmatch
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ckptwrap import _compat
@@ -23,6 +24,8 @@ def require_module(value: object, what: str) -> None:
 
 def is_callable(module: nn.Module) -> bool:
     """Lists of modules are not."""
+    if isinstance(module, torch.jit.ScriptModule):  # its class raises when it is asked for `forward`
+        return hasattr(module, "forward")
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 

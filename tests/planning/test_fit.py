@@ -339,3 +339,24 @@ def test_gradients_survive_a_step_that_touches_them(habit):
         fit(model, step, 0.8)
     assert [name for name, weight in model.named_parameters() if weight.grad is not None] == ["head.bias"]
     assert model.head.bias.grad is kept and kept.eq(1).all()
+
+
+@pytest.mark.parametrize("planner", ["fit", "autofit"])
+@pytest.mark.parametrize("compile_", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(2, 32))])
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_model_with_a_torchscript_submodule_is_planned(planner, compile_):
+    def build():
+        torch.manual_seed(0)
+        model = Net()
+        model.head = compile_(model.head)
+        return model
+
+    model, plain = build(), build()
+    budget = int(0.7 * peak(plain, step_for(plain)))
+    if planner == "fit":
+        fit(model, step_for(model), budget, minimize="flops")
+    else:
+        ckptwrap.autofit(model, budget, minimize="flops", progress=False)
+    for _ in range(3):
+        assert_close(outcome(model, step_for(model)), outcome(plain, step_for(plain)))
+    assert peak(model, step_for(model)) <= budget

@@ -68,7 +68,7 @@ class ModelIndex:
         above = [part for part in parts if any(routing.behaviour_of(child) for child in _descendants(part, 2))]
         self._children = [table for part in above if isinstance(table := _compat.children_of(part), dict)]
         self._known = [table.copy() for table in self._children]
-        tables = (_compat.module_tables(vars(part))[0] for part in parts)
+        tables = (getattr(part, _compat.PARAMETER_TABLE) for part in parts)  # a traced module's is not in its `vars`
         places = [(table, key) for table in tables for key, weight in table.items() if weight is not None]
         self._tables, self._keys = [table for table, _ in places], [key for _, key in places]
         self._has_compiled_wrapper = any(_compat.inside_wrappers(p) is not p and _compat.is_compiled(p) for p in parts)
