@@ -111,11 +111,8 @@ class Snapshot:
         else:
             scope = CodeScope(set(walk.classes), list(walk.roots), None)
         self._outside = OutsideState(scope, walk, history) if scope.variables else None
-        self._assigned, self._counters, self.has_torchscript = (
-            scope.uses.assigned,
-            scope.counters,
-            scope.has_torchscript,
-        )
+        self._assigned, self._counters = scope.uses.assigned, scope.counters
+        self.has_torchscript = scope.has_torchscript
         self.is_first_call = is_first
         self.is_audited = is_first = is_first or scope.uses.writes_local_data
         if structure is not None:

@@ -353,7 +353,7 @@ def is_source(cls: type) -> bool:
 
 def is_data(cls: type) -> bool:
     """Whether an instance is a number, a string, a container, a tensor or a generator."""
-    return cls in ATOMS or issubclass(cls, (*_CONTAINERS, set, Tensor, np.ndarray, *generators.EXPLICIT_TYPES))
+    return cls in ATOMS or issubclass(cls, (*_CONTAINERS, tuple, set, Tensor, np.ndarray, *generators.EXPLICIT_TYPES))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -382,3 +382,20 @@ def test_a_scripted_function_on_its_first_calls(calls):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         agree_anew(build)
+
+
+def test_a_flag_in_a_closure_that_is_made_anew_for_each_call_does_not_stop_replays():
+    def step():
+        has_run = False
+
+        def function(x):
+            nonlocal has_run
+            has_run = True
+            return x.sin().sin()
+
+        backward(checkpoint(function, torch.ones(2, requires_grad=True)))
+
+    with counted(Snapshot, "rewind") as replays:
+        for _ in range(3):
+            step()
+    assert len(replays) == 2

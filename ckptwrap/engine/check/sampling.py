@@ -7,6 +7,7 @@ moved along, as they do in a buffer that is sorted by expert once another token 
 import ctypes
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -35,15 +36,16 @@ def is_possible(tensor: Tensor) -> bool:
     return tensor.device.type not in ("meta", "xla", "lazy")
 
 
-def spacing(history: History) -> tuple[int, int]:
+def spacing(history: History, least: float = 1) -> tuple[int, int]:
     """The first of the eligible tensors to sample in this call, and the distance to each next one.
 
     A first call has all its tensors sampled. Later calls take turns, so that a lasting fault is soon found.
+    `least` is how many a small call has sampled on average.
     """
     if history.checked is None:
         return 0, 1
     count, nbytes = history.checked
-    distance = -(-count // min(1 + nbytes // _BYTES_PER_SAMPLE, _MOST_SAMPLES)) or 1
+    distance = math.ceil(count / min(least + nbytes // _BYTES_PER_SAMPLE, _MOST_SAMPLES)) or 1
     # Multiplying by the golden ratio keeps a block's turns apart, whatever the number of blocks.
     return int(next(_turns) * 0.618033988749895 % 1 * distance), distance
 

@@ -5,6 +5,8 @@ from ckptwrap.engine.check.fingerprint import Fingerprint
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
 
+_LEAST_SAMPLES = 0.25  # on average, beside the last tensor
+
 
 def fingerprints_of(name: str, saved: list, metadata: list, history: History, is_first_call: bool) -> list[Fingerprint]:
     """One for each dtype. `saved` has None where a tensor is not needed, and `metadata` each dtype, shape and device.
@@ -24,7 +26,7 @@ def fingerprints_of(name: str, saved: list, metadata: list, history: History, is
 
     if (last := first_eligible(range(count - 1, -1, -1))) is None or not sampling.is_possible(saved[last]):
         return []
-    first, distance = (0, 1) if is_first_call else sampling.spacing(history)
+    first, distance = (0, 1) if is_first_call else sampling.spacing(history, _LEAST_SAMPLES)
     groups, nbytes = {metadata[last][::2]: [last]}, [saved[last].nbytes]
     for start in range(first, last, distance):
         if (index := first_eligible(range(start, min(start + distance, last)))) is not None:

@@ -139,9 +139,8 @@ class OutsideState:
         overwritten = [path for path, tensor, version in self._tensors if _compat.version(tensor) != version]
         self._history.written.update(overwritten)
         self._during_forward, self._tensors = [], []
-        set_up = frozenset(
-            key for key in variables.written if _is_set_up(on_entry[key], self._scope.variables[key].read())
-        )
+        changed = ((self._scope.variables[key], on_entry[key]) for key in variables.written)
+        set_up = frozenset(variable.name for variable, before in changed if _is_set_up(before, variable.read()))
         return (not set_up or self._history.has_seen(set_up)) and not overwritten
 
     def rewind(self, rewind: Rewind) -> None:
