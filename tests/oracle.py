@@ -129,7 +129,7 @@ def agree(model, run=train, *, at=("",), keep=None, device="cpu", replays=True, 
 
 
 class Log(list):
-    """A list that keeps what replays and trial steps append, since a snapshot follows only the built-in containers."""
+    """A list that no replay or trial step rewinds, since a snapshot follows only the built-in containers."""
 
 
 class Storages:

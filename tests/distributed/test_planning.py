@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import ckptwrap
 from tests.distributed import jobs
 from tests.distributed.harness import device, rank
+from tests.oracle import Log
 from tests.planning.models import Net, fit, peak, step_for
 
 
@@ -114,7 +115,7 @@ def autofit_over_transformers_checkpointing(order):
                     fully_shard(unit, mesh=jobs.mesh())
             else:
                 model.gradient_checkpointing_enable() if name == "enable" else ckptwrap.autofit(model, "1 GiB")
-        optimizer, losses, replays = torch.optim.SGD(model.parameters(), 0.1), [], []
+        optimizer, losses, replays = torch.optim.SGD(model.parameters(), 0.1), [], Log()
         model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: replays.append(len(losses)))
         for length in (128, 128, 64 + rank()):
             tokens = torch.randint(64, (2, length), generator=torch.Generator().manual_seed(rank())).to(device())

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ckptwrap import checkpoint_wrapper, verify
 from tests.distributed import jobs
 from tests.distributed.jobs import KINDS, Block, Net, new, sharded, train
+from tests.oracle import Log
 
 DDP = {"ddp": {}, "ddp views": {"gradient_as_bucket_view": True}, "ddp static": {"static_graph": True}}
 DDP["ddp unused"] = {"find_unused_parameters": True}
@@ -60,7 +61,7 @@ def test_verify_in_mixed_precision_with_units_inside_regions(pair, kind, moment)
 
 
 def drifting(kind, moment):
-    verdicts, scales = [], []
+    verdicts, scales = [], Log()
 
     class Drifting(Block):
         def forward(self, x):
@@ -70,7 +71,7 @@ def drifting(kind, moment):
     def step():
         scales[:] = [1.0]
         loss = jobs.loss_of(model, 50)
-        scales[:] = [2.0]
+        scales[:] = [1 + 1e-5]  # too little for the check of a replay
         return loss
 
     def before(*now):
@@ -87,14 +88,14 @@ def drifting(kind, moment):
 
 
 @every_kind
-def test_verify_catches_a_closure_that_changes(pair, kind):
+def test_verify_catches_a_small_change_that_no_replay_gets_back(pair, kind):
     for passed, text in pair.run(drifting, kind, (1, 1)):
         assert not passed
         assert "gradient of" in text
 
 
 def failing(kind):
-    widths = [1]
+    widths = Log([1])
 
     class Widening(Block):
         def forward(self, x):
