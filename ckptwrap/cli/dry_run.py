@@ -74,10 +74,10 @@ def _about_the_build(model: Pretrained, sizes: dict[str, Any], flags: argparse.N
     dtypes = sizes["dtype"] or torch.float32, config.dtype, flags.autocast
     dtype, stored, mixed = (str(each).removeprefix("torch.") for each in dtypes)
     has_text = model.task not in ("ImageClassification", "AudioClassification")
-    length = f"{sizes['length'] or default_length(config):,}" if sizes["length"] or has_text else "the model's own size"
+    length = f" x {sizes['length'] or default_length(config):,}" if sizes["length"] or has_text else ""
     yield (
         f"This is for {name} in {dtype}{f' under {mixed} autocast' * bool(flags.autocast)}, on a random batch of "
-        f"{sizes['batch_size'] or 1} x {length} with {'' if sizes['padded'] else 'no '}padding."
+        f"{sizes['batch_size'] or 1}{length} with {'' if sizes['padded'] else 'no '}padding."
     )
     if model.media:
         yield f"Each sample has {', and '.join(model.media)}."

@@ -151,3 +151,11 @@ def test_adapters_from_build_are_quantised_as_if_they_came_afterwards(kind):
 def test_the_line_for_autofit_has_the_planners_flags(capfd):
     lines = lines_of(capfd, "./llama --gpu T4 --length 16 --minimize flops --inexact")
     assert 'ckptwrap.autofit(model, minimize="flops", exact=False)' in lines
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_refused"), [("--dtype fp16", True), ("--dtype fp16 --lora 4", False), ("", False)]
+)
+def test_a_note_says_where_the_gradient_scaler_will_refuse_the_weights(capfd, flags, is_refused):
+    notes = answer(capfd, f"./llama --gpu T4 --length 16 --autocast fp16 {flags}")["notes"]
+    assert any("GradScaler" in note for note in notes) == is_refused

@@ -178,6 +178,9 @@ def _about_the_optimizer(built: BuiltStep, planned: DryStep) -> Iterator[str]:
             yield f"AdamW's default update takes {update}. With fused=True, which is Trainer's default, it takes none."
     if nbytes := resident.embedding_state_bytes(options.shards, options.optimizer):
         yield f"The reserve has {format_bytes(nbytes)} for the embeddings' state, which Trainer keeps in 32 bits."
+    is_scaled = options.autocast is torch.float16 and options.shards == 1  # accelerate makes shards fp32
+    if is_scaled and any(w.requires_grad and w.dtype is torch.float16 for w in built.model.parameters()):
+        yield "Trainer(fp16=True) and GradScaler refuse trained weights in float16. Estimate with those in float32."
     if options.shards > 1 and any(w.requires_grad and w.itemsize == 2 for w in built.model.parameters()):
         if options.autocast is None:
             yield "The shards are in 16 bits. accelerate's mixed precision makes them fp32: for that, give autocast."
