@@ -1,7 +1,9 @@
 """The unwrapped model as the oracle for a checkpointed one."""
 
+import collections.abc
 import copy
 import dataclasses
+import queue
 import random
 import weakref
 from collections.abc import Mapping
@@ -128,8 +130,30 @@ def agree(model, run=train, *, at=("",), keep=None, device="cpu", replays=True, 
     assert not replays or replayed or (opened if keep else ran), "nothing was replayed"
 
 
-class Log(list):
-    """A list that no replay or trial step rewinds, since a snapshot follows only the built-in containers."""
+class Log(collections.abc.MutableSequence):
+    """A list that no replay or trial step rewinds, since it lies inside an object of the standard library."""
+
+    def __init__(self, items=()):
+        self._holder = queue.LifoQueue()
+        self.extend(items)
+
+    def __getitem__(self, index):
+        return self._holder.queue[index]
+
+    def __setitem__(self, index, value):
+        self._holder.queue[index] = value
+
+    def __delitem__(self, index):
+        del self._holder.queue[index]
+
+    def __len__(self):
+        return len(self._holder.queue)
+
+    def __eq__(self, other):
+        return self._holder.queue == other
+
+    def insert(self, index, value):
+        self._holder.queue.insert(index, value)
 
 
 class Storages:

@@ -121,6 +121,7 @@ from ckptwrap._compat.modules import (
     is_compiled,
     keep_versions_when_parametrizing,
     module_tables,
+    outermost_module,
     parametrization_cache,
     parametrization_state,
     set_parametrization_cache,
@@ -157,6 +158,7 @@ from ckptwrap._compat.settings import (
     Setting,
     attention_settings,
     general_precision_settings,
+    global_forward_hooks,
     initialise_attention_order,
     kernel_settings,
 )

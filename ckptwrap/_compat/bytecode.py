@@ -6,13 +6,14 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-_NAMED = {"ATTR", "METHOD", "SUPER_ATTR", "GLOBAL", "DEREF"}
+_NAMED = {"ATTR", "METHOD", "SUPER_ATTR", "GLOBAL", "NAME", "DEREF"}
 _READS_THE_TOP = {"LOAD_ATTR", "LOAD_METHOD"}
 _PUSHES_ONLY = ("LOAD_", "PUSH_NULL", "KW_NAMES", "NOP")
 _EXTENDS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "MAP_ADD", "DICT_UPDATE")
 _BUILDS = ("BUILD_LIST", "BUILD_TUPLE", "BUILD_SET", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "LIST_TO_TUPLE", *_EXTENDS)
 _PUSHES_NOTHING = ("STORE_", "POP_", "RETURN_", "DELETE_", *_EXTENDS)
 _REORDERS = ("COPY", "DUP_TOP", "SWAP", "ROT_")
+_SCALES = {f"BINARY_{name}" for name in ("MULTIPLY", "TRUE_DIVIDE", "FLOOR_DIVIDE", "MODULO", "POWER")}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 Instructions = list[dis.Instruction]
@@ -26,7 +27,12 @@ class NameUses:
     attributes: set[str] = field(default_factory=set)  # with the strings that `getattr` may be given
     assigned: set[str] = field(default_factory=set)
     incremented: set[str] = field(default_factory=set)  # as in `name += 1`
-    computed_with: set[str] = field(default_factory=set)  # read, other than to be incremented, returned or appended
+    returned: set[str] = field(default_factory=set)  # by itself or inside a container
+    appended: set[tuple[str, str]] = field(default_factory=set)  # with the name of the list
+    computed_with: set[str] = field(default_factory=set)  # read for anything else, other than to be appended to
+    scaled: set[str] = field(default_factory=set)  # those of them that are multiplied or divided, as by a schedule
+    accessed: set[tuple[str, str | None]] = field(default_factory=set)  # with the attribute read of it, if only one is
+    imported: set[str] = field(default_factory=set)  # Python modules
     data_exposed: set[str] = field(default_factory=set)  # attributes whose `.data` may be written
     writes_local_data: bool = False  # writes the `.data` of a local variable, which may be any tensor
 
@@ -42,17 +48,19 @@ def name_uses(code: types.CodeType) -> NameUses:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for index, instruction in enumerate(instructions):
         action, _, kind = instruction.opname.partition("_")
+        if action == "IMPORT" and kind in ("NAME", "FROM"):
+            (uses.imported if kind == "NAME" else uses.attributes).add(instruction.argval)
         if kind not in _NAMED or action not in ("LOAD", "STORE", "DELETE"):
             continue
         name = instruction.argval
         if kind != "DEREF":
-            (uses.globals if kind == "GLOBAL" else uses.attributes).add(name)
+            (uses.globals if kind in ("GLOBAL", "NAME") else uses.attributes).add(name)
         if action != "LOAD":
             uses.assigned.add(name)
         elif _is_incremented(instructions, index):
             uses.incremented.add(name)
-        elif not _is_passed_on(instructions, index, may_return=code.co_name == "forward"):
-            uses.computed_with.add(name)
+        else:
+            _note_reading(instructions, index, uses)
         if name == "data" and kind == "ATTR":
             _note_data(instructions, index, uses)
     for constant in code.co_consts:
@@ -70,7 +78,7 @@ def _consumers(instructions: Instructions, start: int) -> Iterator[int]:
     for index in range(start + 1, len(instructions)):
         instruction = instructions[index]
         name, effect = instruction.opname, dis.stack_effect(instruction.opcode, instruction.arg)
-        if name in _READS_THE_TOP:
+        if name in _READS_THE_TOP or name == "RETURN_VALUE":
             taken = 1
         elif name.startswith(_PUSHES_ONLY):
             taken = 0
@@ -99,19 +107,30 @@ def _is_incremented(instructions: Instructions, index: int) -> bool:
     return _is_addition(rest[1]) and any(store.argval == load.argval for store in stores)
 
 
-def _is_passed_on(instructions: Instructions, index: int, *, may_return: bool) -> bool:
-    """Whether a loaded value is appended to a list, or is returned, by itself or inside a container."""
-    before = [each for each in instructions[max(index - 2, 0) : index] if each.opname in _READS_THE_TOP]
+def _note_reading(instructions: Instructions, index: int, uses: NameUses) -> None:
+    name, following = instructions[index].argval, instructions[index + 1]
+    attribute = following.argval if following.opname in _READS_THE_TOP else None
+    uses.accessed.add((name, attribute))
+    if attribute == "append":
+        return
     is_in_container = False
     for position in _consumers(instructions, index):
         consumer = instructions[position]
-        if consumer.opname.startswith(_BUILDS):
+        if consumer.opname.startswith(_BUILDS) or "INTRINSIC" in consumer.opname:
             is_in_container = True
-        elif consumer.opname.startswith(("CALL", "PRECALL")) and "INTRINSIC" not in consumer.opname:
-            return position == index + 1 and consumer.arg == 1 and any(each.argval == "append" for each in before)
+        elif consumer.opname == "RETURN_VALUE":
+            return uses.returned.add(name)
+        elif consumer.opname.startswith(("CALL", "PRECALL")) and position == index + 1:
+            for start in range(max(index - 2, 1), index):
+                if instructions[start].opname in _READS_THE_TOP and instructions[start].argval == "append":
+                    target = instructions[start - 1]
+                    return uses.appended.add((name, "" if "FAST" in target.opname else str(target.argval)))
+            break
         elif not (is_in_container and _is_addition(consumer)):
-            return may_return and consumer.opname == "RETURN_VALUE"
-    return False
+            if consumer.opname in _SCALES or (consumer.opname == "BINARY_OP" and consumer.argrepr[0] in "*/%"):
+                uses.scaled.add(name)
+            break
+    uses.computed_with.add(name)
 
 
 def _note_data(instructions: Instructions, index: int, uses: NameUses) -> None:

@@ -41,6 +41,15 @@ def calling_module(limit: Any) -> nn.Module | None:
     return None
 
 
+def outermost_module() -> nn.Module | None:
+    """The outermost module that this thread is calling."""
+    frame, module = sys._getframe(1), None
+    while frame.f_back is not None:
+        if (frame := frame.f_back).f_code is _CALL_CODE:
+            module = frame.f_locals["self"]
+    return module
+
+
 current_frame = sys._getframe
 module_tables = operator.itemgetter(*MODULE_TABLES)
 hook_tables = operator.itemgetter(*HOOK_TABLES)

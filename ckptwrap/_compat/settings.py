@@ -110,6 +110,10 @@ def kernel_settings() -> list[Setting]:
 _GLOBAL_HOOKS: Any = [private(f"torch.nn.modules.module:_global_forward_{name}", {}) for name in ("pre_hooks", "hooks")]
 
 
+def global_forward_hooks() -> list[Any]:
+    return [*_GLOBAL_HOOKS[0].values(), *_GLOBAL_HOOKS[1].values()] if _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1] else []
+
+
 def _read_interceptors() -> tuple | None:
     """Function modes, the default device among them, and global hooks. Nearly always there are none."""
     if not (_C._len_torch_function_stack() or _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1]):

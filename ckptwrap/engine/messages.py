@@ -13,6 +13,10 @@ class ChangedInPlace(ReplayError):
     """Something that a replay needs was overwritten."""
 
 
+class RaisedInReplay(ReplayError):
+    """A replay raised an error that its forward did not."""
+
+
 def _describe(signature: tuple | None) -> str:
     if signature is None:
         return "saves nothing more"
@@ -41,7 +45,7 @@ def values_differ(name: str, index: int) -> ReplayError:
 
 
 def replay_failed(name: str, error: Exception) -> ReplayError:
-    return ReplayError(
+    return RaisedInReplay(
         f"the replay of checkpointed {name} raised {type(error).__name__}: {error}\n"
         f"Its forward did not. {_OUTSIDE_STATE}"
     )

@@ -83,7 +83,11 @@ class Sandbox:
         walk.rewinds_iterators = True
         for value in (self._model, *carried(self._step)):
             walk.describe(value, "the step")
-        outside = OutsideState(CodeScope(set(walk.classes), list(walk.roots), None), walk, None)
+        outside = OutsideState(
+            CodeScope(set(walk.classes), [*walk.roots, *_compat.global_forward_hooks()], None, looks_around=False),
+            walk,
+            None,
+        )
         if walk.lazy is not None:
             raise ValueError(f"'{walk.lazy}' of a lazy module has no shape yet. Run one forward first.")
         self.sources = walk.generators + generators.global_sources(found.devices)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap.snapshot import casts, generators, optimizers, settings, threads
-from ckptwrap.snapshot.history import history_of
+from ckptwrap.snapshot.history import History, history_of
 from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.objects import ModuleState, State
 from ckptwrap.snapshot.outside.scope import CodeScope
@@ -92,6 +92,7 @@ class Snapshot:
             walk.generators += structure.generators
             walk.obstacle = walk.obstacle or structure.obstacle
             found.devices.update(structure.found.devices)
+        walk.roots += _compat.global_forward_hooks()
         own_roots = len(walk.roots)
         for value in captured:
             walk.describe(value, "a closure")
@@ -106,12 +107,8 @@ class Snapshot:
         ]
         cache = _compat.parametrization_cache()
         self._cache = None if cache is None else walk.describe(cache, "a cached parametrization")
-        if structure is not None and module is not None:
-            scope = structure.scope_with(module, walk, own_roots)
-        else:
-            scope = CodeScope(set(walk.classes), list(walk.roots), None)
-        self._outside = OutsideState(scope, walk, history) if scope.variables else None
-        self._assigned, self._counters = scope.uses.assigned, scope.counters
+        scope, self._outside = _outside_of(module, structure, walk, own_roots, history)
+        self._assigned, self._counters = scope.assigned, scope.counters
         self.has_torchscript = scope.has_torchscript
         self.is_first_call = is_first
         self.is_audited = is_first = is_first or scope.uses.writes_local_data
@@ -207,6 +204,10 @@ class Snapshot:
                 return what
         return None
 
+    @property
+    def has_written_outside(self) -> bool:
+        return self._outside is not None and self._outside.is_written
+
     def rewind(self, rewind: Rewind) -> Callable[[], Any]:
         """Bring everything back until `rewind` closes, and return the call."""
         now = contexts.state
@@ -252,6 +253,23 @@ class Snapshot:
     def _restore(self, structure: Structure) -> None:
         if not (self._is_checked or structure.is_current()):
             structure.restore(self._assigned, modules_only=threads.others(self.thread))
+
+
+def _outside_of(
+    module: nn.Module | None, structure: Structure | None, walk: Walk, own_roots: int, history: History
+) -> tuple[CodeScope, OutsideState | None]:
+    """A module's scope is kept from call to call, until one of its variables leads to code that it has not read."""
+    if module is None or structure is None:
+        scope = CodeScope(set(walk.classes), list(walk.roots), None)
+    else:
+        scope = structure.scope_with(module, walk, own_roots)
+    outside = OutsideState(scope, walk, history) if scope.variables else None
+    if outside is not None and outside.unread and module is not None and structure is not None:
+        structure.forget_scope()
+        known, scope = scope.known, structure.scope_with(module, walk, own_roots)
+        scope.known |= known | outside.unread  # even what lies too deep for it, or it would be made anew on each call
+        outside = OutsideState(scope, walk, history)
+    return scope, outside
 
 
 def _switch(grad: bool, disabled: bool, checkpointing: bool, recomputing: bool, recording: bool) -> None:

@@ -1,6 +1,7 @@
 """What earlier calls of a module or function have shown, so that later ones copy and check only what they must."""
 
 import functools
+import math
 import warnings
 import weakref
 from collections.abc import Hashable, Iterable
@@ -16,8 +17,11 @@ class History:
     writes_after_saving: bool = False  # then a replay cannot stop at its last save
     has_counters: bool = False  # ints on its modules that count replays too
     set_ups: set[Hashable] = field(default_factory=set)  # lasting changes that a forward has made to settings or flags
+    logs: set[Hashable] = field(default_factory=set)  # where outside the module lie lists that forward appends to
     warm_saves: set[Hashable] = field(default_factory=set)  # what calls have saved once their TorchScript was warm
     checked: tuple[int, int] | None = None  # of the last call that could be checked: its tensors' number and bytes
+    rounds_from: float = math.inf  # the first saved tensor that a replay has been seen to round otherwise
+    blank_from: float = math.inf  # the first one that may be left blank in part
     # By a call's number of saved tensors, the positions of those that can be checked though they have no gradient.
     written_in_full: dict[int, frozenset[int]] = field(default_factory=dict)
     draws: bool | None = None  # from torch's generator; only looked into beside other threads

@@ -36,6 +36,7 @@ class Rewind:
         self._undo: list[tuple[Callable, tuple]] = []
         self.inputs, self.is_replay, self.forward_thread = inputs, is_replay, forward_thread
         self.made: dict[Node, Any] = {}
+        self.keeps_outside_state = False  # as it is now, for a forward that cannot do again what it did to that
         self.assigned: set[str] = set()  # the attributes that the code to be replayed may set
 
     def on_close(self, undo: Callable, *args: Any) -> None:

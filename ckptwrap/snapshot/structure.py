@@ -67,12 +67,15 @@ class Structure:
         """The scope of this and of a call's walk, whose roots after the first `own_roots` come from arguments."""
         scope, roots = self._scope or (None, [])
         is_same = len(roots) == len(walk.roots) and all(map(operator.is_, roots, walk.roots))
-        if scope is None or not (is_same and walk.classes <= scope.classes):
+        if scope is None or not (is_same and walk.classes <= scope.classes and scope.is_current()):
             classes = self._classes | walk.classes | (set() if scope is None else scope.classes)
             scope = CodeScope(classes, [*self._roots, *walk.roots], module)
             if len(walk.roots) == own_roots:  # an argument's closure must not outlive its call
                 self._scope = scope, walk.roots.copy()
         return scope
+
+    def forget_scope(self) -> None:
+        self._scope = None
 
     def is_current(self) -> bool:
         return (module := self.module()) is not None and self._all.is_current(module)

@@ -358,8 +358,8 @@ def is_data(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def has_own_attributes(cls: Any) -> bool:
-    """Whether `vars` gives an instance's state, which is then the user's own."""
-    is_plain = _describer(cls) in (Walk._object, Walk._holder) and bool(cls.__dictoffset__) and _is_plain_class(cls)
+    """Whether an instance's attributes are its state, which is then the user's own."""
+    is_plain = _describer(cls) in (Walk._object, Walk._holder) and _is_plain_class(cls)
     return is_plain or issubclass(cls, threading.local)
 
 

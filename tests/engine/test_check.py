@@ -184,7 +184,7 @@ def test_a_sample_has_only_its_tensors_own_elements(shape, draw, is_sliced):
     tensor = whole[tuple(slice(1, None, 2) if is_sliced else slice(1, size // 2 + 1) for size in whole.shape)]
     tensor.copy_(torch.rand(tensor.shape))
     tensor = tensor.permute(draw.sample(range(tensor.dim()), tensor.dim()))
-    on_device = sampling.sample_on_device([tensor]).numpy()
+    on_device = sampling.sample_on_device([tensor])[0].view(torch.float32).numpy()
     assert np.isfinite(on_device).all() and on_device.tobytes() == sampling.sample_in_host_memory(tensor)
 
 

@@ -278,6 +278,8 @@ class Recorder(TorchFunctionMode):
         for position, slot, layout in template.outputs:
             tensor = tensors[position]
             storages.entries[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)
+        if template.leaves_blanks:
+            self._next_sample = math.inf
         if storages.aliased or not template.has_plain_saves:
             for saved, how in zip(saves, template.saves):
                 tensor = saved.tensor

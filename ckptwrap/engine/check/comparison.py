@@ -7,6 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 # Relative differences that kernels which add in another order stay well below.
 _TOLERANCES = {torch.float64: 2**-26, torch.float32: 2**-12, torch.float16: 2**-5, torch.bfloat16: 2**-3}
 
+_LEAST_UNTOUCHED = 0.1
+_GROSS = 0.4  # of the norm
 _LEAST_DIFFERING_COLUMNS = 2  # of a row, for it to differ: tokens may lie along the columns
 _LEAST_DIFFERING_ROWS = 1 / 3  # a few tokens may have gone to another expert
 
@@ -21,6 +23,9 @@ def tolerance_of(dtypes: set[torch.dtype], device: torch.device) -> float:
 def differ(forward: np.ndarray, replay: np.ndarray, tolerance: float) -> bool:
     """For two arrays of runs, rows and columns. Values that are not finite agree with any."""
     is_known = np.isfinite(forward) & (forward != 0)
+    # Rounding leaves many values as they were. So these were rounded, maybe in a dtype that nothing was saved in.
+    if is_known.any() and (forward == replay)[is_known].mean() >= _LEAST_UNTOUCHED:
+        tolerance = max(tolerance, _TOLERANCES[torch.bfloat16])
     allowed = tolerance * np.maximum(np.abs(forward), np.median(np.abs(forward[is_known])) if is_known.any() else 0)
     differs = _differing_columns(forward, replay, allowed) >= _LEAST_DIFFERING_COLUMNS
     if differs.mean() <= _LEAST_DIFFERING_ROWS:
@@ -30,6 +35,14 @@ def differ(forward: np.ndarray, replay: np.ndarray, tolerance: float) -> bool:
     streak = 6 if np.array_equal(forward[..., 0], forward[..., 1], equal_nan=True) else 2
     moved = [_moved_rows(own, own_differs, streak) for own, own_differs in zip(agree, differs)]
     return bool((differs & ~np.array(moved)).mean() > _LEAST_DIFFERING_ROWS)
+
+
+def differ_grossly(forward: np.ndarray, replay: np.ndarray) -> bool:
+    """For a tensor that was computed from one with rounding errors. A statistic may be nothing but those errors."""
+    is_known = np.isfinite(forward) & np.isfinite(replay)
+    gap, size = (np.linalg.norm(each[is_known]) for each in (np.nan_to_num(forward) - np.nan_to_num(replay), forward))
+    is_statistic = np.array_equal(forward[..., 0], forward[..., -1], equal_nan=True)
+    return not is_statistic and gap > _GROSS * size and differ(forward, replay, _TOLERANCES[torch.bfloat16])
 
 
 def _differing_columns(first: np.ndarray, second: np.ndarray, allowed: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat, contexts
+from ckptwrap.engine.check import room
 from ckptwrap.snapshot.history import History
 
 RUNS, MOST_ROWS, COLUMNS = 4, 32, 8
@@ -74,18 +75,39 @@ def _places(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int
     return (RUNS, rows, 2, half), (step, down, halves_apart * across, apart * across), offset
 
 
-def rows_of(tensor: Tensor) -> int:
-    return _places(tensor.shape, tensor.stride())[0][1]
-
-
-def sample_on_device(tensors: list[Tensor]) -> Tensor:
-    """The samples of tensors with one dtype and device, joined along their rows by one kernel."""
+def sample_on_device(tensors: list[Tensor]) -> tuple[Tensor, room.Lease]:
+    """The samples of tensors on one device as bytes, with the lease that keeps them. Each dtype takes one kernel."""
     with _compat.no_dispatch_modes(), _compat.no_function_modes(), _compat.below_autograd():
-        views = []
+        views: dict[torch.dtype, list[Tensor]] = {}
         for tensor in tensors:
             shape, strides, offset = _places(tensor.shape, tensor.stride())
-            views.append(tensor.as_strided(shape, strides, tensor.storage_offset() + offset))
-        return torch.cat(views, 1)
+            views.setdefault(tensor.dtype, []).append(
+                tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+            )
+        sizes = [sum([view.nbytes for view in own]) for own in views.values()]
+        lease, start = room.take(tensors[0].device, sum(sizes))
+        whole, start = lease.page[start : start + sum(sizes)], 0
+        for (dtype, own), nbytes in zip(views.items(), sizes):
+            torch.cat(own, 1, out=whole[start : start + nbytes].view(dtype).view(RUNS, -1, 2, COLUMNS // 2))
+            start += nbytes
+        return whole, lease
+
+
+def layouts_of(tensors: list[Tensor]) -> list[tuple[torch.dtype, int]]:
+    """The dtype and the number of rows of each tensor's sample."""
+    return [(tensor.dtype, _places(tensor.shape, tensor.stride())[0][1]) for tensor in tensors]
+
+
+def split(joined: np.ndarray, layouts: list[tuple[torch.dtype, int]]) -> list[bytes]:
+    """Each tensor's sample, from what `sample_on_device` made."""
+    samples = [b""] * len(layouts)
+    for dtype in dict.fromkeys(dtype for dtype, _ in layouts):
+        own = [(index, rows) for index, (other, rows) in enumerate(layouts) if other is dtype]
+        group, joined = np.split(joined, [RUNS * sum(rows for _, rows in own) * COLUMNS * dtype.itemsize])
+        group = group.reshape(RUNS, -1, COLUMNS * dtype.itemsize)
+        for index, rows in own:
+            samples[index], group = group[:, :rows].tobytes(), group[:, rows:]
+    return samples
 
 
 def values_of(sample: bytes, dtype: torch.dtype) -> np.ndarray:

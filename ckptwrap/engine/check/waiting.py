@@ -3,7 +3,6 @@
 That happens when backward ends, or when an optimizer is about to step inside it.
 """
 
-import itertools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.snapshot import optimizers
+from ckptwrap.snapshot import memory, optimizers
 
 
 class _Pair(NamedTuple):
-    """Two tensors of one shape and dtype, and what to call with their bytes if those differ."""
+    """Two contiguous tensors with one byte for each element, and what to call with their bytes if those differ."""
 
     expected: Tensor
     found: Tensor
@@ -70,20 +69,18 @@ def _before_a_step() -> None:
 
 
 def _compare(pairs: list[_Pair]) -> None:
-    for device in dict.fromkeys(pair.found.device for pair in pairs):
-        own = sorted((pair for pair in pairs if pair.found.device == device), key=lambda pair: str(pair.found.dtype))
-        with _compat.no_dispatch_modes(), _compat.no_function_modes(), _compat.no_autocast():
-            tensors = [*(pair.expected for pair in own), *(pair.found for pair in own)]
-            runs = itertools.groupby(tensors, lambda tensor: tensor.dtype)
-            joined = torch.cat([torch.cat([each.reshape(-1) for each in run]).view(torch.uint8) for _, run in runs])
-            expected, found = np.split(read(joined).numpy(), 2)
+    with _compat.no_dispatch_modes(), _compat.no_function_modes():
+        tensors = [tensor for pair in pairs for tensor in pair[:2]]
+        storages = {_compat.storage_address(tensor): tensor.untyped_storage() for tensor in tensors}
+        copies = dict(zip(storages, read([*map(memory.bytes_of, storages.values())])))
+        on_host = [copies[_compat.storage_address(t)][t.storage_offset() :][: t.numel()] for t in tensors]
+    for pair, expected, found in zip(pairs, on_host[::2], on_host[1::2]):
         if not np.array_equal(expected, found):
-            ends = np.cumsum([pair.found.nbytes for pair in own])
-            for pair, first, second in zip(own, np.split(expected, ends), np.split(found, ends)):
-                if not np.array_equal(first, second):
-                    pair.on_difference(first, second)
+            pair.on_difference(expected, found)
 
 
-def read(tensor: Tensor) -> Tensor:
-    """The one wait for the device."""
-    return tensor.cpu()
+def read(tensors: list[Tensor]) -> list[np.ndarray]:
+    """The one wait for each device. Its last copy blocks, and the others are queued before that."""
+    last = {tensor.device: tensor for tensor in tensors}
+    copies = [tensor.to("cpu", non_blocking=tensor is not last[tensor.device]) for tensor in tensors]
+    return [copy.numpy() for copy in copies]

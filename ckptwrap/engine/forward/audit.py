@@ -1,5 +1,6 @@
 """A first call's checks of what it saves, for writes that torch does not count."""
 
+import bisect
 import weakref
 from typing import Any
 
@@ -10,19 +11,25 @@ from ckptwrap.engine import messages
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
 
+_LEAVES_BLANKS = ("GroupedMm", "ScaledGroupedMm", "RreluWithNoise")
+_FILLS_A_PART = ("CopySlices", "IndexPut", "IndexCopy", "ScatterBackward", "MaskedScatter")
+
 
 class SaveAudit:
     """Checksums of what a first call saves.
 
-    A forward that writes a tensor after saving it has to be replayed to its end, and this finds out if it does. It
-    also finds the tensors without a gradient that are written in full: those that torch's own operators save, in the
-    shape of an input. A custom Function or a fused kernel may save blank ones.
+    A forward that writes a tensor after saving it has to be replayed to its end, and this finds out if it does.
+
+    It also finds which tensors the check of values may read. Of those without a gradient, these are the ones that
+    torch's own operators save in the shape of an input: a custom Function or a fused kernel may save blank ones. After
+    an operator that may leave a part of its result blank, there are none.
     """
 
     def __init__(self, name: str, snapshot: Snapshot, inputs: list[Tensor]) -> None:
         self._name, self._snapshot = name, snapshot
         self._shapes = {tensor.shape for tensor in inputs if memory.is_dense(tensor) and tensor.dim() > 1}
-        self._count, self._written_in_full = 0, set[int]()
+        self._first_node, self._written_in_full = _compat.next_sequence_number(), set[int]()
+        self._nodes_before: list[int] = []  # for each save, the number that the next autograd node would get
         self._rewound = {storage for tensor in snapshot.copied for storage in memory.storages_of(tensor)}
         self._saved: list[tuple[weakref.ref, int, int | None]] = []  # handle, address, checksum
 
@@ -34,11 +41,16 @@ class SaveAudit:
             if is_activation and self._rewound.isdisjoint(memory.storages_of(tensor)):
                 self._saved.append((weakref.ref(handle), tensor.data_ptr(), memory.checksum(tensor)))
                 if not tensor.requires_grad and tensor.shape in self._shapes and not _compat.is_in_custom_function():
-                    self._written_in_full.add(self._count)
-        self._count += 1
+                    self._written_in_full.add(len(self._nodes_before))
+        self._nodes_before.append(_compat.next_sequence_number())
 
-    def finish(self) -> None:
-        self._snapshot.history.written_in_full[self._count] = frozenset(self._written_in_full)
+    def finish(self, result: Any) -> None:
+        history = self._snapshot.history
+        history.written_in_full[len(self._nodes_before)] = frozenset(self._written_in_full)
+        with _compat.no_function_modes():
+            blank = _first_to_leave_blanks(memory.tensor_arguments((result,), {}), self._first_node)
+        if blank is not None:
+            history.blank_from = min(history.blank_from, bisect.bisect_right(self._nodes_before, blank))
         for reference, address, checksum in self._saved:
             if (handle := reference()) is None or _compat.version(tensor := handle.tensor) != handle.version:
                 continue
@@ -46,3 +58,19 @@ class SaveAudit:
                 raise messages.data_assigned(self._name)
             if checksum != memory.checksum(tensor):
                 self._snapshot.history.writes_after_saving = True
+
+
+def _first_to_leave_blanks(outputs: list[Tensor], first: int) -> int | None:
+    """The number of the earliest such node behind these outputs, among those numbered from `first`."""
+    nodes: list[Any] = [output.grad_fn for output in outputs]
+    seen, found = set(), []
+    for node in nodes:  # which grows meanwhile
+        if node is None or node in seen or (number := _compat.sequence_number_of(node)) < first:
+            continue
+        seen.add(node)
+        nodes += (inputs := [earlier for earlier, _ in node.next_functions])
+        name = type(node).__name__
+        # A buffer without a gradient may have come from `torch.empty`.
+        if name.startswith(_LEAVES_BLANKS) or (name.startswith(_FILLS_A_PART) and inputs[0] is None):
+            found.append(number)
+    return min(found, default=None)

@@ -8,12 +8,13 @@ from ckptwrap.snapshot.history import History
 _LEAST_SAMPLES = 0.25  # on average, beside the last tensor
 
 
-def fingerprints_of(name: str, saved: list, metadata: list, history: History, is_first_call: bool) -> list[Fingerprint]:
-    """One for each dtype. `saved` has None where a tensor is not needed, and `metadata` each dtype, shape and device.
+def fingerprint_of(name: str, saved: list, metadata: list, history: History, is_first_call: bool) -> Fingerprint | None:
+    """Samples some of a call's saved tensors, or returns None if none can be checked.
 
+    `saved` has None where a tensor is not needed, and `metadata` has each one's dtype, shape and device.
     What goes wrong anywhere mostly shows in the last tensor too, so that is always among them.
     """
-    known, count = history.written_in_full.get(len(saved), ()), len(saved)
+    known, count = history.written_in_full.get(len(saved), ()), int(min(len(saved), history.blank_from))
 
     def first_eligible(positions: range) -> int | None:
         """Only tensors that are written in full can be compared: those with a gradient, and those known to be."""
@@ -25,12 +26,13 @@ def fingerprints_of(name: str, saved: list, metadata: list, history: History, is
         return None
 
     if (last := first_eligible(range(count - 1, -1, -1))) is None or not sampling.is_possible(saved[last]):
-        return []
+        return None
     first, distance = (0, 1) if is_first_call else sampling.spacing(history, _LEAST_SAMPLES)
-    groups, nbytes = {metadata[last][::2]: [last]}, [saved[last].nbytes]
-    for start in range(first, last, distance):
-        if (index := first_eligible(range(start, min(start + distance, last)))) is not None:
-            groups.setdefault(metadata[index][::2], []).insert(-1, index)
-            nbytes.append(saved[index].nbytes)
-    history.checked = last, last * sum(nbytes) // len(nbytes)
-    return [Fingerprint(name, own, [*map(saved.__getitem__, own)], metadata) for own in groups.values()]
+    starts = range(first, last, distance)
+    chosen = (first_eligible(range(start, min(start + distance, last))) for start in starts)
+    positions = (
+        [*(i for i in chosen if i is not None and metadata[i][2] == metadata[last][2]), last] if starts else [last]
+    )
+    tensors = [*map(saved.__getitem__, positions)]
+    history.checked = last, last * sum([tensor.nbytes for tensor in tensors]) // len(tensors)
+    return Fingerprint(name, positions, tensors, history, metadata)

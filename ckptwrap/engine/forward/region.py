@@ -96,7 +96,7 @@ class ReplayedRegion:
         self.snapshot = Snapshot(function, args, kwargs, module, strategy.copy_inputs, self._is_resident)
         self._handles: list[weakref.ref[Handle]] = []
         self._saved_metadata: list[tuple | None] = []  # None where the handle died during forward
-        self._fingerprints: list[Fingerprint] = []
+        self._fingerprint: Fingerprint | None = None
         self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
         self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken its tensor
         self._inputs: list[CallInput] = []
@@ -159,7 +159,7 @@ class ReplayedRegion:
         strategy, options, snapshot = self._strategy, self._options, self.snapshot
         audit, self._audit = self._audit, None
         if audit is not None:
-            audit.finish()
+            audit.finish(result)
         if self._generator is not None:
             self._generator.after_forward()
         if not snapshot.check_after_forward():
@@ -196,7 +196,7 @@ class ReplayedRegion:
         stale = [i for i, handle in enumerate(handles) if handle and _version(handle.tensor) != handle.version]
         if self._options.check_replay:
             current = [None if i in stale else tensor for i, tensor in enumerate(tensors)] if stale else tensors
-            self._fingerprints = checking.fingerprints_of(
+            self._fingerprint = checking.fingerprint_of(
                 self.name, current, self._saved_metadata, snapshot.history, snapshot.is_first_call
             )
         if snapshot.has_torchscript and not self._torchscript_was_warm(tensors, arguments):
@@ -235,8 +235,7 @@ class ReplayedRegion:
             if handle.tensor is not None and not memory.is_weight(handle.tensor):
                 handle.tensor = handle.tensor.detach()
         del self.snapshot
-        self._holder = self._draws = self._audit = self.link = None
-        self._fingerprints = []
+        self._holder = self._draws = self._audit = self._fingerprint = self.link = None
 
     def _held_storages(self) -> list[tuple[weakref.ref, int]]:
         tensors = (handle.tensor for handle in self._alive() if handle.tensor is not None)
@@ -279,8 +278,16 @@ class ReplayedRegion:
         inputs = dict(zip(self._inputs, self._holder.get()))
         if self.link is not None and linked is not None:
             inputs[self.link.node] = linked
+        run = functools.partial(self._run_again, stops_early)
+        try:
+            return Rewind(inputs, is_replay=not is_trial, forward_thread=self.snapshot.thread).run(run)
+        except messages.RaisedInReplay:
+            if not self.snapshot.has_written_outside:
+                raise
+        # A registry that was rewound may be at odds with what lies behind it, such as an operator that is now defined.
         rewind = Rewind(inputs, is_replay=not is_trial, forward_thread=self.snapshot.thread)
-        return rewind.run(functools.partial(self._run_again, stops_early))
+        rewind.keeps_outside_state = True
+        return rewind.run(run)
 
     @_compat.skipped_by_compiler
     def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
@@ -324,7 +331,7 @@ class ReplayedRegion:
             self._compare(filled, is_complete=True)
             if self._generator is not None:
                 self._generator.after_replay()
-            for fingerprint in self._fingerprints:
+            if (fingerprint := self._fingerprint) is not None:
                 fingerprint.check([filled[index] for index in fingerprint.positions], at_once=not rewind.is_replay)
             if rewind.is_replay:
                 self._fill_handles(filled)

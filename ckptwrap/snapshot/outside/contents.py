@@ -1,6 +1,8 @@
 """Reads and writes each kind of mutable thing as a dict, so that one rule can rewind them all."""
 
 import collections
+import itertools
+import operator
 import threading
 import types
 import weakref
@@ -8,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ckptwrap.snapshot.outside.scope import MISSING, CodeScope, write_item
+from ckptwrap.snapshot.outside.scope import MISSING, CodeScope, attributes_of, write_item
 from ckptwrap.snapshot.walk import ATOMS
 
 Items = dict[Any, Any]
 
-_LONGEST_LIST = 256  # a longer one is a log, of which only the growth is followed
+_LONGEST_LIST, _LONGEST_LOG = 4096, 64  # of a longer one, only the end is followed
+_END_OF_A_LIST, _END_OF_A_LOG = 64, 4
+_BASES = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque, tuple, set)
 
 
 class Contents:
@@ -27,20 +31,17 @@ class Contents:
         self.cls: Any = type(live)
         self.items: Items = {}
         self.written: set[Any] = set()  # the keys that forward changed
+        self.attributes: Contents | None = None  # of a container whose class is the user's
 
     def read(self, live: Any) -> Items:
-        return dict(live)
+        raise NotImplementedError
 
     def write(self, live: Any, items: Items) -> None:
-        if [*(present := self.read(live))] != [*items]:
-            live.clear()
-            present = {}
-        for key in [key for key in items if _differs(present.get(key, MISSING), items[key])]:
-            live[key] = items[key]
+        raise NotImplementedError
 
     def stand_in(self) -> Any:
         """An empty one, for when the original has left its place. MISSING if none will do."""
-        return self.cls()
+        return MISSING
 
     def is_counter(self, key: Any) -> bool:
         return False
@@ -73,50 +74,72 @@ class VariableContents(Contents):
         return type(self.items[key]) is int and self._scope.variables[key].name in self._scope.counters
 
 
-class DictContents(Contents):
-    """A dict of one of the standard library's types."""
-
-    def __init__(self, live: dict) -> None:
-        super().__init__(live)
-        self._setup = (live.default_factory,) if isinstance(live, collections.defaultdict) else ()
-
-    def stand_in(self) -> Any:
-        return self.cls(*self._setup)
-
-
-class SetContents(Contents):
-    """A set."""
-
-    def read(self, live: Any) -> Items:
-        return dict.fromkeys(live)
-
-    def write(self, live: Any, items: Items) -> None:
-        live.intersection_update(items)
-        live.update(items)
-
-
-class SequenceContents(Contents):
-    """A list or deque, or of a long list only what is appended. A tuple can only hold things that change."""
+class ContainerContents(Contents):
+    """A container, which is read and written past the methods of a subclass, since those may check or convert."""
 
     def __init__(self, live: Any) -> None:
         super().__init__(live)
-        self._start = len(live) if len(live) > _LONGEST_LIST and type(live) is list else 0
-        self._setup = ((), live.maxlen) if isinstance(live, collections.deque) else ()
-        self._tuple = live if isinstance(live, tuple) else None
-
-    def read(self, live: Any) -> Items:
-        self._start = min(self._start, len(live))
-        return dict(enumerate(live[self._start :] if self._start else live))
-
-    def write(self, live: Any, items: Items) -> None:
-        if type(live) is list:
-            live[self._start :] = items.values()
-        elif self._tuple is None:
-            live.clear()
-            live.extend(items.values())
+        self._base = base_of(self.cls)
+        self._setup: tuple = ((), live.maxlen) if self._base is collections.deque else ()
+        if self._base is collections.defaultdict:
+            self._setup = (live.default_factory,)
 
     def stand_in(self) -> Any:
-        return self._tuple or (MISSING if self._start else self.cls(*self._setup))
+        self._base.__init__(made := self._base.__new__(self.cls), *self._setup)
+        return made
+
+
+class DictContents(ContainerContents):
+    """A dict."""
+
+    def read(self, live: Any) -> Items:
+        return dict(self._base.items(live))
+
+    def write(self, live: Any, items: Items) -> None:
+        if [*(present := self.read(live))] != [*items]:
+            self._base.clear(live)
+            present = {}
+        for key in changed_keys(present, items) if present else items:
+            self._base.__setitem__(live, key, items[key])
+
+
+class SetContents(ContainerContents):
+    """A set."""
+
+    def read(self, live: Any) -> Items:
+        return dict.fromkeys(set.__iter__(live))
+
+    def write(self, live: Any, items: Items) -> None:
+        set.intersection_update(live, items)
+        set.update(live, items)
+
+
+class SequenceContents(ContainerContents):
+    """A list or deque, or the end of a long one. A tuple can only hold things that change."""
+
+    def __init__(self, live: Any, is_log: bool) -> None:
+        super().__init__(live)
+        longest, end = (_LONGEST_LOG, _END_OF_A_LOG) if is_log else (_LONGEST_LIST, _END_OF_A_LIST)
+        is_ring = getattr(live, "maxlen", None) is not None
+        self._start = len(live) - end if len(live) > longest and not is_ring else 0
+        self._tuple = live if self._base is tuple else None
+
+    def read(self, live: Any) -> Items:
+        self._start = start = min(self._start, len(live))
+        if not start:
+            return dict(enumerate([*self._base.__iter__(live)]))
+        return dict(enumerate([*itertools.islice(reversed(live), len(live) - start)][::-1]))
+
+    def write(self, live: Any, items: Items) -> None:
+        if self._base is list:
+            list.__setitem__(live, slice(self._start, None), items.values())
+        elif self._tuple is None:
+            for _ in range(len(live) - self._start):
+                collections.deque.pop(live)
+            collections.deque.extend(live, items.values())
+
+    def stand_in(self) -> Any:
+        return self._tuple if self._base is tuple else MISSING if self._start else super().stand_in()
 
     def merged(self, present: Items, on_entry: Items, at_the_end: Items, keys: set[Any]) -> Items:
         if not keys.isdisjoint(on_entry):
@@ -149,11 +172,16 @@ class ObjectContents(Contents):
         self._names, self._original = names, weakref.ref(live) if self.cls.__weakrefoffset__ else None
 
     def read(self, live: Any) -> Items:
-        return {name: value for name, value in [*vars(live).items()] if name in self._names}
+        return {name: value for name, value in attributes_of(live).items() if name in self._names}
 
     def write(self, live: Any, items: Items) -> None:
         for name in changed_keys(self.read(live), items):
-            write_item(vars(live), name, items.get(name, MISSING))
+            if not isinstance(getattr(self.cls, name, None), types.MemberDescriptorType):
+                write_item(vars(live), name, items.get(name, MISSING))
+            elif name in items:
+                object.__setattr__(live, name, items[name])
+            else:
+                object.__delattr__(live, name)
 
     def stand_in(self) -> Any:
         if self._original is not None and (original := self._original()) is not None:
@@ -163,11 +191,9 @@ class ObjectContents(Contents):
         return (types.SimpleNamespace if issubclass(self.cls, types.SimpleNamespace) else object).__new__(self.cls)
 
 
-OF_CONTAINERS: dict[type, type[Contents]] = {
-    **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict, collections.Counter), DictContents),
-    **dict.fromkeys((list, collections.deque, tuple), SequenceContents),
-    set: SetContents,
-}
+def base_of(cls: Any) -> Any:
+    """The built-in container that a class derives from, or None."""
+    return next(filter(_BASES.__contains__, cls.__mro__), None)
 
 
 def _differs(first: Any, second: Any) -> bool:
@@ -175,6 +201,12 @@ def _differs(first: Any, second: Any) -> bool:
 
 
 def changed_keys(before: Items, after: Items) -> set[Any]:
+    if len(after) >= len(before) and all(map(operator.eq, before, added := iter(after))):  # the usual case, in C
+        replaced = [*itertools.compress(before, map(operator.is_not, before.values(), after.values()))]
+        return {
+            *added,
+            *(replaced if len(replaced) > _LONGEST_LOG else (k for k in replaced if _differs(before[k], after[k]))),
+        }
     changed = {
         key for key, value in before.items() if (now := after.get(key, MISSING)) is not value and _differs(value, now)
     }

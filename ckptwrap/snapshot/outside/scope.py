@@ -7,7 +7,9 @@ hooks themselves, since the rest of a package's globals are its caches and regis
 
 import contextlib
 import functools
+import operator
 import sys
+import traceback
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -17,8 +19,10 @@ from torch import nn
 
 from ckptwrap import _compat
 from ckptwrap.snapshot import walk
+from ckptwrap.snapshot.settings import call
 
 MISSING: Any = object()  # the value of a variable that is not assigned
+MOST_FOLLOWED = 256  # in a larger container, the items are taken as they are
 
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _DESCRIPTORS = (staticmethod, classmethod, property, functools.cached_property)
@@ -46,14 +50,21 @@ class CodeScope:
     """The variables that some classes' methods and some functions name, and what else their code shows.
 
     `roots` are functions, and objects to look into by name. `entered` is the module being called, if any.
+    An int is a counter, which replays increase too, if no code in that module or the model around it uses its value.
     """
 
-    def __init__(self, classes: set[type], roots: list[Any], entered: nn.Module | None) -> None:
+    def __init__(
+        self, classes: set[type], roots: list[Any], entered: nn.Module | None, looks_around: bool = True
+    ) -> None:
         self.classes, self.roots = classes, roots
         self.variables: dict[Hashable, Variable] = {}
         self.uses = _compat.NameUses(attributes={"forward", "__call__"})
+        self.assigned: set[str] = set()  # by the code that forward is sure to reach
         self.has_torchscript = False
         self.enclosing: set[int] = set()  # by id, the modules in variables that hold the entered one
+        self.known: set[Any] = set()  # the classes and the code objects that have been read
+        self._readers: list[Callable[[], Any]] = []  # of the variables that hold the user's functions
+        self._functions: list[Any] = []
         self._entered, self._seen = entered, set[int]()
         self._owners: list[tuple[Any, set[str]]] = []  # of attributes, each with the names that have been looked up
         homes = [base.__module__ for cls in classes for base in cls.__mro__] + [*map(_home_of, roots)]
@@ -63,8 +74,24 @@ class CodeScope:
         self._add_constants(roots, "an attribute", True)
         while self._look_up_new_names():
             pass
-        self.counters = self.uses.incremented - self.uses.computed_with
         del self._entered, self._seen, self._owners
+        self.counters = self.uses.incremented - self._used_names()
+        if self.counters and looks_around:
+            self.counters -= _scope_of_model(entered)._used_names() | _scaled_by_callers()
+
+    def _used_names(self) -> set[str]:
+        """Those whose values can have an effect on what forward computes."""
+        uses = self.uses
+        return uses.computed_with | {name for name, target in uses.appended if target in uses.computed_with}
+
+    def is_current(self) -> bool:
+        """False if a variable holds another function than the one that was read."""
+        return not self._readers or all(map(operator.is_, map(call, self._readers), self._functions))
+
+    def is_only_read_for_settings(self, name: str, module: nn.Module) -> bool:
+        """Whether the code only takes plain attributes from the module in this variable, and never calls it."""
+        read = [attribute for own, attribute in self.uses.accessed if own == name]
+        return bool(read) and all(type(vars(module).get(attribute or "", MISSING)) in walk.ATOMS for attribute in read)
 
     def _reads(self, home: str) -> bool:
         return home in self._homes or not (walk.is_shared_package(home) or _is_installed(home))
@@ -78,6 +105,12 @@ class CodeScope:
         self.has_torchscript |= issubclass(cls, (torch.jit.ScriptFunction, torch.jit.ScriptModule))
         if cls is types.FunctionType:
             self._follow_function(value)
+        elif issubclass(cls, (dict, list, tuple)):
+            items = dict.values(value) if isinstance(value, dict) else value
+            assigned = self.assigned  # a container may as well hold another thread's jobs
+            for item in [*items] if is_users and len(value) <= MOST_FOLLOWED else ():
+                self._follow(item, name, is_users=True)
+            self.assigned = assigned
         elif issubclass(cls, type):
             self._follow_class(value)
         elif issubclass(cls, _DESCRIPTORS):
@@ -99,6 +132,7 @@ class CodeScope:
             self._owners.append((value, set()))
 
     def _follow_function(self, function: types.FunctionType) -> None:
+        self.known.add(function.__code__)
         self._follow(vars(function).get("__wrapped__"), function.__name__, is_users=True)
         namespace, home = function.__globals__, _home_of(function)
         if not self._reads(home):
@@ -107,6 +141,13 @@ class CodeScope:
         uses = _compat.name_uses(code)
         exposed, writes_local_data = set(self.uses.data_exposed), self.uses.writes_local_data
         self.uses.add(uses)
+        self.assigned = self.assigned | uses.assigned
+        if code.co_name != "forward" or not any(vars(cls).get("forward") is function for cls in self._own_classes()):
+            self.uses.computed_with |= uses.returned  # by its caller, for all that is known
+        if is_users:
+            self._owners.append((function, set()))
+            for name in sorted(uses.imported):
+                self._follow(sys.modules.get(name), name, is_users=True)
         if not is_users:  # peft's and bitsandbytes' layers can reach such writes, on paths that training does not take
             self.uses.data_exposed, self.uses.writes_local_data = exposed, writes_local_data
         for name in sorted(uses.globals):
@@ -118,7 +159,11 @@ class CodeScope:
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         self._add_constants(defaults, function.__name__, is_users)
 
+    def _own_classes(self) -> tuple[type, ...]:
+        return type(self._entered).__mro__
+
     def _follow_class(self, cls: type) -> None:
+        self.known.add(cls)
         self.has_torchscript |= issubclass(cls, torch.jit.ScriptModule)
         if self._reads(cls.__module__):
             self._owners.append((cls, set()))
@@ -140,7 +185,11 @@ class CodeScope:
         """Look for the attributes that the code names in each class, Python module and object. False if none is new."""
         has_found = False
         for owner, known in self._owners:
-            for name in sorted((vars(owner).keys() & self.uses.attributes) - known):
+            attributes = vars(owner) if isinstance(owner, _CODE) else attributes_of(owner)
+            names = attributes.keys() & self.uses.attributes
+            if isinstance(owner, type) and not _is_installed(owner.__module__):  # it may shadow a base's count
+                names |= {name for name in self.uses.incremented if type(getattr(owner, name, None)) is int}
+            for name in sorted(names - known):
                 known.add(name)
                 has_found = True
                 if isinstance(owner, type):
@@ -151,8 +200,10 @@ class CodeScope:
                         self._add((id(owner), name), Variable(name, read, write, is_users))
                 elif isinstance(owner, types.ModuleType):
                     self._add_item(vars(owner), name, not _is_installed(owner.__name__))
+                elif isinstance(owner, types.FunctionType):
+                    self._add_item(vars(owner), name, True)
                 else:  # its attributes are found anew on each call, through the variable that holds it
-                    self._follow(vars(owner)[name], name, is_users=True)
+                    self._follow(attributes[name], name, is_users=True)
         return has_found
 
     def _add_item(self, namespace: dict[str, Any], name: str, is_users: bool) -> None:
@@ -173,7 +224,32 @@ class CodeScope:
         is_code = isinstance(value, _CODE) and variable.name not in self.uses.assigned
         if not is_code and (variable.is_users or walk.is_data(type(value)) or value is MISSING):
             self.variables[key] = variable
+        elif variable.is_users and not isinstance(value, (type, types.ModuleType)):
+            self._readers.append(variable.read)
+            self._functions.append(value)
         self._follow(value, variable.name, is_users=variable.is_users)
+
+
+def _scope_of_model(entered: nn.Module | None) -> CodeScope:
+    """The scope of the whole model that is calling a module, with that module's own hooks."""
+    roots = (root for root in (entered, _compat.outermost_module()) if root is not None)
+    parts = [part for root in roots for part in root.modules()]
+    hooks = [hook for part in parts for hook in _compat.forward_hooks(part)]
+    return CodeScope(set(map(type, parts)), hooks, entered, looks_around=False)
+
+
+def _scaled_by_callers() -> set[str]:
+    """The names by which the user's loop or loss scales something. A test that only compares a count has none."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    own = (frame.f_code for frame in frames if not _is_installed(str(frame.f_globals.get("__name__"))))
+    return {name for code in own for name in _compat.name_uses(code).scaled}
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """A copy of an object's own attributes, those in slots included."""
+    slots = _compat.slot_names(type(instance)) if hasattr(type(instance), "__slots__") else ()
+    in_slots = {name: getattr(instance, name) for name in slots if hasattr(instance, name)}
+    return {**getattr(instance, "__dict__", {}), **in_slots}
 
 
 def _home_of(function: Any) -> str:
