@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ckptwrap import _compat
+from ckptwrap.snapshot import memory
 
 
 def test_the_allocation_log_has_bytes_and_marks_in_order():
@@ -78,3 +79,21 @@ def test_only_torchs_own_nodes_are_known_to_unpack_once():
         loss = Square.apply(torch.ones(3, requires_grad=True).sin()).sum()
     loss.backward()
     assert answers == [False, True] and not _compat.node_unpacks_once()
+
+
+def test_bytecode_tells_what_is_done_with_each_name():
+    def forward(self, x, log):
+        self.counted += 1
+        self.steps += 1
+        self.table.data[0] += self.mask.data.max()
+        log.append(self.logged)
+        return x * self.steps, [*log, self.counted]
+
+    uses = _compat.name_uses(forward.__code__)
+    assert uses.incremented == {"counted", "steps"} and uses.returned == {"counted"} and uses.scaled == {"steps"}
+    assert uses.appended == {("logged", "")} and uses.data_exposed == {"table"} and not uses.writes_local_data
+    assert {"steps", "table"} <= uses.computed_with and not {"counted", "logged"} & uses.computed_with
+
+
+def test_a_zero_tensor_has_no_checksum():
+    assert memory.checksum(torch._efficientzerotensor((2**15,))) is None and memory.checksum(torch.ones(2)) is not None

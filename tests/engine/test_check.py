@@ -9,12 +9,14 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils import dlpack
 
 import ckptwrap
+from benchmarks import yardstick
 from ckptwrap import ReplayError, apply_checkpointing, checkpoint, checkpoint_wrapper, is_recomputing
 from ckptwrap.engine.check import fingerprint, sampling, waiting
 from tests.oracle import WIDTH, Custom, agree, backward, batch, block, counted, every_keep, train
@@ -264,3 +266,58 @@ def test_a_plan_checks_replays_unless_it_is_told_not_to(way):
     backward(planned(check_replay=False))
     with pytest.raises(ReplayError, match="check_replay=False"):
         backward(planned())
+
+
+def reordered(x):
+    return functools.reduce(
+        torch.add, torch.stack([x.roll(shift, 1) for shift in range(8)])[torch.randperm(8, generator=fresh())]
+    )
+
+
+class Reordered(torch.autograd.Function):
+    """A sum in another order on each run, in a dtype that nothing is saved in."""
+
+    @staticmethod
+    def forward(ctx, x, dtype):
+        return reordered(x.to(dtype)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+MAGNIFIERS = {
+    "sharp attention": lambda h: ((h @ h.roll(1, 1).T) * 2).softmax(-1) @ h,
+    "a mean near zero": lambda h: h * torch.rsqrt(1 - h.mean(-1, keepdim=True).square()),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("magnify", MAGNIFIERS.values(), ids=MAGNIFIERS)
+def test_rounding_that_later_operators_magnify_is_no_error(magnify, dtype):
+    trains_quietly(lambda x: magnify(F.layer_norm(Reordered.apply(x, dtype), [64])), dtype, 64)
+
+
+def test_rounding_in_a_dtype_that_is_not_saved_is_no_error():
+    trains_quietly(lambda x: Reordered.apply(x, torch.bfloat16).tanh())
+
+
+def test_a_fault_after_a_kernel_that_rounds_otherwise_is_still_found():
+    with pytest.raises(ReplayError, match="other values"):
+        trains_quietly(lambda x: FAULTS["gain"](Reordered.apply(x, torch.float32).tanh()))
+
+
+def test_a_buffer_that_is_filled_in_part_is_no_error():
+    def padded(x):
+        buffer = torch.randn(4 * len(x), 64, generator=fresh())  # as `torch.empty` may be
+        buffer[: len(x)] = x.sin()
+        return F.silu(buffer)[: len(x)]
+
+    trains_quietly(padded)
+
+
+def test_the_samples_of_later_steps_take_no_new_memory(is_queued):
+    model = apply_checkpointing(nn.Sequential(*(block() for _ in range(4))))
+    x = batch(model, 64, WIDTH)
+    backward(model(x))
+    assert len({yardstick.peak_bytes(model, lambda: model(x).sum()) for _ in range(6)}) == 1

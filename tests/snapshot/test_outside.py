@@ -1,8 +1,10 @@
 """State in globals, closures and class attributes is replayed as forward read it, and changed once."""
 
 import collections
+import dataclasses
 import functools
 import gc
+import itertools
 import random
 import threading
 import types
@@ -62,13 +64,36 @@ def in_an_object(value, make=types.SimpleNamespace):
     return lambda _: config.inner.state, functools.partial(setattr, config.inner, "state")
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    state: object = None
+
+
+class Settings(dict):
+    pass
+
+
+def in_a_dict_subclass(value):
+    table = Settings(state=value)
+    return lambda _: table["state"], functools.partial(table.__setitem__, "state")
+
+
+def in_a_function(value):
+    def holder():
+        pass
+
+    holder.state = value
+    return lambda _: holder.state, functools.partial(setattr, holder, "state")
+
+
 def in_a_dict(value):
     table = {"inner": [value]}
     return lambda _: table["inner"][0], functools.partial(table["inner"].__setitem__, 0)
 
 
 PLACES = [in_a_global, behind_a_helper, in_a_python_module, in_a_closure, in_a_class, in_an_object, in_a_dict]
-PLACES.append(functools.partial(in_an_object, make=threading.local))
+PLACES += [functools.partial(in_an_object, make=make) for make in (threading.local, Slotted, Settings)]
+PLACES += [in_a_function, in_a_dict_subclass]
 
 
 def fitted(model):
@@ -129,12 +154,26 @@ def counted_in(table):
     return table["calls"]
 
 
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class Mean:
+    value = 0.0
+
+    def update(self, new):
+        self.value += (new - self.value) / 4
+        return self.value
+
+
 MUTABLE = {
     "numpy generator": (lambda: np.random.default_rng(0), lambda own: own.uniform()),
     "torch generator": (lambda: torch.Generator().manual_seed(0), lambda own: torch.rand((), generator=own).item()),
     "python generator": (lambda: random.Random(0), lambda own: own.random()),
     "list": (list, appended),
-    "long list": (lambda: [0.0] * 2000, appended),
+    "long list": (lambda: [0.0] * 5000, appended),
+    "long stack": (lambda: [1 + index / 5000 for index in range(5000)], lambda own: own.pop()),
+    "generator in a named tuple": (lambda: Pair(random.Random(0), 1), lambda own: own.first.random()),
+    "objects in a dict": (lambda: collections.defaultdict(Mean, loss=Mean()), lambda own: own["loss"].update(2)),
     "deque": (lambda: collections.deque(maxlen=3), appended),
     "dict": (collections.Counter, counted_in),
     "set": (set, lambda own: own.add(len(own)) or len(own)),
@@ -399,3 +438,108 @@ def test_a_flag_in_a_closure_that_is_made_anew_for_each_call_does_not_stop_repla
         for _ in range(3):
             step()
     assert len(replays) == 2
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("start", [float, lambda: torch.zeros(())], ids=["number", "tensor"])
+def test_a_loss_that_blocks_add_to_in_place(start, way):
+    def build():
+        def body(self, x):
+            table["loss"] += (hidden := self.first(x).sin()).square().mean()
+            return self.second(hidden * table["loss"].item()).sin()
+
+        def run(model):
+            y, loss = model(batch(model)), table["loss"]
+            table["loss"] = start()
+            backward(y, loss)
+
+        table = {"loss": start()}
+        return body, run
+
+    agree_anew(build, WAYS[way])
+
+
+def test_a_count_that_one_block_increases_and_another_uses():
+    def counting(self, x):
+        global STATE
+        STATE += 1
+        return self.first(x).sin()
+
+    def outcome(wrap):
+        seed(0), in_a_global(0)
+        return history(
+            wrap(nn.Sequential(Custom(counting), Custom(lambda self, x: (self.first(x) * STATE).sin()))), train
+        )
+
+    assert outcome(WAYS["wrapper"]) == outcome(lambda model: model)
+
+
+def test_a_count_that_the_loss_is_scaled_by():
+    def body(self, x):
+        self.steps += 1
+        return self.first(x).sin()
+
+    def run(model):
+        for block in model:
+            vars(block).setdefault("steps", 0)
+        backward(model(batch(model)) * (model[0].steps / 10))
+
+    agree_anew(lambda: (body, run))
+
+
+def test_a_global_hook_appends_once():
+    model, log = checkpoint_wrapper(Custom(lambda self, x: self.first(x).sin().sin())), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: log.append(type(module).__name__)):
+        train(model)
+    assert log == ["Linear", "Custom"]
+
+
+def test_an_object_that_is_made_after_the_first_call():
+    def body(self, x):
+        return (self.first(x) * (1 if STATE is None else STATE.update(1))).sin()
+
+    def run(model):
+        result = train(model)
+        in_a_global(STATE or Mean())
+        return result
+
+    agree_anew(lambda: (in_a_global(None) and body, run))
+
+
+def test_an_operator_that_forward_registers_once():
+    names = (f"ckptwrap_tests::registered_{id(object())}_{index}" for index in itertools.count())
+
+    def build():
+        name, done = next(names), set()
+
+        def body(self, x):
+            if name not in done:
+                torch.library.define(name, "(Tensor x) -> Tensor")
+                done.add(name)
+            return self.first(x).sin()
+
+        return body, train
+
+    agree_anew(build)
+
+
+def test_a_module_in_a_global_of_which_forward_reads_only_a_setting_may_change():
+    def run(model):
+        y = model(batch(model))
+        STATE.weight.mul_(0.9)
+        backward(y)
+
+    def build():
+        in_a_global(nn.Linear(2, 2).requires_grad_(False))
+        STATE.decay = 0.9
+        return lambda self, x: (self.first(x) * STATE.decay).sin(), run
+
+    agree_anew(build)
+
+
+def test_trial_steps_put_back_what_they_take_from_an_iterator_in_a_global():
+    def build():
+        in_a_global(itertools.count(1))
+        return lambda self, x: (self.first(x) / next(STATE)).sin(), train
+
+    agree_anew(build, fitted)

@@ -11,6 +11,7 @@ import ckptwrap
 from benchmarks import dry_runs, yardstick
 from ckptwrap.measure.dry import gpus
 from ckptwrap.planning.dry.options import Device
+from tests.oracle import Log
 from tests.planning.dry.test_estimate import estimate, llama
 from tests.planning.models import Net, assert_exact, peak, step_for
 
@@ -91,17 +92,17 @@ def test_kernels_are_those_that_the_card_would_run(function, gpu, dtype, kernel)
 
 @pytest.mark.parametrize("device_type", ["cuda", "cpu"])
 def test_autocast_follows_cudas_lists(device_type):
-    seen = set()
+    seen = Log()
 
     def function(x):
         with torch.autocast(device_type, torch.bfloat16):
             y = x @ x.mT
             results = y, y.softmax(-1), F.layer_norm(y, [256]), y**2, y.sum(), F.gelu(y), torch.einsum("...j->...", x)
-        seen.add(tuple(result.dtype.itemsize for result in results))
+        seen.append(tuple(result.dtype.itemsize for result in results))
         return y
 
     operators_of(function, dtype=torch.float32)
-    assert seen == {(2, 4, 4, 4, 4, 2, 2)}
+    assert set(seen) == {(2, 4, 4, 4, 4, 2, 2)}
 
 
 def test_code_that_names_cuda_runs():
@@ -115,13 +116,13 @@ def test_code_that_names_cuda_runs():
 
 
 def test_a_block_may_name_cuda_and_cast_as_its_autocast_says():
-    seen = set()
+    seen = Log()
 
     class InFloat(torch.autograd.Function):
         @staticmethod
         @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
         def forward(ctx, x):
-            seen.add(x.dtype)
+            seen.append(x.dtype)
             return x + 1
 
         backward = staticmethod(lambda ctx, gradient: gradient)
@@ -130,7 +131,7 @@ def test_a_block_may_name_cuda_and_cast_as_its_autocast_says():
         with torch.autocast("cuda"):
             return InFloat.apply(x * torch.ones(64, device="cuda", dtype=x.dtype).cuda()).exp()
 
-    assert "exp" in operators_of(function) and seen == {torch.float32}
+    assert "exp" in operators_of(function) and set(seen) == {torch.float32}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it has one")
