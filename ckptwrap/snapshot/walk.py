@@ -1,12 +1,8 @@
 """Walks everything that a call can reach from its arguments and modules, and describes it."""
 
-import collections
 import contextlib
 import dataclasses
-import enum
 import functools
-import io
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -18,21 +14,14 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.modules import routing
-from ckptwrap.snapshot import generators, memory, objects
+from ckptwrap.snapshot import generators, kinds, memory, objects
 from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.kinds import ATOMS
 from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, Reference, RewindableIterator, Tuple
 from ckptwrap.snapshot.objects import ForeignState, ModuleState, ObjectState, State, WeightState
 from ckptwrap.snapshot.tensors import FoundTensors, StandIn
 
-ATOMS = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, type, range, slice, torch.dtype, torch.device, torch.Size}
-)
-_CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-
-# Locks, loggers, process groups and FSDP's bookkeeping belong to more than this call.
-_SHARED_PACKAGES = (sys.stdlib_module_names | {"torch", "fairscale", "ckptwrap"}) - {"argparse", "collections"}
-_DATA_MODULES = ("torch.distributions", "torch.quasirandom")
 
 # Deep enough for a cache of caches of layers; a reference to a whole trainer is not followed to its data sets.
 _OBJECT_DEPTH = 4
@@ -224,7 +213,7 @@ class Walk:
         return Tuple(type(value), items) if any(isinstance(item, Node) for item in items) else value
 
     def _container(self, container: Any, name: Any, place: WalkPosition) -> Any:
-        base: Any = next(base for base in _CONTAINERS if isinstance(container, base))
+        base: Any = next(base for base in kinds.CONTAINERS if isinstance(container, base))
         is_mapping = isinstance(container, dict)
         if type(container) is base and ATOMS.issuperset(map(type, container.values() if is_mapping else container)):
             return self._flat(container, name, place)
@@ -342,51 +331,15 @@ def _draws_in_cudnn(rnn: nn.RNNBase) -> bool:
     return draws and any(map(torch.backends.cudnn.is_acceptable, rnn.parameters()))
 
 
-def is_shared_package(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _SHARED_PACKAGES
-
-
-def is_source(cls: type) -> bool:
-    """Whether an instance is a generator or an iterator, or a part of torch's data loading that may hold one."""
-    return _describer(cls) in (Walk._generator, Walk._iterator) or str(cls.__module__).startswith("torch.utils.data")
-
-
-def is_data(cls: type) -> bool:
-    """Whether an instance is a number, a string, a container, a tensor or a generator."""
-    return cls in ATOMS or issubclass(cls, (*_CONTAINERS, tuple, set, Tensor, np.ndarray, *generators.EXPLICIT_TYPES))
-
-
 @functools.lru_cache(maxsize=1024)
-def has_own_attributes(cls: Any) -> bool:
-    """Whether an instance's attributes are its state, which is then the user's own."""
-    is_plain = _describer(cls) in (Walk._object, Walk._holder) and _is_plain_class(cls)
-    return is_plain or issubclass(cls, threading.local)
-
-
-def _is_plain_class(cls: type) -> bool:
-    """Whether an instance is nothing but its attributes, and only this call's concern."""
-    if issubclass(cls, types.SimpleNamespace):
-        return True
-    module = str(cls.__module__)
-    is_data = module.startswith(_DATA_MODULES) or (module == "types" and dataclasses.is_dataclass(cls))
-    if (is_shared_package(module) and not is_data) or issubclass(cls, (enum.Enum, type)):
-        return False
-    try:
-        object.__new__(cls)
-    except TypeError:  # part of it is written in C
-        return False
-    return True
-
-
-@functools.lru_cache(maxsize=1024)
-def _describer(cls: type) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
+def _describer(cls: Any) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
     if issubclass(cls, Tensor):
         return Walk._tensor
     if issubclass(cls, nn.Module):
         return Walk._module
     if issubclass(cls, tuple):
         return Walk._tuple
-    if issubclass(cls, _CONTAINERS):
+    if issubclass(cls, kinds.CONTAINERS):
         return Walk._container
     if cls in (set, bytearray):
         return Walk._flat
@@ -398,15 +351,14 @@ def _describer(cls: type) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
         return Walk._generator
     if issubclass(cls, (threading.local, torch.jit.ScriptFunction)):
         return Walk._leave
-    is_plain = _is_plain_class(cls)
-    if is_plain and not hasattr(cls, "__del__"):  # which would run for the replay's stand-in
+    if kinds.is_plain(cls) and not hasattr(cls, "__del__"):  # which would run for the replay's stand-in
         return Walk._object
-    if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase):
+    if kinds.is_iterator(cls):
         return Walk._iterator
-    return Walk._holder if is_plain or str(cls.__module__).startswith("torch.utils.data") else Walk._itself
+    return Walk._holder if kinds.is_plain(cls) or kinds.is_for_loading(cls) else Walk._itself
 
 
 def forget_classes() -> None:
     """A parametrized module has a class of its own, which holds on to it."""
     _describer.cache_clear()
-    has_own_attributes.cache_clear()
+    kinds.is_plain.cache_clear()

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ckptwrap.snapshot.kinds import ATOMS
 from ckptwrap.snapshot.outside.scope import MISSING, CodeScope, attributes_of, write_item
-from ckptwrap.snapshot.walk import ATOMS
 
 Items = dict[Any, Any]
 

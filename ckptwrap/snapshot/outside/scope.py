@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ckptwrap import _compat
-from ckptwrap.snapshot import walk
+from ckptwrap.snapshot import kinds
 from ckptwrap.snapshot.settings import call
 
 MISSING: Any = object()  # the value of a variable that is not assigned
@@ -68,7 +68,7 @@ class CodeScope:
         self._entered, self._seen = entered, set[int]()
         self._owners: list[tuple[Any, set[str]]] = []  # of attributes, each with the names that have been looked up
         homes = [base.__module__ for cls in classes for base in cls.__mro__] + [*map(_home_of, roots)]
-        self._homes = {home for home in homes if not walk.is_shared_package(home)}
+        self._homes = {home for home in homes if not kinds.is_shared_package(home)}
         for cls in sorted(classes, key=str):
             self._follow(cls, cls.__name__, is_users=True)
         self._add_constants(roots, "an attribute", True)
@@ -91,15 +91,15 @@ class CodeScope:
     def is_only_read_for_settings(self, name: str, module: nn.Module) -> bool:
         """Whether the code only takes plain attributes from the module in this variable, and never calls it."""
         read = [attribute for own, attribute in self.uses.accessed if own == name]
-        return bool(read) and all(type(vars(module).get(attribute or "", MISSING)) in walk.ATOMS for attribute in read)
+        return bool(read) and all(type(vars(module).get(attribute or "", MISSING)) in kinds.ATOMS for attribute in read)
 
     def _reads(self, home: str) -> bool:
-        return home in self._homes or not (walk.is_shared_package(home) or _is_installed(home))
+        return home in self._homes or not (kinds.is_shared_package(home) or _is_installed(home))
 
     def _follow(self, value: Any, name: str, *, is_users: bool) -> None:
         """Read the code that `value` leads to."""
         cls: Any = type(value)
-        if (cls in walk.ATOMS and cls is not type) or id(value) in self._seen:
+        if (cls in kinds.ATOMS and cls is not type) or id(value) in self._seen:
             return
         self._seen.add(id(value))
         self.has_torchscript |= issubclass(cls, (torch.jit.ScriptFunction, torch.jit.ScriptModule))
@@ -127,7 +127,7 @@ class CodeScope:
                 self._owners.append((value, set()))
         elif issubclass(cls, nn.Module):
             self._follow_module(value)
-        elif is_users and walk.has_own_attributes(cls):
+        elif is_users and kinds.has_own_attributes(cls):
             self._follow(cls, name, is_users=True)
             self._owners.append((value, set()))
 
@@ -213,7 +213,7 @@ class CodeScope:
     def _add_constants(self, values: Iterable[Any], name: str, is_users: bool) -> None:
         """For what a function carries along. Those cannot be assigned, but their contents can change."""
         for value in values:
-            if type(value) not in walk.ATOMS or type(value) is type:
+            if type(value) not in kinds.ATOMS or type(value) is type:
                 read = functools.partial(_itself, value)
                 self._add(id(value), Variable(name, read, _itself, is_users))
 
@@ -222,7 +222,7 @@ class CodeScope:
             return
         value = variable.read()
         is_code = isinstance(value, _CODE) and variable.name not in self.uses.assigned
-        if not is_code and (variable.is_users or walk.is_data(type(value)) or value is MISSING):
+        if not is_code and (variable.is_users or kinds.is_data(type(value)) or value is MISSING):
             self.variables[key] = variable
         elif variable.is_users and not isinstance(value, (type, types.ModuleType)):
             self._readers.append(variable.read)
@@ -262,7 +262,7 @@ def _home_of(function: Any) -> str:
 @functools.lru_cache(maxsize=4096)
 def _is_installed(home: str) -> bool:
     path = getattr(sys.modules.get(home), "__file__", None) or ""
-    return walk.is_shared_package(home) or "site-packages" in path or "dist-packages" in path
+    return kinds.is_shared_package(home) or "site-packages" in path or "dist-packages" in path
 
 
 def _is_a_default(cls: type, value: Any) -> bool:
@@ -270,7 +270,7 @@ def _is_a_default(cls: type, value: Any) -> bool:
     return (
         value is None
         or isinstance(value, (bool, str))
-        or (walk.is_data(type(value)) and not issubclass(cls, nn.Module))
+        or (kinds.is_data(type(value)) and not issubclass(cls, nn.Module))
     )
 
 

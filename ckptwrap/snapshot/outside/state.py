@@ -16,8 +16,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.snapshot import memory, walk
+from ckptwrap.snapshot import kinds, memory
 from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.kinds import ATOMS
 from ckptwrap.snapshot.nodes import Node, Rewind, RewindableIterator
 from ckptwrap.snapshot.outside.contents import (
     ArrayContents,
@@ -32,7 +33,7 @@ from ckptwrap.snapshot.outside.contents import (
     changed_keys,
 )
 from ckptwrap.snapshot.outside.scope import MISSING, MOST_FOLLOWED, CodeScope
-from ckptwrap.snapshot.walk import ATOMS, Walk
+from ckptwrap.snapshot.walk import Walk
 
 _MOST_COPIED = 32  # small tensors, for each call
 _MOST_ITEMS = 4096  # a larger dict or set is a table, and is left alone
@@ -67,7 +68,9 @@ def _without_history(value: Any) -> Any:
 
 def _is_set_up(before: Any, after: Any) -> bool:
     """Whether a variable's change looks like the mark of work that is done once, such as registering an operator."""
-    return (before is None or before is False or before is MISSING) and (after is True or not walk.is_data(type(after)))
+    return (before is None or before is False or before is MISSING) and (
+        after is True or not kinds.is_data(type(after))
+    )
 
 
 class _ChangedByOthers(threading.local):
@@ -132,14 +135,14 @@ class OutsideState:
         if cls is np.ndarray:
             is_followed = value.nbytes <= _LARGEST_ARRAY_BYTES and value.flags.writeable and not value.dtype.hasobject
             return self._note(ArrayContents(value), value, path, is_users) if is_followed else value
-        if walk.is_source(cls):
+        if kinds.is_source(cls):
             return self._walk.describe(value, path[0])
         if not is_users:
             return value
         scope, is_module = self._scope, issubclass(cls, nn.Module)
         if is_module and id(value) in scope.enclosing:
             return self._note(ObjectContents(value, scope.uses.attributes), value, path, is_users)
-        is_object = is_module or walk.has_own_attributes(cls)
+        is_object = is_module or kinds.has_own_attributes(cls)
         if (code := value.__code__ if cls is types.FunctionType else cls if is_object else None) not in scope.known:
             self.unread |= {code} - {None}
         if is_module and not scope.is_only_read_for_settings(path[-1], value):
@@ -222,7 +225,7 @@ class OutsideState:
                     else:
                         self._bring_back(held, inner, rewind, made)
                 held = made[held]
-            elif self._history is None and isinstance(held, Iterator) and walk.is_source(type(held)):
+            elif self._history is None and isinstance(held, Iterator) and kinds.is_source(type(held)):
                 held = RewindableIterator(present, key)  # what a trial takes from it is put back
             wanted[key] = rewind(held) if isinstance(held, Node) else held
         if (ignored := _changed_by_others.now()) and not contents.written and contents.identity in ignored:
