@@ -18,6 +18,7 @@ from torch import nn
 import ckptwrap
 from benchmarks import peers, yardstick
 from benchmarks.workloads import Workload, language, of_class
+from ckptwrap.engine.check import waiting
 
 WARM_UP = 2
 _NARROW = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
@@ -138,7 +139,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=known, default=list(known))
     parser.add_argument("--autocast", action="store_true", help="in bf16")
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--as-on-a-gpu", action="store_true", help="take and read the check's samples as a GPU does")
     options = parser.parse_args()
+    if options.as_on_a_gpu:
+        waiting.is_queued = lambda _: True
     torch.set_num_threads(1)
     print(f"{'':14}" + "".join(f"{way:>10}" for way in WAYS))
     rows = []

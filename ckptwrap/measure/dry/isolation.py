@@ -73,9 +73,9 @@ class Isolation:
         self._earlier = {*map(_compat.storage_address, tensors)}
         self._modules = _instances(objects, nn.Module)
         self._namespaces = namespaces_around(self._build, self._modules)
-        weights = [
-            tensor for tensor in tensors if tensor.is_leaf and (tensor.requires_grad or memory.is_weight(tensor))
-        ]
+        # Views come out first, since some raise when they are asked whether they are leaves.
+        leaves = (tensor for tensor in tensors if _compat.base(tensor) is tensor and tensor.is_leaf)
+        weights = [tensor for tensor in leaves if tensor.requires_grad or memory.is_weight(tensor)]
         self._weights = [(weight, weight.requires_grad, weight.grad) for weight in weights]
         sources = generators.global_sources([])
         self._undo.callback(generators.write_states, sources, generators.read_states(sources))

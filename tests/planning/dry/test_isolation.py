@@ -232,3 +232,12 @@ def test_settings_and_seeds_that_build_changes_end_with_the_dry_run():
     before = read()
     assert estimate(build, gpu="H100").weights_bytes == 3 * 2 * WIDTH * (WIDTH + 1)
     assert read() == before
+
+
+def test_a_view_that_autograd_no_longer_answers_for_may_be_alive():
+    base = torch.ones(4, requires_grad=True) * 2
+    first, _ = base.chunk(2)
+    base.add_(1)
+    assert estimate(with_step(nn.Module.__call__), gpu="H100").fits
+    with pytest.raises(RuntimeError, match="multiple views"):
+        assert first.is_leaf
