@@ -19,7 +19,8 @@ class History:
     set_ups: set[Hashable] = field(default_factory=set)  # lasting changes that a forward has made to settings or flags
     logs: set[Hashable] = field(default_factory=set)  # where outside the module lie lists that forward appends to
     warm_saves: set[Hashable] = field(default_factory=set)  # what calls have saved once their TorchScript was warm
-    checked: tuple[int, int] | None = None  # of the last call that could be checked: its tensors' number and bytes
+    # By whether it was recorded, the number and the bytes of the tensors that the last call could have had checked.
+    checked: dict[bool, tuple[int, int]] = field(default_factory=dict)
     rounds_from: float = math.inf  # the first saved tensor that a replay has been seen to round otherwise
     blank_from: float = math.inf  # the first one that may be left blank in part
     # By a call's number of saved tensors, the positions of those that can be checked though they have no gradient.

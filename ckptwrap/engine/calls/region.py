@@ -109,7 +109,7 @@ class RecordedRegion:
         """Around forward, which has these tensors for arguments."""
         storages, state = Storages(arguments), contexts.state
         self._is_on_an_accelerator = bool(arguments) and memory.is_on_an_accelerator(arguments[0])
-        spacing = () if self._history is None else (sampling.spacing(self._history),)
+        spacing = () if self._history is None else (sampling.spacing(self._history.checked.get(True)),)
         recorder = Recorder(self.name, self._policy, self._paths, storages, self, self._kept, *spacing)
         recorder.has_stale_casts = self.has_stale_casts
         saved_elements = None
@@ -124,7 +124,7 @@ class RecordedRegion:
             saved_elements = recorder.saved_elements
             if recorder.samples and self._history is not None:
                 count = recorder.recomputed_saves
-                self._history.checked = count, count * recorder.sampled_bytes // recorder.samples
+                self._history.checked[True] = count, count * recorder.sampled_bytes // recorder.samples
         finally:
             _compat.pop_saved_tensor_hooks()
             state.checkpointing = state.recording = False

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ckptwrap import _compat, contexts
 from ckptwrap.engine.check import room
-from ckptwrap.snapshot.history import History
 
 RUNS, MOST_ROWS, COLUMNS = 4, 32, 8
 DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
@@ -37,15 +36,15 @@ def is_possible(tensor: Tensor) -> bool:
     return tensor.device.type not in ("meta", "xla", "lazy")
 
 
-def spacing(history: History, least: float = 1) -> tuple[int, int]:
+def spacing(checked: tuple[int, int] | None, least: float = 1) -> tuple[int, int]:
     """The first of the eligible tensors to sample in this call, and the distance to each next one.
 
     A first call has all its tensors sampled. Later calls take turns, so that a lasting fault is soon found.
-    `least` is how many a small call has sampled on average.
+    `checked` has the number and the bytes of the last call's, and `least` is how many a small call samples on average.
     """
-    if history.checked is None:
+    if checked is None:
         return 0, 1
-    count, nbytes = history.checked
+    count, nbytes = checked
     distance = math.ceil(count / min(least + nbytes // _BYTES_PER_SAMPLE, _MOST_SAMPLES)) or 1
     # Multiplying by the golden ratio keeps a block's turns apart, whatever the number of blocks.
     return int(next(_turns) * 0.618033988749895 % 1 * distance), distance

@@ -27,12 +27,12 @@ def fingerprint_of(name: str, saved: list, metadata: list, history: History, is_
 
     if (last := first_eligible(range(count - 1, -1, -1))) is None or not sampling.is_possible(saved[last]):
         return None
-    first, distance = (0, 1) if is_first_call else sampling.spacing(history, _LEAST_SAMPLES)
+    first, distance = (0, 1) if is_first_call else sampling.spacing(history.checked.get(False), _LEAST_SAMPLES)
     starts = range(first, last, distance)
     chosen = (first_eligible(range(start, min(start + distance, last))) for start in starts)
     positions = (
         [*(i for i in chosen if i is not None and metadata[i][2] == metadata[last][2]), last] if starts else [last]
     )
     tensors = [*map(saved.__getitem__, positions)]
-    history.checked = last, last * sum([tensor.nbytes for tensor in tensors]) // len(tensors)
+    history.checked[False] = last, last * sum([tensor.nbytes for tensor in tensors]) // len(tensors)
     return Fingerprint(name, positions, tensors, history, metadata)
