@@ -7,6 +7,7 @@ meanwhile, forward goes on with the old values, and a cast that is made again fo
 import threading
 import weakref
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +19,20 @@ from ckptwrap.snapshot.history import History
 STALE = "its weights have changed inside one autocast context, which goes on using their old values"
 
 
+class _Sighting(NamedTuple):
+    """A module's weights at one of its calls."""
+
+    history: History  # held, so that its id stays its own
+    versions: list[int]
+    interval: optimizers.Interval
+    backwards: int
+
+
 class _AutocastCache:
     """One lifetime of autocast's cache. No call asks torch about it, so a small tensor's cast is put in and watched."""
 
     def __init__(self) -> None:
-        # By the id of each module's history: its weights' versions at its first call, or None once they have changed.
-        self.first_seen: dict[int, tuple[History, list[int], optimizers.Interval] | None] = {}
+        self.last_seen: dict[int, _Sighting | None] = {}  # by the id of each module's history; None once stale
         with _compat.no_dispatch_modes(), _compat.no_function_modes():
             self._source = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
             was_enabled = torch.is_autocast_enabled("cpu")
@@ -35,7 +44,7 @@ class _AutocastCache:
                 torch.set_autocast_enabled("cpu", was_enabled)
 
     def _watch(self, cast: Tensor) -> None:
-        self.cast = weakref.ref(cast.untyped_storage(), lambda _, seen=self.first_seen: seen.clear())  # type: ignore[misc]
+        self.cast = weakref.ref(cast.untyped_storage(), lambda _, seen=self.last_seen: seen.clear())  # type: ignore[misc]
 
 
 def _unused(_: None) -> Tensor:
@@ -54,12 +63,28 @@ def are_stale(history: History, weights: Iterable[Tensor]) -> bool:
     if (cache := getattr(_thread, "cache", None)) is None or cache.cast() is None:
         cache = _thread.cache = _AutocastCache()
     cached = [weight for weight in weights if weight.requires_grad and weight.dtype is torch.float32]
-    versions = _compat.versions(cached)
-    if (first := cache.first_seen.setdefault(id(history), (history, versions, optimizers.now()))) is None:
+    now = _Sighting(history, _compat.versions(cached), optimizers.now(), history.backwards)
+    if (last := cache.last_seen.setdefault(id(history), now)) is None:
         return True
-    updated = first[2].updated_since()
-    is_stale = (len(first[1]) == len(versions) and first[1] != versions) or (
-        bool(updated) and any(not updated.isdisjoint(memory.storages_of(weight)) for weight in cached)
+    updated = last.interval.updated_since()
+    is_stale = (
+        (len(last.versions) == len(now.versions) and last.versions != now.versions)
+        or (bool(updated) and any(not updated.isdisjoint(memory.storages_of(weight)) for weight in cached))
+        # After a backward inside the context, an update may have gone through `.data`, which torch does not count.
+        or (last.backwards != now.backwards and _differs_from_its_cast(cached))
     )
-    cache.first_seen[id(history)] = None if is_stale else (history, versions, optimizers.now())
+    cache.last_seen[id(history)] = None if is_stale else now
     return is_stale
+
+
+def _differs_from_its_cast(weights: list[Tensor]) -> bool:
+    """For the first matrix among them. An empty product hands over the cast that autocast has cached."""
+    matrices = (weight for weight in weights if weight.dim() > 1 and weight.is_leaf and memory.is_dense(weight))
+    if (weight := next(matrices, None)) is None or not weight.untyped_storage().nbytes():
+        return False
+    saved: list[Tensor] = []
+    with _compat.no_dispatch_modes(), _compat.no_function_modes():
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), _unused):
+            torch.matmul(weight, weight.new_empty(weight.shape[-1], 0).requires_grad_())
+        cast = max(saved, key=Tensor.numel)
+        return not torch.equal(cast.reshape(weight.shape), weight.detach().to(cast.dtype))

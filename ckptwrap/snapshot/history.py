@@ -25,6 +25,7 @@ class History:
     blank_from: float = math.inf  # the first one that may be left blank in part
     # By a call's number of saved tensors, the positions of those that can be checked though they have no gradient.
     written_in_full: dict[int, frozenset[int]] = field(default_factory=dict)
+    backwards: int = 0  # how many have reached its calls
     draws: bool | None = None  # from torch's generator; only looked into beside other threads
     shares_generator: bool = False  # another thread has been seen to draw during a call
     warned_of: set[str] = field(default_factory=set)

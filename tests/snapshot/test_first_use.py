@@ -76,17 +76,37 @@ def test_choosing_an_attention_kernel_draws_nothing_and_says_nothing(device):
     assert _compat.binding.exists("torch:_fused_sdp_choice") and torch.equal(torch.get_rng_state(), before)
 
 
+UPDATES = {
+    "in place": descend,
+    "fused": lambda model: torch.optim.SGD(model.parameters(), 0.01, fused=True).step(),
+    "through data": lambda model: [weight.data.sub_(weight.grad, alpha=0.01) for weight in model.parameters()],
+}
+
+
 @every_keep
-@pytest.mark.parametrize("update", ["in place", "fused"])
+@pytest.mark.parametrize("update", UPDATES)
 def test_weights_that_change_inside_one_autocast_context(update, keep, device):
     def run(model):
         with torch.autocast(device.type, torch.bfloat16):
             backward(model(batch(model)))
-            descend(model) if update == "in place" else torch.optim.SGD(model.parameters(), 0.01, fused=True).step()
+            UPDATES[update](model)
+            model.zero_grad()
             y = model(batch(model))
         backward(y)
 
     agree(block(), run, keep=keep, device=device)
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(WIDTH, WIDTH), lambda: nn.Conv1d(5, 5, 3)])
+def test_gradients_that_accumulate_inside_one_autocast_context_are_replayed_as_usual(layer):
+    def run(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            for _ in range(2):
+                backward(model(batch(model)))
+
+    with counted(Snapshot, "rewind") as replays:
+        agree(nn.Sequential(layer(), nn.GELU()), run)
+    assert len(replays) == 6
 
 
 def test_weights_that_change_between_autocast_contexts_are_replayed_as_usual():

@@ -88,7 +88,7 @@ class RecordedRegion:
         paths: dict[int, str] | str,
         history: History | None = None,
     ) -> None:
-        self._history = history if options.check_replay else None
+        self._history, self._is_checked = history or History(), history is not None and options.check_replay
         self.has_stale_casts = self.frees_on_opening = False
         self.name, self._strategy, self._on_done, self._on_saved = name, strategy, options.on_done, options.on_saved
         self._policy, self._paths = policy, paths
@@ -109,7 +109,7 @@ class RecordedRegion:
         """Around forward, which has these tensors for arguments."""
         storages, state = Storages(arguments), contexts.state
         self._is_on_an_accelerator = bool(arguments) and memory.is_on_an_accelerator(arguments[0])
-        spacing = () if self._history is None else (sampling.spacing(self._history.checked.get(True)),)
+        spacing = (sampling.spacing(self._history.checked.get(True)),) if self._is_checked else ()
         recorder = Recorder(self.name, self._policy, self._paths, storages, self, self._kept, *spacing)
         recorder.has_stale_casts = self.has_stale_casts
         saved_elements = None
@@ -122,7 +122,7 @@ class RecordedRegion:
             with _compat.no_function_modes():
                 self._finish(storages)
             saved_elements = recorder.saved_elements
-            if recorder.samples and self._history is not None:
+            if recorder.samples:
                 count = recorder.recomputed_saves
                 self._history.checked[True] = count, count * recorder.sampled_bytes // recorder.samples
         finally:
@@ -182,6 +182,7 @@ class RecordedRegion:
         """The first saved tensor that a backward asks for, or one that is asked for outside any."""
         self._notify_done()
         self._kept = None
+        self._history.backwards += 1
         if self._weights and not self._interval.updated_since().isdisjoint(self._weights):
             raise messages.changed_before_backward(self.name, "a parameter")
         backward = _backward_id()

@@ -257,6 +257,7 @@ class ReplayedRegion:
     def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
         """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
         snapshot = self.snapshot
+        snapshot.history.backwards += 1
         if (what := snapshot.first_change()) is not None:
             raise messages.changed_before_backward(self.name, what)
         try:
