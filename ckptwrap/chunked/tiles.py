@@ -21,7 +21,7 @@ from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope
 from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary
 from ckptwrap.chunked.report import open_reports, place_of
 from ckptwrap.errors import CheckpointError
-from ckptwrap.modules.routing import UNCHECKED
+from ckptwrap.modules.routing import checks_replays
 from ckptwrap.snapshot import memory
 
 _LEAST_TOKENS = 16  # in a tile
@@ -142,7 +142,7 @@ def _finish(
     lazies = [leaf for leaf in returned if leaf is not lazy]
     scope.depth = max((each.source.memory.node.depth for each in lazies), default=0)
     # Another input that has no gradient would pass for a constant, though a replay may round it differently.
-    is_checked = scope.cause is None and all(other.requires_grad for other in others) and UNCHECKED not in vars(module)
+    is_checked = scope.cause is None and all(other.requires_grad for other in others) and checks_replays(module)
     leaving = recipe.checked(lazies, lazy.source.memory.node) if is_checked else lazies
     real = dict(zip(map(id, lazies), boundary.leave(leaving))) | {id(lazy): input}
     return _compat.tree_map_only(Lazy, lambda each: real[id(each)], result) if returned else result

@@ -16,7 +16,7 @@ from ckptwrap.engine.calls.region import RecordedRegion
 from ckptwrap.engine.calls.submodules import Submodules
 from ckptwrap.engine.forward.region import ReplayedRegion
 from ckptwrap.engine.options import CallOptions
-from ckptwrap.modules.routing import UNCHECKED
+from ckptwrap.modules.routing import checks_replays
 from ckptwrap.snapshot import casts
 from ckptwrap.snapshot.history import history_of
 
@@ -31,7 +31,7 @@ def run(
     module: nn.Module | None,
 ) -> Any:
     """Call `function` as one region. `name` is for messages, and `module` is given if `function` is its forward."""
-    if module is not None and UNCHECKED in module.__dict__:
+    if module is not None and not checks_replays(module):
         options = options._replace(check_replay=False)
     if strategy.keep is not None and module is not None:
         if (obstacle := obstacle_to_recording(module)) is None:

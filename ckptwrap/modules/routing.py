@@ -25,7 +25,7 @@ from ckptwrap.modules.own_checkpointing import giving_way_to
 # Pickled models hold attributes of these names, so they must stay.
 BEHAVIOUR = "_ckptwrap"
 _OWN_FORWARD = "_ckptwrap_forward"
-UNCHECKED = "_ckptwrap_unchecked"  # there if the module's replays are not checked by value
+_UNCHECKED = "_ckptwrap_unchecked"  # there if the module's replays are not checked by value
 
 CACHE = "_ckptwrap_cache"
 
@@ -67,19 +67,24 @@ def attach(module: nn.Module, behaviour: Behaviour | None) -> None:
     cache_of(module)
 
 
+def checks_replays(module: nn.Module) -> bool:
+    """Whether the module's replays are checked by value."""
+    return _UNCHECKED not in module.__dict__
+
+
 def set_replay_check(modules: Iterable[nn.Module], is_on: bool) -> None:
     """Turn the check by value on or off for these modules, however they are wrapped from now on."""
     for module in modules:
         if is_on:
-            vars(module).pop(UNCHECKED, None)
+            vars(module).pop(_UNCHECKED, None)
         else:
-            vars(module)[UNCHECKED] = True
+            vars(module)[_UNCHECKED] = True
 
 
 @contextmanager
 def replay_check(modules: Iterable[nn.Module], is_on: bool) -> Iterator[None]:
     """`set_replay_check` for the length of the block."""
-    changed = [module for module in modules if (UNCHECKED in vars(module)) == is_on]
+    changed = [module for module in modules if checks_replays(module) != bool(is_on)]
     try:
         set_replay_check(changed, is_on)
         yield

@@ -19,6 +19,7 @@ from ckptwrap.snapshot import generators
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, type, range, slice, torch.dtype, torch.device, torch.Size}
 )
+METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque)
 
 # Locks, loggers, process groups and FSDP's bookkeeping belong to more than this call.

@@ -21,8 +21,6 @@ from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, Reference, Rewi
 from ckptwrap.snapshot.objects import ForeignState, ModuleState, ObjectState, State, WeightState
 from ckptwrap.snapshot.tensors import FoundTensors, StandIn
 
-_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-
 # Deep enough for a cache of caches of layers; a reference to a whole trainer is not followed to its data sets.
 _OBJECT_DEPTH = 4
 
@@ -343,7 +341,7 @@ def _describer(cls: Any) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
         return Walk._container
     if cls in (set, bytearray):
         return Walk._flat
-    if issubclass(cls, (types.FunctionType, functools.partial, *_METHODS)):
+    if issubclass(cls, (types.FunctionType, functools.partial, *kinds.METHODS)):
         return Walk._callable
     if cls is np.ndarray:
         return Walk._array

@@ -303,7 +303,7 @@ class Recorder(TorchFunctionMode):
                 storages.hold_saved(saved)
 
     def _sample(self, saved: SavedTensor, tensor: Tensor) -> None:
-        """If this one may not be written in full, the turn passes to the next."""
+        """Give a saved tensor a fingerprint. If it may not be written in full, the next one gets its turn."""
         with _compat.no_function_modes():
             if tensor.requires_grad and sampling.can_sample(tensor) and sampling.is_possible(tensor):
                 saved.extra = Fingerprint(self._name, [self.recomputed_saves - 1], [tensor])

@@ -17,7 +17,7 @@ from ckptwrap.engine.options import CallOptions
 from ckptwrap.measure.trace import NEVER, Call, Save
 from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.recorder import ObservingRecorder, ObservingStorages
-from ckptwrap.modules.routing import UNCHECKED
+from ckptwrap.modules.routing import checks_replays
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper
 
@@ -79,7 +79,7 @@ class CallTracer:
         call, module, args, state = self._call, self._module, (self._module, *args), contexts.state
         name, forward, call.tiles = wrapper.name_for(module), wrapper.in_tiles(forward), wrapper.strategy.tiles
         call.is_recordable &= call.tiles is None
-        options = CallOptions(check_replay=UNCHECKED not in vars(module))
+        options = CallOptions(check_replay=checks_replays(module))
         try:
             state.recording = True  # so that checkpointed calls within stand aside, in the replay too
             region = ReplayedRegion(name, wrapper.strategy, options, forward, args, kwargs, module)

@@ -24,7 +24,6 @@ from ckptwrap.snapshot.settings import call
 MISSING: Any = object()  # the value of a variable that is not assigned
 MOST_FOLLOWED = 256  # in a larger container, the items are taken as they are
 
-_BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _DESCRIPTORS = (staticmethod, classmethod, property, functools.cached_property)
 _CODE = (
     types.FunctionType,
@@ -32,7 +31,7 @@ _CODE = (
     torch.jit.ScriptFunction,
     type,
     types.ModuleType,
-    *_BOUND,
+    *kinds.METHODS,
     *_DESCRIPTORS,
 )
 
@@ -56,7 +55,7 @@ class CodeScope:
     def __init__(
         self, classes: set[type], roots: list[Any], entered: nn.Module | None, looks_around: bool = True
     ) -> None:
-        self.classes, self.roots = classes, roots
+        self.classes = classes
         self.variables: dict[Hashable, Variable] = {}
         self.uses = _compat.NameUses(attributes={"forward", "__call__"})
         self.assigned: set[str] = set()  # by the code that forward is sure to reach
@@ -80,7 +79,7 @@ class CodeScope:
             self.counters -= _scope_of_model(entered)._used_names() | _scaled_by_callers()
 
     def _used_names(self) -> set[str]:
-        """Those whose values can have an effect on what forward computes."""
+        """The names whose values can have an effect on what forward computes."""
         uses = self.uses
         return uses.computed_with | {name for name, target in uses.appended if target in uses.computed_with}
 
@@ -119,7 +118,7 @@ class CodeScope:
         elif issubclass(cls, functools.partial):
             is_users = not _is_installed(_home_of(value))
             self._add_constants([value.func, *value.args, *value.keywords.values()], name, is_users)
-        elif issubclass(cls, _BOUND):
+        elif issubclass(cls, kinds.METHODS):
             self._follow(getattr(value, "__func__", None), name, is_users=is_users)
             self._add_constants([value.__self__], name, is_users and not _is_installed(_home_of(value)))
         elif issubclass(cls, types.ModuleType):
@@ -142,7 +141,8 @@ class CodeScope:
         exposed, writes_local_data = set(self.uses.data_exposed), self.uses.writes_local_data
         self.uses.add(uses)
         self.assigned = self.assigned | uses.assigned
-        if code.co_name != "forward" or not any(vars(cls).get("forward") is function for cls in self._own_classes()):
+        is_entered = any(vars(cls).get("forward") is function for cls in type(self._entered).__mro__)
+        if code.co_name != "forward" or not is_entered:
             self.uses.computed_with |= uses.returned  # by its caller, for all that is known
         if is_users:
             self._owners.append((function, set()))
@@ -158,9 +158,6 @@ class CodeScope:
             self._add(id(cell), Variable(name, read, write, is_users))
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         self._add_constants(defaults, function.__name__, is_users)
-
-    def _own_classes(self) -> tuple[type, ...]:
-        return type(self._entered).__mro__
 
     def _follow_class(self, cls: type) -> None:
         self.known.add(cls)
@@ -211,7 +208,7 @@ class CodeScope:
         self._add((id(namespace), name), Variable(name, read, write, is_users))
 
     def _add_constants(self, values: Iterable[Any], name: str, is_users: bool) -> None:
-        """For what a function carries along. Those cannot be assigned, but their contents can change."""
+        """Add the values that a function carries along, which cannot be assigned but whose contents can change."""
         for value in values:
             if type(value) not in kinds.ATOMS or type(value) is type:
                 read = functools.partial(_itself, value)
