@@ -99,7 +99,7 @@ def test_parametrizations_come_and_go_around_the_patch():
 
 def test_a_model_pickled_by_the_first_release_loads():
     """Never regenerate the file: it stands for the ones that users have."""
-    model = torch.load(Path(__file__).parents[1] / "released" / "samples" / "wrapped_model.pt", weights_only=False)
+    model = torch.load(Path(__file__).parents[1] / "released/samples/0.1.0/wrapped_model.pt", weights_only=False)
     plain = remove_checkpointing(copy.deepcopy(model))
     x = batch(model)
     for each in (model, plain):

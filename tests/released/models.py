@@ -49,6 +49,17 @@ class Dense(nn.Sequential):
         return (x + super().forward(x * 2)).sin()
 
 
+class WideMlp(nn.Module):
+    """A block whose MLP holds most of its memory, so that tiles lower the floor."""
+
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 16 * WIDTH), nn.GELU(), nn.Linear(16 * WIDTH, WIDTH))
+
+    def forward(self, x):
+        return x + self.mlp(x - x.mean(1, keepdim=True))
+
+
 class Stack(nn.Module):
     def __init__(self, block, depth=4, classes=8, in_place=False):
         super().__init__()
@@ -76,6 +87,8 @@ MODELS = {
     "deep": lambda: Stack(Dense, depth=24),
     "in_place": lambda: Stack(Dense, in_place=True),
     "wide_head": lambda: Stack(Dense, classes=8192),
+    "widest_head": lambda: Stack(Dense, classes=2**17),
+    "wide_mlp": lambda: Stack(WideMlp, depth=2),
 }
 
 

@@ -1,4 +1,4 @@
-"""What the first release wrote still opens, gives the same bits, and costs no more than it did."""
+"""What earlier releases wrote still opens, gives the same bits, and costs no more than it did."""
 
 import copy
 import functools
@@ -19,8 +19,12 @@ from tests.oracle import Log, history
 from tests.released.models import Dense, Stack, batch, build
 
 SAMPLES = Path(__file__).with_name("samples")
-FIGURES = json.loads((SAMPLES / "figures.json").read_text())
-MODELS = sorted(SAMPLES.glob("*.pickle"))
+RELEASES = sorted(SAMPLES.iterdir())
+FIGURES = [(release, row) for release in RELEASES for row in json.loads((release / "figures.json").read_text())]
+MODELS = sorted(SAMPLES.glob("*/*.pickle"))
+AUTOFIT = SAMPLES / "0.1.0" / "autofit_small.pkl"
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 def names_in(data):
@@ -41,16 +45,20 @@ def trained(model, step):
     return history(model, lambda _: step().backward())
 
 
-@pytest.mark.parametrize("row", FIGURES, ids=lambda row: row.get("file") or f"{row['model']}-{'+'.join(row['keep'])}")
-def test_plans_and_keep_names(row):
+def name_of(release, row):
+    return f"{release.name}-{row.get('file') or '+'.join([row['model'], *row['keep']])}"
+
+
+@pytest.mark.parametrize(("release", "row"), FIGURES, ids=[name_of(*each) for each in FIGURES])
+def test_plans_and_keep_names(release, row):
     model, step = build(row["model"])
     if "file" in row:
-        plan = ckptwrap.Plan.load(SAMPLES / row["file"])
-        assert json.loads((SAMPLES / row["file"]).read_text()).items() <= plan.to_dict().items()
+        plan = ckptwrap.Plan.load(release / row["file"])
+        assert json.loads((release / row["file"]).read_text()).items() <= plan.to_dict().items()
         plan.apply(model)
     else:
         ckptwrap.apply_checkpointing(model, keep=row["keep"])
-    if row["model"] == "wide_head":
+    if row["model"].startswith("wide"):  # chunks and tiles round differently
         assert ckptwrap.verify(model, step)
     else:
         assert trained(model, step) == trained(*build(row["model"]))
@@ -58,7 +66,7 @@ def test_plans_and_keep_names(row):
     assert yardstick.flops(step) <= 1.03 * row["flops"]
 
 
-@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 @pytest.mark.parametrize("is_pickled_again", [False, True])
 def test_pickled_models(path, is_pickled_again):
     model = pickle.loads(path.read_bytes())
@@ -67,7 +75,7 @@ def test_pickled_models(path, is_pickled_again):
         assert names_in(data) == {("_pickling", "restore")}
         model = pickle.loads(data)
     plain = ckptwrap.remove_checkpointing(copy.deepcopy(model))
-    if path.stem in ("fit", "autofit"):  # their loss is chunked
+    if path.stem in ("fit", "autofit", "autofit_after_steps", "tiled"):  # chunks and tiles round differently
         assert ckptwrap.verify(model, lambda: model(batch()))
     elif path.stem != "elastic":
         assert trained(model, lambda: model(batch()).sum()) == trained(plain, lambda: plain(batch()).sum())
@@ -77,17 +85,18 @@ def test_pickled_models(path, is_pickled_again):
     assert any(seen)
 
 
-def test_the_controllers_state():
-    stored = json.loads((SAMPLES / "controller.json").read_text())
+@each_release
+def test_the_controllers_state(release):
+    stored = json.loads((release / "controller.json").read_text())
     controller = ckptwrap.LinearMemoryController("900 KiB")
     controller.load_state_dict(stored)
-    pickled = pickle.loads((SAMPLES / "elastic.pickle").read_bytes())._memory_controller
+    pickled = pickle.loads((release / "elastic.pickle").read_bytes())._memory_controller
     assert controller.state_dict() == pickled.state_dict() == stored
     assert [each.get_mem_ratio(batch().numel()) for each in (controller, pickled)] == pytest.approx([0.75, 0])
 
 
 def test_a_pickled_autofit_model_of_the_first_release_still_trains():
-    model = pickle.loads((SAMPLES / "autofit_small.pkl").read_bytes())
+    model = pickle.loads(AUTOFIT.read_bytes())
     seen = Log()
     model[0][0].register_forward_hook(lambda *_: seen.append(ckptwrap.is_checkpointing()))
     torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), torch.tensor([0, 1])).backward()
@@ -95,25 +104,39 @@ def test_a_pickled_autofit_model_of_the_first_release_still_trains():
 
 
 def test_every_old_name_is_in_a_sample():
-    held = set().union(*(names_in(path.read_bytes()) for path in [*MODELS, SAMPLES / "public.pkl"]))
+    held = set().union(*(names_in(path.read_bytes()) for path in [*MODELS, *SAMPLES.glob("*/public.pkl")]))
     assert {(module, name) for module, names in _released.NAMES.items() for name in names} - held == set()
 
 
-def test_pickled_public_names_and_their_results():
-    stored = pickle.loads((SAMPLES / "public.pkl").read_bytes())
+@each_release
+def test_pickled_public_names_and_their_results(release):
+    stored = pickle.loads((release / "public.pkl").read_bytes())
     assert stored["names"] == {name: getattr(ckptwrap, name) for name in stored["names"]}
-    profile, verification, plan, checkpointer, config = stored["objects"]
+    profile, verification, plan, checkpointer, config = stored["objects"][:5]
     assert "blocks.3" in repr(profile) and verification and config.gradient_checkpointing_ratio == 0.5
     for model in (plan.apply(Stack(Dense)), checkpointer.apply_checkpointing(Stack(Dense))):
         assert yardstick.peak_bytes(model, functools.partial(model, batch())) <= 0.85 * profile.peak_bytes
 
 
-def test_an_old_pickle_imports_the_package_itself():
-    code = f"import pickle; pickle.load(open({str(SAMPLES / 'autofit_small.pkl')!r}, 'rb'))"
+def test_a_pickled_status_and_pickled_estimates():
+    status, fitting, too_large = pickle.loads((SAMPLES / "0.2.0" / "public.pkl").read_bytes())["objects"][5:]
+    assert type(status) is ckptwrap.Status and status.to_dict()["budget_bytes"] == status.budget_bytes
+    assert [(type(each), each.to_dict()["fits"]) for each in (fitting, too_large)] == [
+        (ckptwrap.Estimate, True),
+        (ckptwrap.Estimate, False),
+    ]
+    assert "H100" in repr(fitting) and "1.0 GiB" in repr(too_large) and "step" in repr(status)
+
+
+@pytest.mark.parametrize("name", ["planning.auto.status.Status", "planning.autofitting.Pilot"])
+def test_an_old_pickle_imports_the_package_itself(name):
+    module, _, name = f"ckptwrap.{name}".rpartition(".")
+    code = f"import pickle; assert isinstance(pickle.loads(b'c{module}\\n{name}\\n.'), type)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
 
 
-def test_settings_in_a_checkpoint_load_without_running_code():
+@each_release
+def test_settings_in_a_checkpoint_load_without_running_code(release):
     with torch.serialization.safe_globals([ckptwrap.CheckpointStrategy, ckptwrap.PipelineGradientCheckpointConfig]):
-        stored = torch.load(SAMPLES / "settings.pt")
+        stored = torch.load(release / "settings.pt")
     assert stored == [ckptwrap.CheckpointStrategy.UNIFORM, ckptwrap.PipelineGradientCheckpointConfig(0.5)]

@@ -1,12 +1,14 @@
-"""How `samples/` was written, with the package of commit 3508523 first on the path.
+"""Writes a folder of `samples/`, with the package of a release first on the path.
 
-The files stand for the ones that users have. Add to them for a later release, and never write them again.
+0.1.0 is commit 3508523, and 0.2.0 is commit 9db7d7e. The files stand for the ones that users have. Add a folder for a
+later release, and never write one again.
 """
 
 import json
 import pickle
 from pathlib import Path
 
+import pytest
 import torch
 from torch import fx, nn
 
@@ -14,11 +16,12 @@ import ckptwrap
 from benchmarks import yardstick
 from tests.released.models import WIDTH, Dense, Elastic, Stack, batch, build
 
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = Path(__file__).with_name("samples") / ckptwrap.__version__
 SELECTIVE = ("fused", "dropout", "eager", "autocast", "encoder", "convolution")
 PLANS = [(name, share, {}) for name in SELECTIVE for share in (None, 0.55)]
 PLANS += [("deep", None, {}), ("deep", 0.5, {"offload": "disk"}), ("in_place", None, {})]
-PLANS += [("wide_head", 0.5, {"exact": False})]
+PLANS += [("wide_head", 0.5, {"exact": False}), ("wide_head", None, {"exact": False})]
+PLANS += [("wide_mlp", None, {"exact": False}), ("widest_head", 0.9, {"exact": False})]
 KEEPS = [[], ["attention"], ["random"], ["attention", "matmul", "convolution"]]
 NAMES = [["matmul"], ["mlp"], ["qkv", "mlp.0:addmm#0"], ["norm:native_layer_norm#0.1", ":add*"], ["*:addmm"]]
 
@@ -71,6 +74,15 @@ def pickled_models():
     ckptwrap.fit(model, lambda: model(batch()), 1.0, progress=False)
     ckptwrap.checkpoint_wrapper(model.blocks[0])
     yield "partly_unwrapped", model
+    model, step = build("wide_mlp")
+    with pytest.raises(ckptwrap.BudgetError) as refusal:
+        ckptwrap.fit(model, step, 1, exact=False, progress=False)
+    ckptwrap.fit(model, step, refusal.value.floor_bytes, exact=False, progress=False)
+    yield "tiled", model
+    model = ckptwrap.autofit(Stack(Dense, classes=64), 0.8, exact=False)
+    for _ in range(3):
+        model(batch()).backward()
+    yield "autofit_after_steps", model
     yield "autofit", ckptwrap.autofit(Stack(Dense, classes=64), "1 MiB", exact=False)
     for strategy in ckptwrap.CheckpointStrategy:
         yield strategy.value, ckptwrap.GradientCheckpointer(strategy).apply_checkpointing(small())
@@ -95,10 +107,15 @@ def public_objects():
 
     objects = [ckptwrap.profile(model, step), ckptwrap.verify(model, step), ckptwrap.fit(model, step, 0.8)]
     objects += [ckptwrap.GradientCheckpointer("uniform"), ckptwrap.PipelineGradientCheckpointConfig(0.5)]
+    steered = ckptwrap.autofit(Stack(Dense), 0.8)
+    steered(batch()).backward()
+    objects += [ckptwrap.status(steered), ckptwrap.estimate(lambda: build("fused"), 0.6, gpu="H100", progress=False)]
+    objects += [ckptwrap.estimate(lambda: build("widest_head"), gpu="1GiB", progress=False)]
     return {"names": {name: getattr(ckptwrap, name) for name in ckptwrap.__all__}, "objects": objects}
 
 
 if __name__ == "__main__":
+    SAMPLES.mkdir()
     torch.manual_seed(0)
     for name, model in pickled_models():
         model.zero_grad()

@@ -44,7 +44,7 @@ class Estimate:
     plan: Plan
     budget_bytes: int | None = None  # one that was given, if it is tighter than the device
     largest: dict[str, int] | None = None  # of the command line's search: the size that this estimate is for
-    adapted: Adapted = dataclasses.field(default_factory=Adapted)
+    adapted: Adapted = Adapted()  # noqa: RUF009  (a tuple; an older pickle finds the default on the class)
 
     @property
     def total_bytes(self) -> int:
