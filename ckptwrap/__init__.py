@@ -1,13 +1,13 @@
 """Exact activation checkpointing for PyTorch. The names listed here and in `ckptwrap.nn` are the public ones."""
 
 from ckptwrap import _released
+from ckptwrap.adaptive.autofit import autofit
+from ckptwrap.adaptive.status import Status, status
 from ckptwrap.contexts import disable_checkpointing, enable_checkpointing, is_checkpointing, is_recomputing
+from ckptwrap.dry_run.estimate import estimate
+from ckptwrap.dry_run.result import Estimate
 from ckptwrap.errors import BudgetError, CheckpointError, OffloadError, PlanError, ReplayError
 from ckptwrap.measure.verification import verify
-from ckptwrap.planning.auto.autofit import autofit
-from ckptwrap.planning.auto.status import Status, status
-from ckptwrap.planning.dry.estimate import estimate
-from ckptwrap.planning.dry.result import Estimate
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.profile import Profile, profile

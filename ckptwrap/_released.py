@@ -1,7 +1,7 @@
-"""The names that pickles of version 0.1 hold, each pointing at what stands for it now.
+"""The paths that pickles of earlier releases hold, each pointing at what stands for it now.
 
-Pickle imports a package before its submodule, so a module that is gone can be an entry in `sys.modules`. Later pickles
-hold none of these names: see `_pickling`.
+Pickle imports a package before its submodule, so a module that is gone can be an entry in `sys.modules`. Since 0.2.0 a
+pickled model holds none of these paths (see `_pickling`), but a public function or its result does.
 """
 
 import sys
@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
+from ckptwrap.adaptive.autofit import Autofit, AutofitBlock, autofit
+from ckptwrap.adaptive.planners import AutofitOptions
+from ckptwrap.adaptive.status import Status, status
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import ChunkedHead
+from ckptwrap.dry_run.estimate import estimate
+from ckptwrap.dry_run.result import Alternative, Estimate
 from ckptwrap.measure.verification import Verification, verify
 from ckptwrap.modules import routing
-from ckptwrap.planning.auto.autofit import Autofit, AutofitBlock, autofit
-from ckptwrap.planning.auto.planners import AutofitOptions
 from ckptwrap.planning.budget import Limit
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.profile import BlockProfile, OperatorProfile, Profile, profile
@@ -82,6 +85,12 @@ NAMES: dict[str, dict[str, Any]] = {
     "strategies.elastic_controller": _same_names(LinearMemoryController),
     "strategies.elastic_bounds": {"Sample": MeasuredStep},
     # Public names and their results, which a model or a run's configuration may hold.
+    "planning.auto": {},
+    "planning.auto.autofit": _same_names(autofit),
+    "planning.auto.status": _same_names(Status, status),
+    "planning.dry": {},
+    "planning.dry.estimate": _same_names(estimate),
+    "planning.dry.result": _same_names(Estimate, Alternative),
     "verification": _same_names(Verification, verify),
     "planning.fitting": _same_names(fit),
     "planning.profiling": _same_names(Profile, BlockProfile, OperatorProfile, profile),

@@ -20,7 +20,7 @@ class BlockStrategy(NamedTuple):
     wrapped: bool = True  # False keeps them all, as without this library
     keep: frozenset[str] | None = None  # results to keep. With a set, even an empty one, calls are recorded
     offload: str | None = None  # the tier that inputs and kept results wait on
-    chain: int = 0  # the longest run of chained calls that this one may end; see `engine.forward.chain`
+    chain: int = 0  # the longest run of chained calls that this one may end; see `engine.replay.chain`
     copy_inputs: bool = False  # for a caller that changes them in place afterwards
     tiles: Tiles | None = None  # then `keep` is None
 

@@ -15,8 +15,8 @@ from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
 from ckptwrap.block_strategy import REPLAYED, UNWRAPPED, BlockStrategy, Tiles
 from ckptwrap.engine import compiled, regions
-from ckptwrap.engine.calls import keep as keeping
 from ckptwrap.engine.options import NO_OPTIONS, CallOptions
+from ckptwrap.engine.recorded import keep as keeping
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import Selector, find_blocks, is_callable, require_module
 from ckptwrap.offload import resolve_tier

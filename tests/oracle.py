@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from ckptwrap import checkpoint_wrapper
-from ckptwrap.engine.calls.keep import KINDS
-from ckptwrap.engine.calls.region import RecordedRegion
-from ckptwrap.engine.calls.values import Recomputation
+from ckptwrap.engine.recorded.keep import KINDS
+from ckptwrap.engine.recorded.region import RecordedRegion
+from ckptwrap.engine.recorded.values import Recomputation
 from ckptwrap.snapshot.call import Snapshot
 
 WIDTH = 6

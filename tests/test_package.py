@@ -18,9 +18,9 @@ SOURCES = sorted((ROOT / "ckptwrap").rglob("*.py"))
 
 # Each imports only from those before it.
 LAYERS = [
-    *("errors", "_pickling", "block_strategy", "contexts", "_compat", "modules", "offload", "snapshot", "engine"),
-    *("wrapper", "chunked", "measure", "planning", "strategies", "report", "cli", "nn", "_released"),
-    *("__init__", "__main__"),
+    *("errors", "_pickling", "block_strategy", "contexts", "_compat", "devices", "modules", "offload", "snapshot"),
+    *("engine", "wrapper", "chunked", "measure", "planning", "adaptive", "dry_run", "strategies", "report", "cli"),
+    *("nn", "_released", "__init__", "__main__"),
 ]
 
 

@@ -12,15 +12,15 @@ import torch
 from ckptwrap.cli import loading
 from ckptwrap.cli.batches import DEFAULT_LENGTH, default_length, positions_of
 from ckptwrap.cli.pretrained import Pretrained
-from ckptwrap.measure.dry import gpus
-from ckptwrap.measure.dry.assumptions import AS_BUILT
-from ckptwrap.measure.dry.isolation import Isolation
+from ckptwrap.devices import cards
+from ckptwrap.dry_run.adapters import ALL_LINEAR
+from ckptwrap.dry_run.estimate import estimate_on, isolated
+from ckptwrap.dry_run.largest import LargestSearch
+from ckptwrap.dry_run.options import Device, EstimateOptions
+from ckptwrap.dry_run.result import Estimate
+from ckptwrap.dry_run.running.assumptions import AS_BUILT
+from ckptwrap.dry_run.running.isolation import Isolation
 from ckptwrap.measure.sandbox import without_full_collections
-from ckptwrap.planning.dry.adapters import ALL_LINEAR
-from ckptwrap.planning.dry.estimate import estimate_on, isolated
-from ckptwrap.planning.dry.largest import LargestSearch
-from ckptwrap.planning.dry.options import Device, EstimateOptions
-from ckptwrap.planning.dry.result import Estimate
 from ckptwrap.planning.printing import progress_bar
 
 # Each asks for a dry run.
@@ -100,6 +100,6 @@ def _device(gpu: str | None, asked: torch.device | None) -> Device:
         return Device.named(gpu)
     if asked.type == "cpu" and gpu is None:
         return Device.of_the_cpu()
-    if asked.type == "cuda" and (gpu is not None or gpus.installed() is not None):
+    if asked.type == "cuda" and (gpu is not None or cards.installed() is not None):
         return Device.named(gpu)
     raise ValueError(f"a dry run is for the CPU or for the card that --gpu names, so leave out --device {asked}.")

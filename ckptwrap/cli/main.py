@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 import torch
 
 from ckptwrap.cli import batches, dry_run, loading, media, pasting
+from ckptwrap.dry_run.adapters import ALL_LINEAR, QUANTIZERS, Adapted
+from ckptwrap.dry_run.built import under_autocast
+from ckptwrap.dry_run.options import Device
+from ckptwrap.dry_run.resident import OPTIMIZERS
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.meter import device_of
 from ckptwrap.planning import printing
 from ckptwrap.planning.budget import parse_budget
-from ckptwrap.planning.dry.adapters import ALL_LINEAR, QUANTIZERS, Adapted
-from ckptwrap.planning.dry.built import under_autocast
-from ckptwrap.planning.dry.options import Device
-from ckptwrap.planning.dry.resident import OPTIMIZERS
 from ckptwrap.planning.fit import fit
 from ckptwrap.planning.profile import profile
 from ckptwrap.report.plots import plot

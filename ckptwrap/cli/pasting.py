@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckptwrap.cli.pretrained import Pretrained
-from ckptwrap.planning.dry.adapters import ALL_LINEAR, Adapted
+from ckptwrap.dry_run.adapters import ALL_LINEAR, Adapted
 
 HEADING = "To train with this plan, paste:"
 _OPTIMIZERS = {"adamw8bit": "adamw_bnb_8bit", "sgd": "sgd", "adafactor": "adafactor"}  # as Trainer names them

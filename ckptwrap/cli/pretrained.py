@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap.cli import batches
+from ckptwrap.dry_run import adapters
 from ckptwrap.errors import CheckpointError
-from ckptwrap.planning.dry import adapters
 
 # The heads that a step can be made for, as transformers' auto classes name them, in order of preference.
 _TASKS = {

@@ -20,9 +20,9 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from ckptwrap import _compat, contexts, offload
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages, operators
-from ckptwrap.engine.calls.keep import policy_for
-from ckptwrap.engine.calls.region import RecordedRegion
 from ckptwrap.engine.options import NO_OPTIONS
+from ckptwrap.engine.recorded.keep import policy_for
+from ckptwrap.engine.recorded.region import RecordedRegion
 from ckptwrap.snapshot import memory
 
 _NAME = "a compiled block"

@@ -11,11 +11,11 @@ from torch import nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap.block_strategy import BlockStrategy
-from ckptwrap.engine.calls.keep import policy_for
-from ckptwrap.engine.calls.region import RecordedRegion
-from ckptwrap.engine.calls.submodules import Submodules
-from ckptwrap.engine.forward.region import ReplayedRegion
 from ckptwrap.engine.options import CallOptions
+from ckptwrap.engine.recorded.keep import policy_for
+from ckptwrap.engine.recorded.region import RecordedRegion
+from ckptwrap.engine.recorded.submodules import Submodules
+from ckptwrap.engine.replay.region import ReplayedRegion
 from ckptwrap.modules.routing import checks_replays
 from ckptwrap.snapshot import casts
 from ckptwrap.snapshot.history import history_of

@@ -8,7 +8,7 @@ from torch import nn
 
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import Chunking
-from ckptwrap.engine.calls import keep
+from ckptwrap.engine.recorded import keep
 from ckptwrap.measure.sandbox import Step, is_distributed
 from ckptwrap.measure.trace import Call
 from ckptwrap.measure.trials import Trials

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptwrap.engine.calls.keep import KINDS
+from ckptwrap.engine.recorded.keep import KINDS
 
 _OPERATOR = re.compile(r"(?P<path>.*):(?P<operator>[^:#]*)(#\d+(\.(?P<result>\d+))?)?")
 _ADAPTER_PART = re.compile(r"\.(base_layer|lora_[a-zA-Z_]+)(\..*)?$")

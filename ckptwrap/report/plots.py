@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptwrap.planning.dry.result import OWNERS, Estimate, format_seconds
+from ckptwrap.dry_run.result import OWNERS, Estimate, format_seconds
 from ckptwrap.planning.plan import Plan
 from ckptwrap.planning.profile import Profile
 from ckptwrap.planning.sizes import format_bytes

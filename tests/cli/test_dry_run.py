@@ -35,7 +35,7 @@ def test_prints_a_table_and_saves_a_plan_and_a_picture(capfd):
 
 
 def test_not_fitting_is_no_error_and_names_flags_that_are_enough(capfd, monkeypatch):
-    monkeypatch.setattr("ckptwrap.planning.dry.remedies._MOST_SECONDS", float("inf"))
+    monkeypatch.setattr("ckptwrap.dry_run.remedies._MOST_SECONDS", float("inf"))
     line = "./llama --gpu 300MiB --length 4096"
     status, out, _ = run(capfd, line)
     assert status == 0 and out.startswith("Does not fit, by ") and "\n  --inexact\n" in out
@@ -44,7 +44,7 @@ def test_not_fitting_is_no_error_and_names_flags_that_are_enough(capfd, monkeypa
 
 @pytest.mark.parametrize("flags", ["", "--inexact"])
 def test_a_batch_with_too_many_tokens_to_hold_is_an_answer(capfd, flags, monkeypatch):
-    monkeypatch.setattr("ckptwrap.measure.dry.memory._MOST_INTEGER_BYTES", 2**16)
+    monkeypatch.setattr("ckptwrap.dry_run.running.memory._MOST_INTEGER_BYTES", 2**16)
     found = answer(capfd, f"./llama --gpu 1GiB --batch-size 512 --length 512 {flags}")
     assert not found["fits"] and ("only exact plans" in " ".join(found["notes"])) == bool(flags)
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import ckptwrap
 from benchmarks import yardstick
 from ckptwrap.cli import pasting
-from ckptwrap.planning.dry import adapters
+from ckptwrap.dry_run import adapters
 from tests.cli.test_dry_run import answer
 from tests.cli.test_main import _in_a_folder, run  # noqa: F401
 
@@ -29,7 +29,7 @@ def _saved(_in_a_folder, frozen_heap, monkeypatch):  # noqa: F811
         pytest.skip(str(error))
     sizes = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 2}
     hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=512, **sizes)).bfloat16().save_pretrained("llama")
-    monkeypatch.setattr("ckptwrap.measure.dry.gpus.installed", lambda: None)
+    monkeypatch.setattr("ckptwrap.devices.cards.installed", lambda: None)
     on_the_cpu = {"use_cpu": True, "max_steps": 3, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     monkeypatch.setattr("transformers.TrainingArguments", functools.partial(hf.TrainingArguments, **on_the_cpu))
     load = functools.partial(hf.AutoModelForCausalLM.from_pretrained, device_map="cpu")

@@ -61,7 +61,7 @@ ANY_SIZE = ("Qwen2VL", "Qwen3_5", "Mistral3")
 
 @pytest.fixture(autouse=True)
 def _quick(_in_a_folder, frozen_heap, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("ckptwrap.measure.dry.gpus.installed", lambda: None)
+    monkeypatch.setattr("ckptwrap.devices.cards.installed", lambda: None)
 
 
 def saved(name, settings):

@@ -7,8 +7,8 @@ from torch import nn
 
 from ckptwrap import checkpoint_wrapper
 from ckptwrap.engine import operators
-from ckptwrap.engine.calls import known
-from ckptwrap.engine.calls.recorder import Recorder
+from ckptwrap.engine.recorded import known
+from ckptwrap.engine.recorded.recorder import Recorder
 from tests.oracle import WIDTH, Custom, agree, block, counted, every_keep, train
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ckptwrap import wrapper
 from ckptwrap.block_strategy import BlockStrategy
-from ckptwrap.engine.calls.keep import KINDS
+from ckptwrap.engine.recorded.keep import KINDS
 from tests.oracle import WIDTH, Custom, agree, backward, batch
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import ckptwrap
 from ckptwrap import wrapper
 from ckptwrap.block_strategy import BlockStrategy
-from ckptwrap.engine.calls.keep import KINDS
+from ckptwrap.engine.recorded.keep import KINDS
 from tests.engine.test_dropping import Dropping
 from tests.generated.programs import WIDTH, Block, program_from
 from tests.oracle import agree, backward, batch

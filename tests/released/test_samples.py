@@ -119,13 +119,11 @@ def test_pickled_public_names_and_their_results(release):
 
 
 def test_a_pickled_status_and_pickled_estimates():
-    status, fitting, too_large = pickle.loads((SAMPLES / "0.2.0" / "public.pkl").read_bytes())["objects"][5:]
+    status, *estimates = pickle.loads((SAMPLES / "0.2.0" / "public.pkl").read_bytes())["objects"][5:]
     assert type(status) is ckptwrap.Status and status.to_dict()["budget_bytes"] == status.budget_bytes
-    assert [(type(each), each.to_dict()["fits"]) for each in (fitting, too_large)] == [
-        (ckptwrap.Estimate, True),
-        (ckptwrap.Estimate, False),
-    ]
-    assert "H100" in repr(fitting) and "1.0 GiB" in repr(too_large) and "step" in repr(status)
+    assert "step" in repr(status)
+    for estimate, card in zip(estimates, ("H100", "a GPU of 1GiB"), strict=True):
+        assert type(estimate) is ckptwrap.Estimate and estimate.to_dict()["device"] == card and card in repr(estimate)
 
 
 @pytest.mark.parametrize("name", ["planning.auto.status.Status", "planning.autofitting.Pilot"])

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from ckptwrap import checkpoint_wrapper, is_recomputing, verify
-from ckptwrap.engine.calls.keep import KINDS
+from ckptwrap.engine.recorded.keep import KINDS
 from tests.oracle import WIDTH, Custom, history, seed, train
 
 

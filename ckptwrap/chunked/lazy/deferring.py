@@ -13,7 +13,7 @@ from ckptwrap import _compat
 from ckptwrap.chunked.lazy import boundary, linear
 from ckptwrap.chunked.lazy.scope import Scope
 from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary
-from ckptwrap.engine.calls import known
+from ckptwrap.engine.recorded import known
 from ckptwrap.snapshot import memory
 
 _TAKE_A_LAYOUT = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tensors"})

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ckptwrap import _compat, contexts
 from ckptwrap.engine import operators
-from ckptwrap.engine.calls import keep, templates
-from ckptwrap.engine.calls.decomposition import outputs_of
-from ckptwrap.engine.calls.storages import Key
+from ckptwrap.engine.recorded import keep, templates
+from ckptwrap.engine.recorded.decomposition import outputs_of
+from ckptwrap.engine.recorded.storages import Key
 from ckptwrap.measure.trace import NEVER, Call, Operator, Result, Save
 from ckptwrap.snapshot import memory
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap.engine import messages
-from ckptwrap.engine.calls.storages import Key
-from ckptwrap.engine.calls.submodules import Submodules
-from ckptwrap.engine.forward.region import ReplayedRegion, open_handle
 from ckptwrap.engine.options import CallOptions
+from ckptwrap.engine.recorded.storages import Key
+from ckptwrap.engine.recorded.submodules import Submodules
+from ckptwrap.engine.replay.region import ReplayedRegion, open_handle
 from ckptwrap.measure.trace import NEVER, Call, Save
 from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.recorder import ObservingRecorder, ObservingStorages

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.engine.calls import keep, templates
-from ckptwrap.engine.calls.decomposition import Decomposer
-from ckptwrap.engine.calls.recorder import Recorder
-from ckptwrap.engine.calls.storages import Entry, Key, Storages
-from ckptwrap.engine.calls.values import Value
+from ckptwrap.engine.recorded import keep, templates
+from ckptwrap.engine.recorded.decomposition import Decomposer
+from ckptwrap.engine.recorded.recorder import Recorder
+from ckptwrap.engine.recorded.storages import Entry, Key, Storages
+from ckptwrap.engine.recorded.values import Value
 from ckptwrap.measure.trace import Operator
 from ckptwrap.measure.tracing.call_log import CallLog
 

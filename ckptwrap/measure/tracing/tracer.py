@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap.engine import operators
-from ckptwrap.engine.calls.submodules import takes_fast_path
-from ckptwrap.engine.forward.chain import chainable_outputs
+from ckptwrap.engine.recorded.submodules import takes_fast_path
+from ckptwrap.engine.replay.chain import chainable_outputs
 from ckptwrap.measure import host
 from ckptwrap.measure.meter import Meter
 from ckptwrap.measure.trace import NEVER, Call, Operator, Outside, Result, Trace

@@ -1,0 +1,214 @@
+"""Chooses how each call of one kind runs."""
+
+import dataclasses
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptwrap.adaptive.evidence import TOLERANCE, UNEVEN_GROWTH, Evidence, Outlook
+from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
+from ckptwrap.chunked import Chunking, Report
+from ckptwrap.planning.model import costs
+from ckptwrap.planning.model.forecast import volume
+from ckptwrap.planning.model.growth import Shapes
+from ckptwrap.planning.model.sharing import Room
+from ckptwrap.planning.model.table import Solution
+from ckptwrap.planning.recent import remember
+from ckptwrap.planning.traces import tier_model
+from ckptwrap.wrapper import Wrapper
+
+_MOST_TRACES = 32
+_MOST_CHOICES = 256
+# How loose a bound may be before its batch is worth measuring, or tracing where that does not help, or tracing at once.
+_WORTH_MEASURING, _WORTH_TRACING, _FAR_OFF = 1.015, 1.12, 1.5
+_FAR_FROM_A_TRACE = 2
+_CHEAP = 0.01  # of the cost of replaying every block; such a plan is good enough
+_AMPLE = 8  # with this many times the room that it needs, a call's unwrapped blocks are not watched
+_BYTES_PER_OUTSIDE_ELEMENT = 8  # a result and its gradient
+# Each plan costs a compilation. So one serves for as long as it fits, and later ones leave room for larger batches.
+_SPARE_USED_BY_COMPILED_PLANS = (1.0, 0.9, 0.6, 0.3)
+
+
+class Limits(NamedTuple):
+    """The most that a block may show, over all its calls, while the plan still holds."""
+
+    input_elements: float
+    saved_elements: float
+    # Counting an unwrapped block's saves takes hooks. So some are counted only if the allocator would show no overrun.
+    is_watched: bool
+    is_tight: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one call runs. Without an `outlook` nothing is known of it, and every block is replayed."""
+
+    solution: Solution = dataclasses.field(default_factory=lambda: Solution({}, 0, costs.Cost(), {}))
+    wrappers: dict[str, Wrapper] = dataclasses.field(default_factory=dict)
+    outlook: Outlook | None = None
+    limits: dict[str, Limits] = dataclasses.field(default_factory=dict)
+    outside_limit: float = float("inf")  # in elements
+    block_calls: int = 0  # that are expected
+    is_traced: bool = False
+    is_worth_measuring: bool = False
+    is_over: bool = False  # even the floor is above its room
+    variant: int = 0  # numbers the plans that have been compiled
+
+
+class KindPlanner:
+    """Plans for the batches of one kind of call, from its `evidence`."""
+
+    def __init__(
+        self, minimize: str, tier: str | None, device: torch.device, is_compiled: bool, chunking: Chunking
+    ) -> None:
+        self.chunking = chunking  # of all its plans
+        self.has_fallback = False  # a planner with tiles takes over where none of its plans fits
+        self.untiled_bytes = 0.0  # that its tiles save, for each element of the batch
+        self.objective, self._tier, self.is_compiled = costs.objective_named(minimize), tier, is_compiled
+        self.evidence = Evidence(self.objective, tier_model(tier, device), is_compiled)
+        self.is_being_traced, self.can_be_traced = False, True
+        self._compiled: list[Solution] = []
+        self._choices: dict[Hashable, Choice] = {}
+        self._changes = 0  # of the evidence, when those were made
+
+    @property
+    def may_trace(self) -> bool:
+        return self.can_be_traced and self.evidence.traces < _MOST_TRACES and not self.is_being_traced
+
+    def all_replayed(self, shapes: Shapes, *, is_traced: bool) -> Choice:
+        return Choice(self.evidence.predict(shapes, {}), outlook=self.evidence.outlook(shapes), is_traced=is_traced)
+
+    def choose(self, shapes: Shapes, room: Room, *, is_whole: bool) -> Choice:
+        """`is_whole` if the meter has run since the call began."""
+        evidence = self.evidence
+        if evidence.is_in_doubt and (self.may_trace or self.is_being_traced):
+            return self.all_replayed(shapes, is_traced=self.may_trace)
+        if self._changes != evidence.changes:
+            self._changes, self._choices = evidence.changes, {}
+        is_due = is_whole and any(batch.is_partial and batch.shapes == shapes for batch in evidence.batches)
+        if not is_due and (known := self._choices.get((shapes, room))) is not None:
+            return known
+        choice = self._choose_compiled(shapes, room) if self.is_compiled else self._choose_eager(shapes, room, is_due)
+        if choice.is_traced or self.is_being_traced:
+            return choice
+        return remember(self._choices, (shapes, room), choice, _MOST_CHOICES)
+
+    def _choose_eager(self, shapes: Shapes, room: Room, is_due: bool) -> Choice:
+        evidence, solution = self.evidence, self._solve(shapes, room)
+        looseness, is_cheap = evidence.outlook(shapes).forecast.looseness, self._is_cheap(shapes, solution)
+        can_scale = evidence.can_scale and evidence.is_proportional
+        is_far = volume(shapes) > _FAR_FROM_A_TRACE * volume(evidence.nearest_traced(shapes).shapes)
+        is_loose = is_far or looseness > (_FAR_OFF if can_scale else _WORTH_TRACING)
+        if self.may_trace and (is_due or (is_loose and not is_cheap)):
+            if (traced := self._solve(shapes, room, traceable=True)) is not None:
+                return self._choice(shapes, traced, room, is_traced=True)
+            if solution is None and self._might_fit(shapes, room):
+                return self.all_replayed(shapes, is_traced=True)
+        if solution is None:
+            return self._lowest(shapes, room)
+        is_worth_measuring = can_scale and looseness > _WORTH_MEASURING and not is_cheap
+        return self._choice(shapes, solution, room, is_worth_measuring=is_worth_measuring)
+
+    def _choose_compiled(self, shapes: Shapes, room: Room) -> Choice:
+        """The best plan that has been compiled and fits, or else a new one."""
+        evidence, outlook = self.evidence, self.evidence.outlook(shapes)
+        fitting = [
+            (self.objective.of_step(outlook.times, solution.cost), number, solution)
+            for number, solution in enumerate((evidence.predict(shapes, own.strategies) for own in self._compiled), 1)
+            if solution.peak_bytes + solution.slack_bytes <= room.peak_bytes
+            and (room.held_bytes is None or sum(solution.held_bytes.values()) <= max(room.held_bytes, 0))
+        ]
+        if fitting:
+            _, number, best = min(fitting)
+            return self._choice(shapes, best, room, variant=number)
+        if outlook.forecast.looseness > _WORTH_TRACING and self.may_trace and self._might_fit(shapes, room):
+            return self.all_replayed(shapes, is_traced=True)
+        spare = room.peak_bytes - sum(outlook.floor)
+        if len(self._compiled) == len(_SPARE_USED_BY_COMPILED_PLANS):
+            return self.all_replayed(shapes, is_traced=False) if spare >= 0 else self._lowest(shapes, room)
+        unused = int(max(spare, 0) * (1 - _SPARE_USED_BY_COMPILED_PLANS[len(self._compiled)]))
+        if (solution := self._solve(shapes, room._replace(peak_bytes=room.peak_bytes - unused))) is None:
+            return self._lowest(shapes, room)
+        self._compiled.append(solution)
+        evidence.has_fixed_candidates = True
+        return self._choice(shapes, solution, room, variant=len(self._compiled))
+
+    def _is_cheap(self, shapes: Shapes, solution: Solution | None) -> bool:
+        if solution is None:
+            return False
+        times, replayed = self.evidence.outlook(shapes).times, self.evidence.predict(shapes, {})
+        none, own, most = (self.objective.of_step(times, cost) for cost in (costs.Cost(), solution.cost, replayed.cost))
+        return own - none <= _CHEAP * (most - none)
+
+    def _might_fit(self, shapes: Shapes, room: Room) -> bool:
+        """Whether a traced call, which cannot chain or offload, is likely to."""
+        outlook = self.evidence.outlook(shapes)
+        return outlook.forecast.guess.table().predict({}).peak_bytes + outlook.added_bytes <= room.peak_bytes
+
+    def _lowest(self, shapes: Shapes, room: Room) -> Choice:
+        outlook = self.evidence.outlook(shapes)
+        table = outlook.forecast.guess.times(self.evidence.growth).table()
+        if self.is_compiled and self._might_fit(shapes, room):
+            return self.all_replayed(shapes, is_traced=False)
+        lowest = table.lowest()
+        peak = lowest.peak_bytes + outlook.added_bytes
+        return self._choice(shapes, lowest._replace(peak_bytes=peak), room, is_over=peak > room.peak_bytes, variant=-1)
+
+    def _solve(self, shapes: Shapes, room: Room, *, traceable: bool = False) -> Solution | None:
+        evidence, outlook = self.evidence, self.evidence.outlook(shapes)
+        table, target, held = evidence.table(shapes), room.peak_bytes - outlook.added_bytes, room.held_bytes
+        spare = room.peak_bytes - sum(outlook.floor)
+        if traceable:
+            table = table.only(lambda _, strategy: strategy in (REPLAYED, UNWRAPPED))
+        elif spare >= 0 and evidence.holds_to_the_end:
+            table = table.without_chains_or_offload()
+        if spare >= 0 and evidence.holds_to_the_end:
+            held = max((spare if held is None else min(held, spare)) - evidence.unfreed_bytes(shapes), 0)
+        if held is not None:
+            table = table.holding_at_most(held, target)
+        solution = table.solve(target, self.objective, rough=True)
+        return solution and evidence.predict(shapes, solution.strategies)
+
+    def wrappers_for(self, solution: Solution) -> dict[str, Wrapper]:
+        solution = self.with_tiles(solution)
+        return {name: Wrapper(solution.strategy_of(name, self._tier), name) for name in solution.strategies}
+
+    def with_tiles(self, solution: Solution) -> Solution:
+        """Its tables and solutions leave them unsaid."""
+        if not (tiles := self.chunking.tiles):
+            return solution
+        tiled = {name: solution.strategies.get(name, REPLAYED)._replace(tiles=own) for name, own in tiles.items()}
+        return solution._replace(strategies=solution.strategies | tiled)
+
+    def learn_tiles(self, report: Report, shapes: Shapes, *, is_traced: bool) -> bool:
+        """Stop trying to tile what has run whole, or has nothing to gain. Returns whether there was any."""
+        if not self.chunking.tiles:
+            return False
+        self.untiled_bytes = max(self.untiled_bytes, report.untiled_bytes / volume(shapes))
+        chunking = self.chunking.with_modules(lambda *key: key not in report.untiled)
+        if is_traced and report.tiled and not report.has_given_up:
+            chunking = chunking.with_modules(lambda *key: key in report.tiled)
+        if has_changed := chunking != self.chunking:
+            self.chunking, self._choices = chunking, {}
+        return has_changed
+
+    def _choice(self, shapes: Shapes, solution: Solution, room: Room, **fields: Any) -> Choice:
+        evidence, outlook = self.evidence, self.evidence.outlook(shapes)
+        # What is left of the room may be used up before anything needs to change.
+        spare = max(room.peak_bytes - solution.peak_bytes, 0) * (room.held_bytes is None) + TOLERANCE * room.peak_bytes
+        factor = evidence.growth * (1 + max(spare / max(UNEVEN_GROWTH * sum(outlook.unwrapped), 1), TOLERANCE))
+        limits = {
+            name: Limits(
+                factor * own.input_elements,
+                own.weight_elements + factor * (own.saved_elements - own.weight_elements),
+                factor < _AMPLE and (index == 0 or name in evidence.reads_values),
+                factor < _AMPLE,
+            )
+            for index, (name, own) in enumerate(outlook.forecast.bound.blocks().items())
+        }
+        outside = max(outlook.forecast.bound.call().outside_elements, evidence.outside_elements * volume(shapes))
+        outside_limit = evidence.growth * outside + spare / _BYTES_PER_OUTSIDE_ELEMENT
+        calls = round(sum(own.calls for own in outlook.forecast.guess.blocks().values()))
+        return Choice(solution, self.wrappers_for(solution), outlook, limits, outside_limit, calls, **fields)

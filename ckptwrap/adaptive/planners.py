@@ -1,0 +1,62 @@
+"""The planners of one model: for each kind of call, one without tiles and, with `exact=False`, one with them."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ckptwrap._pickling import pickled_as
+from ckptwrap.adaptive.kinds import KindPlanner
+from ckptwrap.block_strategy import Tiles
+from ckptwrap.chunked import ChunkedHead, Chunking
+from ckptwrap.planning.budget import Limit
+from ckptwrap.planning.inexact import chunk_bytes_for
+from ckptwrap.planning.model.forecast import volume
+from ckptwrap.planning.model.growth import Shapes
+from ckptwrap.planning.recent import remember
+
+_MOST_PLANNERS = 64
+_LEAST_CHUNK_TOKENS = 32
+_INPUTS_IN_A_BLOCK = 28  # a transformer block's own peak without tiles, in inputs
+
+
+@pickled_as("autofit options")
+@dataclass(frozen=True)
+class AutofitOptions:
+    """The arguments of `autofit` that a pickled model keeps."""
+
+    limit: Limit
+    minimize: str
+    tier: str | None
+    tiles: Mapping[str, Tiles] | None = None  # to try where nothing else fits. None if results are to be exact
+
+
+def head_for(budget_bytes: int | None) -> ChunkedHead:
+    """The same with and without tiles, since a teacher's logits are made before a call has its planner."""
+    return ChunkedHead() if budget_bytes is None else ChunkedHead(chunk_bytes_for(budget_bytes), _LEAST_CHUNK_TOKENS)
+
+
+class Planners:
+    """The most recently used planners. Each keeps the chunks that suited the budget when it was made."""
+
+    def __init__(self, options: AutofitOptions) -> None:
+        self._options = options
+        self._by_kind: dict[Hashable, KindPlanner] = {}
+
+    def get(
+        self, kind: Hashable, device: torch.device, budget_bytes: int | None, *, is_compiled: bool, is_tiled: bool
+    ) -> KindPlanner:
+        if (planner := self._by_kind.get((kind, is_tiled))) is None:
+            options = self._options
+            tiles = options.tiles if options.tiles and is_tiled and not is_compiled else {}
+            chunking = Chunking((), head_for(budget_bytes), tiles)
+            planner = KindPlanner(options.minimize, options.tier, device, is_compiled, chunking)
+            planner.has_fallback = options.tiles is not None and not is_tiled
+        return remember(self._by_kind, (kind, is_tiled), planner, _MOST_PLANNERS)
+
+    def needs_tiles(self, kind: Hashable, shapes: Shapes, input_bytes: int, target_bytes: int) -> bool:
+        """For a kind of call that has never run without them: whether it would be a risk to try."""
+        if (tiled := self._by_kind.get((kind, True))) is not None and tiled.evidence.batches:
+            floor = sum(tiled.evidence.outlook(tiled.evidence.rounded(shapes)).floor)
+            return floor + tiled.untiled_bytes * volume(shapes) > target_bytes
+        return 0 < target_bytes < (len(self._options.tiles or ()) + _INPUTS_IN_A_BLOCK) * input_bytes

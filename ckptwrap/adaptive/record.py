@@ -1,0 +1,87 @@
+"""What `autofit` tells its user: counts for `status`, log messages, and warnings."""
+
+import collections
+import logging
+import warnings
+from collections.abc import Hashable
+
+from ckptwrap.adaptive.evidence import Outlook
+from ckptwrap.planning.model.table import Solution
+from ckptwrap.planning.plan import BlockPlan
+from ckptwrap.planning.recent import remember
+from ckptwrap.planning.sizes import format_bytes
+
+_logger = logging.getLogger("ckptwrap")
+
+_SAME_PEAK = 1.02
+_MOST_WARNINGS = 256
+
+
+class Record:
+    """The figures of one model's steps so far."""
+
+    def __init__(self, budget_bytes: int | None, is_exact: bool) -> None:
+        self.budget_bytes, self._is_exact = budget_bytes, is_exact
+        self.steps = self.steps_over_budget = self.peak_bytes = 0
+        self.last: tuple[Solution, Outlook] | None = None
+        self.lowered_bytes: int | None = None
+        self.has_segments = False  # expandable ones
+        self.notes: tuple[str, ...] = ()  # for every plan
+        self._has_warned_of_draws = False
+        self._warned: dict[Hashable, float] = {}  # by cause and kind of call, the highest peak
+
+    def note_plan(self, solution: Solution, outlook: Outlook) -> None:
+        is_new = self.last is None or self.last[0].strategies != solution.strategies
+        self.last = solution, outlook
+        if is_new and _logger.isEnabledFor(logging.INFO):
+            ways = (
+                BlockPlan.of("", solution.strategy_of(name, "a tier"), 0).describe() for name in solution.held_bytes
+            )
+            counts = "; ".join(f"{count} {way}" for way, count in collections.Counter(ways).items())
+            peak = format_bytes(solution.peak_bytes)
+            _logger.info("Step %d ran a new plan, for a peak of %s. Blocks: %s.", self.steps + 1, peak, counts)
+
+    def note_back_off(self, target_bytes: int) -> None:
+        self.lowered_bytes = target_bytes
+        later = f"aim for {format_bytes(target_bytes)}" if target_bytes else "keep less"
+        _logger.warning("A step ran out of memory. The next replays every block, and later ones %s.", later)
+
+    def warn_of_eager_draws(self) -> None:
+        if not self._has_warned_of_draws:
+            self._has_warned_of_draws = True
+            warnings.warn(
+                "autofit has traced a step of this compiled model eagerly, as it must in a job of several processes. "
+                "That step drew torch's own random numbers, so under inductor its dropout masks, and those that "
+                "follow, are not the ones of the same seed without autofit. For those, use fit.",
+                stacklevel=2,
+            )
+
+    @staticmethod
+    def warn_of_failed_trial(error: Exception) -> None:
+        warnings.warn(
+            f"autofit traces a compiled model by running it once eagerly, which raised {type(error).__name__}: {error}"
+            "\nWithout a trace, every block is replayed on such batches.",
+            stacklevel=2,
+        )
+
+    def note_step(self, measured_bytes: int | None, known_bytes: int | None, cause: str | None, kind: Hashable) -> None:
+        """`known_bytes` were measured on a step just like it. A `cause` of None says that no plan can fit."""
+        self.steps += 1
+        self.peak_bytes = self.peak_bytes if measured_bytes is None else measured_bytes
+        peak = measured_bytes or known_bytes or 0
+        if self.budget_bytes is None or peak <= self.budget_bytes:
+            return
+        self.steps_over_budget += 1
+        if peak <= self._warned.get(key := cause and (cause, kind), 0):
+            return
+        remember(self._warned, key, float("inf") if cause is None else _SAME_PEAK * peak, _MOST_WARNINGS)
+        if cause is None:
+            remedy = ", shorten them, or try exact=False" if self._is_exact else ", or shorten them"
+            rest = f"no plan fits it. Such steps run at the floor. Raise the budget{remedy}"
+        else:
+            rest = f"{cause}. Later steps allow for that"
+        warnings.warn(
+            f"step {self.steps} peaked at {format_bytes(peak)}, over the budget of {format_bytes(self.budget_bytes)}: "
+            f"{rest}.",
+            stacklevel=2,
+        )

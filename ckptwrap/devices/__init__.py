@@ -1,0 +1,1 @@
+"""One interface to a device, with the CPU, CUDA and a simulated card behind it."""

@@ -1,0 +1,207 @@
+"""`estimate`: will a step fit a device, and with what plan? Nothing takes the memory that it counts."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from ckptwrap.devices import cards
+from ckptwrap.dry_run.adapters import ALL_LINEAR, Adapted, peft_task
+from ckptwrap.dry_run.built import Build, BuiltStep
+from ckptwrap.dry_run.options import Device, EstimateOptions, autocast_dtype
+from ckptwrap.dry_run.remedies import find_remedies
+from ckptwrap.dry_run.result import Alternative, Estimate
+from ckptwrap.dry_run.running.isolation import Isolation
+from ckptwrap.dry_run.running.trials import DryStep
+from ckptwrap.modules.blocks import Selector
+from ckptwrap.planning import allocator
+from ckptwrap.planning.budget import Budget
+from ckptwrap.planning.plan import Plan
+from ckptwrap.planning.printing import progress_bar
+from ckptwrap.planning.sizes import format_bytes
+
+_LEAST_QUANTISED_SHARE, _MOST_BATCH_SHARE = 0.5, 0.01  # beyond these there is a note
+_ON_A_GPU = "On an H100, dry runs predicted 0.98 to 1.00 of the allocated peak, and times that were too low."
+
+
+def estimate(
+    build: Build,
+    budget: Budget = "auto",
+    *,
+    gpu: str | None = None,
+    optimizer: str = "adamw",
+    shards: int = 1,
+    autocast: torch.dtype | str | bool | None = None,
+    lora: int | None = None,
+    lora_targets: str | Sequence[str] = ALL_LINEAR,
+    lora_dropout: float = 0.0,
+    quantize: str | None = None,
+    prepare_kbit: bool | None = None,
+    blocks: Selector | None = None,
+    minimize: str = "time",
+    offload: str | os.PathLike | None = None,
+    exact: bool = True,
+    progress: bool = True,
+) -> Estimate:
+    """Say whether a training step fits a device, and plan it as `fit` would, without the memory or the device.
+
+    Not fitting is an answer: the result says by how much, and which options would be enough.
+
+    Args:
+        build: Makes a new model and returns it with its step. It may be called several times. The tensors that it and
+            the step make take no memory, and weights have no values.
+        budget: As for `fit`. "auto" is what the device has left beside weights, gradients and the optimizer's state.
+        gpu: A card's name, such as "H100", the size that it is sold as, such as "24GB", or its exact memory, such as
+            "24GiB". By default, this machine.
+        optimizer: "adamw", "adamw_fused", "adamw8bit", "sgd" or "adafactor".
+        shards: The number of ranks that FSDP spreads the model over. Each runs the whole step.
+        autocast: torch.bfloat16 or torch.float16, to run the step under autocast as `Trainer(bf16=True)` does.
+        lora: The rank of adapters to add with peft.
+        lora_targets, lora_dropout: The `target_modules` and `lora_dropout` of their `LoraConfig`.
+        quantize: "nf4" or "int8", to quantise and freeze the linear layers, with bitsandbytes.
+        prepare_kbit: Whether to apply peft's `prepare_model_for_kbit_training`. By default it is applied to a
+            quantised model with adapters under autocast, as in the usual QLoRA recipe.
+        blocks, minimize, offload, exact, progress: As for `fit`.
+
+    Raises:
+        CheckpointError: The step needs a size that depends on computed values. The message names the line.
+    """
+    if not callable(build) or isinstance(build, nn.Module):
+        raise TypeError(f"build must be a function that returns a model and a step, not {type(build).__name__}.")
+    options = EstimateOptions(
+        budget,
+        optimizer,
+        shards,
+        lora,
+        quantize,
+        blocks,
+        minimize,
+        offload,
+        exact,
+        autocast_dtype(autocast),
+        lora_targets,
+        lora_dropout,
+        prepare_kbit,
+    )
+    device = Device.named(gpu)
+    with progress_bar(progress) as on_step:
+        return isolated(build, lambda isolation: estimate_on(device, build, options, isolation, on_step))
+
+
+def isolated(build: Callable[..., object], answer: Callable[[Isolation], Estimate]) -> Estimate:
+    """Get an answer from dry runs of `build`, and then undo what they have changed."""
+    with Isolation(build) as isolation:
+        result = answer(isolation)
+    if not isolation.left_bytes:
+        return result
+    note = (
+        f"Something still holds {format_bytes(isolation.left_bytes)} of the dry run's tensors. They have no values, "
+        "and raise an error if they are used, so build the real model anew."
+    )
+    return replace(result, notes=(*result.notes, note))
+
+
+def estimate_on(
+    device: Device, build: Build, options: EstimateOptions, isolation: Isolation, on_step: Callable[[], None]
+) -> Estimate:
+    start, built = time.monotonic(), BuiltStep(build, device, options, isolation, on_step)
+    result = describe(built, built.plan(options))
+    if not result.fits:
+        remedies, notes = find_remedies(built, build, result.activations_bytes, on_step, start)
+        result = replace(result, remedies=(*remedies,), notes=(*notes, *result.notes))
+    return result
+
+
+def describe(built: BuiltStep, plan: Plan) -> Estimate:
+    """Without remedies."""
+    device, options, shards = built.device, built.options, built.options.shards
+
+    def alternative(name: str, step: DryStep) -> Alternative:
+        peak = step.peak_bytes
+        return Alternative(name, peak, built.total_bytes(peak, options), built.has_room(peak, options), step.seconds)
+
+    planned = built.under(plan)._replace(peak_bytes=plan.peak_bytes)  # which allows for blocks that did not run
+    ways = {
+        "no checkpointing": built.unwrapped,
+        "torch, all blocks": built.with_torch_checkpoint(),
+        "ckptwrap": planned,
+    }
+    alternatives = [alternative(name, step) for name, step in ways.items() if step is not None]
+    own, held, profile = alternatives[-1], built.resident.on_each(shards, options.optimizer), built.profile()
+    asked = built.asked_bytes()
+    return Estimate(
+        own.fits,
+        device.name if shards == 1 else f"{device.name}, each of {shards} shards",
+        device.memory_bytes,
+        int(max(own.total_bytes - device.memory_bytes, plan.peak_bytes - asked, 0)),
+        *held,
+        activations_bytes=plan.peak_bytes,
+        reserve_bytes=own.total_bytes - sum(held) - plan.peak_bytes,
+        alternatives=(*alternatives,),
+        remedies=(),
+        notes=(*built.notes(), *_notes(built, planned)),
+        profile=profile,
+        plan=replace(plan, unwrapped_peak_bytes=built.unwrapped.peak_bytes),
+        budget_bytes=int(asked) if asked <= built.budget_bytes() else None,
+        adapted=Adapted(built.is_prepared, peft_task(built.model)),
+    )
+
+
+def _notes(built: BuiltStep, planned: DryStep) -> Iterator[str]:
+    options, resident = built.options, built.resident
+    if 0 < (room := built.budget_bytes()) < built.asked_bytes() < math.inf:
+        yield f"The budget is more than the device has left, so the plan is for {format_bytes(room)}."
+    if built.torch_failure is not None:
+        yield f"torch's checkpoint fails on this step, as it does with use_cache=True: {built.torch_failure}"
+    if options.quantize is not None and built.quantisable_share < _LEAST_QUANTISED_SHARE:
+        yield f"Only {built.quantisable_share:.0%} of the weights are in linear layers, and so quantised."
+    if resident.batch_bytes > _MOST_BATCH_SHARE * built.device.memory_bytes:
+        yield f"The reserve has {format_bytes(resident.batch_bytes)} of data and caches, taken to be on the device."
+    if resident.outside_bytes:
+        yield f"Weights include {format_bytes(resident.outside_bytes)} outside the model, which are not sharded."
+    if planned.offloaded_bytes:
+        place = "host memory" if options.offload == "cpu" else "disk"
+        yield f"The plan also needs {format_bytes(planned.offloaded_bytes)} of {place}. Its copies are not in the time."
+    yield from _about_the_optimizer(built, planned)
+    yield from _about_the_device(built)
+
+
+def _about_the_optimizer(built: BuiltStep, planned: DryStep) -> Iterator[str]:
+    options, resident = built.options, built.resident
+    if options.optimizer == "adamw" and not built.has_room(planned.peak_bytes, options):
+        update = format_bytes(resident.update_bytes(options.shards, "adamw", is_gpu=built.run.is_gpu))
+        if built.has_room(planned.peak_bytes, replace(options, optimizer="adamw_fused")):
+            yield f"AdamW's default update takes {update}. With fused=True, which is Trainer's default, it takes none."
+    if nbytes := resident.embedding_state_bytes(options.shards, options.optimizer):
+        yield f"The reserve has {format_bytes(nbytes)} for the embeddings' state, which Trainer keeps in 32 bits."
+    is_scaled = options.autocast is torch.float16 and options.shards == 1  # accelerate makes shards fp32
+    if is_scaled and any(w.requires_grad and w.dtype is torch.float16 for w in built.model.parameters()):
+        yield "Trainer(fp16=True) and GradScaler refuse trained weights in float16. Estimate with those in float32."
+    if options.shards > 1 and any(w.requires_grad and w.itemsize == 2 for w in built.model.parameters()):
+        if options.autocast is None:
+            yield "The shards are in 16 bits. accelerate's mixed precision makes them fp32: for that, give autocast."
+        else:
+            yield "The shards of trained weights are counted in fp32, as accelerate makes them under mixed precision."
+
+
+def _about_the_device(built: BuiltStep) -> Iterator[str]:
+    if (gpu := built.device.hardware.gpu) is None:
+        yield "Time is predicted by a roofline (rates measured here), for the kernels of forward and backward."
+        return
+    if not gpu.supports(built.options.autocast or torch.float32) or not all(
+        gpu.supports(weight.dtype) for weight in built.model.parameters()
+    ):
+        yield f"{gpu.name} has no tensor cores for bfloat16. With float16 it is faster, and attention holds less."
+    if cards.find(gpu.name) is None and (smaller := cards.with_less_than(gpu)):
+        names, least = ", ".join(each.name for each in smaller), min(each.memory_bytes for each in smaller)
+        yield f"Some cards of {gpu.label_gb} GB have less, down to {format_bytes(least)}. For {names}, give the name."
+    if built.device.has_expandable_segments:
+        yield "This counts on expandable segments in CUDA's allocator, which the plan switches on at its first step."
+    else:
+        yield f"The reserve is larger without expandable segments, which are off: {allocator.obstacle_to_segments()}."
+    yield f"Time is predicted by a roofline ({gpu.source}), for the kernels of forward and backward."
+    yield _ON_A_GPU

@@ -1,0 +1,125 @@
+"""The largest batch or length that fits a device.
+
+Planning is dear and a step under a given plan is cheap. So the floor's plan is found once, near the answer, and then
+tried at other sizes, whose peaks lie nearly on a line.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import nn
+
+from ckptwrap.dry_run.built import BuiltStep
+from ckptwrap.dry_run.estimate import describe, estimate_on
+from ckptwrap.dry_run.options import Device, EstimateOptions
+from ckptwrap.dry_run.result import Estimate
+from ckptwrap.dry_run.running.isolation import Isolation
+from ckptwrap.measure.sandbox import Step
+from ckptwrap.planning.plan import Plan
+
+_FAR = 3  # a plan from a size that is this many times off may not be the floor's any more
+_CLOSE = 1.1  # of the budget: the planner's own floor is not further than this below that plan's
+_MOST_SECANTS = 6  # after that it bisects
+_LENGTH_BITS = 7  # significant ones, so that a length is within 2% of the largest
+
+
+class LargestSearch:
+    """One search over the argument `name` of `build`, up to `most`."""
+
+    def __init__(
+        self,
+        build: Callable[..., tuple[nn.Module, Step]],
+        name: str,
+        most: int,
+        device: Device,
+        options: EstimateOptions,
+        isolation: Isolation,
+        on_step: Callable[[], None],
+    ) -> None:
+        self._name, self._most, self._options = name, most, options
+        self._loads: dict[int, float] = {}  # by size, under the floor's plan
+        self._build_for = lambda size: functools.partial(build, **{name: size})
+        self._estimate = lambda size: estimate_on(device, self._build_for(size), options, isolation, on_step)
+        self._built = functools.lru_cache(2)(
+            lambda size: BuiltStep(self._build_for(size), device, options, isolation, on_step)
+        )
+
+    def run(self, first: int) -> Estimate:
+        try:
+            return self._run(first)
+        finally:
+            self._built.cache_clear()
+
+    def _run(self, first: int) -> Estimate:
+        size = self._by_the_floor(min(first, self._most))
+        while size and not (result := self._planned(size)).fits:
+            size = self._rounded(size - 1 - size // 32)
+        if not size:
+            smallest = self._estimate(self._next(0))
+            return replace(smallest, largest={self._name: self._next(0) * smallest.fits})
+        if self._name != "length" and size < self._most and self._loads.get(size + 1, 0) < _CLOSE:
+            best = self._search(size + 1, lambda more: 0 if self._built(more).fits(self._options) else math.inf, size)
+            size, result = (size, result) if best == size else (best, self._planned(best))
+        note = f"More would fit, but {size:,} is the most that is tried for this model."
+        return replace(result, largest={self._name: size}, notes=(*[note] * (size == self._most), *result.notes))
+
+    def _planned(self, size: int) -> Estimate:
+        built = self._built(size)
+        return describe(built, built.plan(self._options))
+
+    def _by_the_floor(self, first: int) -> int:
+        built = self._built(first)
+        if built.budget_bytes() <= 0:
+            return 0
+        peak = (built.with_torch_checkpoint() or built.unwrapped).peak_bytes
+        size = self._within(first * built.budget_bytes() / max(peak, 1) * (1 if self._options.exact else 2))
+        for _ in range(2):
+            plan = self._built(size).floor(self._options)
+            self._loads = {size: self._share(size, plan.peak_bytes)}
+            found = self._search(size, functools.partial(self._load, plan))
+            if not found or size / _FAR <= found <= size * _FAR:
+                break
+            size = found
+        return found
+
+    def _share(self, size: int, peak_bytes: int) -> float:
+        return peak_bytes / max(self._built(size).budget_bytes(), 1)
+
+    def _load(self, plan: Plan, size: int) -> float:
+        """The share of the budget that the plan takes at this size."""
+        if size not in self._loads:
+            self._loads[size] = self._share(size, self._built(size).under(plan).peak_bytes)
+        return self._loads[size]
+
+    def _search(self, size: int, load_at: Callable[[int], float], fitting: int = 0) -> int:
+        """By secants, between the largest size that is known to fit and the smallest that is known not to."""
+        failing, last, tries = self._most + 1, (0, 0.0), 0
+        while True:
+            load, tries = load_at(size), tries + 1
+            fitting, failing = (size, failing) if load <= 1 else (fitting, size)
+            if fitting == self._most or self._next(fitting) >= failing:
+                return fitting
+            slope = (load - last[1]) / (size - last[0])
+            if self._name == "length" and load <= 1 < load + slope * self._grain(size):  # no need to see the next fail
+                return fitting
+            if 0 < slope < math.inf and tries <= _MOST_SECANTS:
+                guess = min(size + (1 - load) / slope, 16 * size)
+            elif failing <= self._most:
+                guess = (fitting + failing) / 2
+            else:
+                guess = size + 2**tries * self._grain(size)
+            last, size = (size, load), max(self._within(min(guess, failing - 1)), self._next(fitting))
+
+    def _rounded(self, size: int) -> int:
+        return size - size % self._grain(size)
+
+    def _grain(self, size: int) -> int:
+        return 1 << max(size.bit_length() - _LENGTH_BITS, 3) if self._name == "length" else 1
+
+    def _next(self, size: int) -> int:
+        return min(size + self._grain(size), self._most)
+
+    def _within(self, size: float) -> int:
+        return self._most if size >= self._most else max(self._rounded(int(size)), self._next(0))

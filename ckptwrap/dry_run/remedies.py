@@ -1,0 +1,103 @@
+"""The options that would make a step fit. Each is tried in a dry run of its own, unless its effect only adds up."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ckptwrap.dry_run import adapters
+from ckptwrap.dry_run.built import Build, BuiltStep
+
+Change = dict[str, Any]
+
+_RANK = 16
+_SMALLER_OPTIMIZERS = {"adamw": ("adamw_fused", "adamw8bit"), "adamw_fused": ("adamw8bit",)}
+_SHARDS = tuple(2**power for power in range(1, 11))
+_MOST_SECONDS, _LEAST_SECONDS = 40, 15  # until the search ends: from the estimate's start, and from its own
+
+
+class _OutOfTime(BaseException):
+    """Ends the search between two steps. The planner would take an `Exception` for the step's own."""
+
+
+def find_remedies(
+    built: BuiltStep, build: Build, floor_bytes: int, on_step: Callable[[], None], start: float
+) -> tuple[list[Change], list[str]]:
+    """Those that are enough, and notes on those that could not be tried."""
+    deadline, options, notes = max(start + _MOST_SECONDS, time.monotonic() + _LEAST_SECONDS), built.options, []
+
+    def step_in_time() -> None:
+        on_step()
+        if time.monotonic() > deadline:
+            raise _OutOfTime
+
+    sums = [{"optimizer": name} for name in _SMALLER_OPTIMIZERS.get(options.optimizer, ())], _more_shards(built)
+    enough = (
+        [change for change in changes if built.has_room(floor_bytes, replace(options, **change))] for changes in sums
+    )
+    added, found = [changes[0] for changes in enough if changes], list[Change]()
+    built.call_after_each_step(step_in_time)
+    trying = "inexact plans and offload"
+    try:
+        found += _of_the_plan(built, {})  # one by one, so that they stay if time runs out
+        is_plan_enough, trying = bool(found), "LoRA and quantising"
+        for change in _of_the_weights(built):
+            try:
+                other = BuiltStep(build, built.device, replace(options, **change), built.run.isolation, step_in_time)
+                if other.fits(other.options):
+                    found.append(change)
+                    break
+                found += [] if is_plan_enough else filter(None, [next(_of_the_plan(other, change), None)])
+            except Exception as error:  # the step as it was given has run
+                notes.append(f"With {' and '.join(change)} it was not tried: {' '.join(str(error).split())}")
+                break
+        trying = "shards with other options"
+        found += [] if found or added else _with_shards(built)
+    except _OutOfTime:
+        notes.append(f"The search for options ran out of time at {trying}. Try those, and the later ones, yourself.")
+    return found + added, notes
+
+
+def _for_a_lower_floor(built: BuiltStep) -> list[Change]:
+    tier = {"offload": "cpu" if built.run.is_gpu else "disk"}
+    return [{"exact": False}] * built.options.exact + [tier] * (built.options.offload is None)
+
+
+def _more_shards(built: BuiltStep) -> list[Change]:
+    return [{"shards": count} for count in _SHARDS if count > built.options.shards]
+
+
+def _of_the_plan(built: BuiltStep, made: Change) -> Iterator[Change]:
+    """On top of the change that has been made."""
+    options, changes, is_found = built.options, _for_a_lower_floor(built), False
+    for change in changes:
+        if built.fits(replace(options, **change)):
+            is_found = True
+            yield made | change
+    if len(changes) > 1 and not is_found and built.fits(replace(options, **changes[0] | changes[1])):
+        yield made | changes[0] | changes[1]
+
+
+def _of_the_weights(built: BuiltStep) -> Iterator[Change]:
+    """Only those that would leave room for anything beside the weights."""
+    is_quantized = adapters.is_quantized(built.model)
+    if not (built.quantisable_share or is_quantized):
+        return
+    options, memory_bytes = built.options, built.device.memory_bytes
+    weights_bytes = built.resident.on_each(options.shards, options.optimizer).weights
+    lora = {"lora": _RANK} if options.lora is None and not hasattr(built.model, "peft_config") else {}
+    if lora and weights_bytes < memory_bytes:
+        yield {**lora}
+    can_pack = options.quantize == "int8" or not is_quantized
+    if can_pack and weights_bytes * (1 - built.quantisable_share) < memory_bytes:
+        yield {**lora, "quantize": "nf4"}
+
+
+def _with_shards(built: BuiltStep) -> list[Change]:
+    """With everything else that lowers the floor."""
+    options, counts = built.options, _more_shards(built)
+    lower = {name: value for change in _for_a_lower_floor(built) for name, value in change.items()}
+    if not (lower and counts and built.has_room(0, replace(options, **counts[-1]))):
+        return []
+    floor = built.floor(replace(options, **lower)).peak_bytes
+    return [lower | shards for shards in counts if built.has_room(floor, replace(options, **shards))][:1]

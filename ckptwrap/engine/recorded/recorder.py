@@ -1,0 +1,397 @@
+"""Records a forward's torch calls, so that what they made can be dropped and computed again.
+
+A function mode costs a third of a dispatch mode, sits above tensor subclasses, leaves composite operators on their
+usual path, and sees an address being taken. Each known call is looked up by its signature, runs as it would unwatched,
+and is then noted as the operators of its template.
+"""
+
+import copy
+import math
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ckptwrap import _compat
+from ckptwrap.engine import messages
+from ckptwrap.engine.check import sampling
+from ckptwrap.engine.check.fingerprint import Fingerprint
+from ckptwrap.engine.recorded import known, values
+from ckptwrap.engine.recorded.decomposition import Decomposer, outputs_of
+from ckptwrap.engine.recorded.keep import KeepPolicy
+from ckptwrap.engine.recorded.kept import KeptResults
+from ckptwrap.engine.recorded.known import Effect, KnownCall
+from ckptwrap.engine.recorded.layouts import Undescribable
+from ckptwrap.engine.recorded.storages import CallArguments, NoSignature, SavedTensor, Storages
+from ckptwrap.engine.recorded.templates import Parts, Selection, Template
+from ckptwrap.engine.recorded.values import Value
+from ckptwrap.snapshot import generators, memory, settings, threads
+
+_MOST_TEMPLATES = 4096
+_templates: dict[tuple, Template] = {}
+
+_call, _AUTOCAST_READERS = settings.call, settings.AUTOCAST.readers
+_NONE, _VIEW, _OPERATORS = Effect.NONE, Effect.VIEW, Effect.OPERATORS
+_ref, _version, _remembered = weakref.ref, _compat.unchecked_version, known.remembered
+_is_compiling, _forward_grad_enabled = torch.compiler.is_dynamo_compiling, _compat.forward_grad_enabled
+_transforms_are_active = _compat.transforms_are_active
+
+
+class Recorder(TorchFunctionMode):
+    """The function mode that notes each torch call of one forward.
+
+    `paths` has each submodule's path by its id. In a compiled graph, whose nodes know theirs, it is the name of the
+    block's class. `region` goes into what autograd holds, and `kept` is told how each kept result was made.
+    `spacing` says which of the saved tensors that are to be recomputed get a fingerprint: the first, and how far apart.
+    """
+
+    decomposer = Decomposer
+
+    def __init__(
+        self,
+        name: str,
+        policy: KeepPolicy,
+        paths: dict[int, str] | str,
+        storages: Storages,
+        region: Any,
+        kept: KeptResults | None = None,
+        spacing: tuple[float, int] = (math.inf, 1),
+    ) -> None:
+        self._next_sample, self._sample_distance = spacing
+        self.recomputed_saves = self.sampled_bytes = self.samples = 0
+        self.has_stale_casts = False
+        self._name, self._policy, self._paths, self._region, self._kept_results = name, policy, paths, region, kept
+        self._settings = settings.OF_ELEMENTWISE.reading()
+        self.storages = storages
+        self._pending: list[SavedTensor] | None = None  # what the call that is running has saved
+        self._counts: dict[tuple[str, str], int] = {}
+        self._order = 0
+        self.saved_elements: int | None = None  # until something is saved
+        self._seen_in_function: list[Tensor] = []  # views that a custom Function may return
+
+    @_compat.skipped_by_compiler
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if _is_compiling():
+            return func(*args, **(kwargs or {}))
+        about = _remembered.get(func) or known.lookup(func)
+        if (effect := about.effect) is _NONE:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if _transforms_are_active():
+            return self._in_transform(about, func, args, kwargs or {})
+        if not _forward_grad_enabled():
+            return self._in_custom_function(about, func, args, kwargs or {})
+        if self._seen_in_function:
+            self.after_custom_function()
+        if effect is _VIEW or (about.is_view is not None and about.is_view(args, kwargs)):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if effect is _OPERATORS and not (kwargs and kwargs.get("out") is not None):
+            return self._record(about, func, args, kwargs)
+        return self._run_unrecorded(effect, func, args, kwargs or {}, in_function=False)
+
+    @_compat.skipped_by_compiler
+    def save(self, tensor: Tensor) -> SavedTensor:
+        saved = SavedTensor()  # without an `__init__`, which would double the cost of this hook
+        saved.region, saved.tensor, saved.version = self._region, tensor, _version(tensor)
+        saved.value = saved.extra = None
+        self.saved_elements = (self.saved_elements or 0) + tensor.numel()
+        if self._pending is not None:
+            self._pending.append(saved)
+        else:
+            self._bind_unrecorded([saved], by_custom_function=True)
+        return saved
+
+    def close(self) -> None:
+        """Autograd holds on to `save`, and so to this object."""
+        vars(self).clear()
+
+    def _record(self, about: KnownCall, func: Any, args: tuple, kwargs: Any) -> Any:
+        """Run a known call, and note its template's operators.
+
+        This runs for every call, on cold caches, where each Python call and line shows in the step's time.
+        """
+        signature = [func, self._settings, *map(_call, about.readers)]
+        if signature[2]:  # autocast
+            signature += map(_call, _AUTOCAST_READERS)
+        if signature[3]:  # another function mode
+            signature.append(_compat.default_devices())
+        try:
+            tensors, slots = (storages := self.storages).read(args, kwargs, signature)
+            if about.may_write:  # whether it overwrites a whole storage
+                signature.append(tensors[0].untyped_storage().nbytes())
+            if signature[2] and (
+                self.has_stale_casts
+                or ((storages.written or storages.aliased) and storages.has_changed_a_weight(tensors))
+            ):
+                raise NoSignature  # autocast may go on using its cast of the old contents
+            template = self._template_for(key := tuple(signature))
+        except (NoSignature, Undescribable, RuntimeError):  # a sparse tensor has no storage
+            return self._decompose(about, func, args, kwargs or {}, None)
+        if template is None:
+            return self._decompose(about, func, args, kwargs or {}, CallArguments(key, tensors, slots))
+        kept = None
+        if template.draws_on and threads.share_generator(template.draws_on):
+            selection = template.selection(kept := self._kept(template) | template.drawn)
+        elif self._policy.names_modules:
+            selection = template.selection(kept := self._kept(template))
+        elif (selection := template.by_policy.get(self._policy)) is None:  # type: ignore[assignment]
+            selection = template.by_policy[self._policy] = template.selection(self._kept(template))
+        if selection.hidden or (selection.settings and not selection.settings.is_in_force()):
+            if not selection.hidden:
+                _templates.pop(key, None)
+            elif kept is None and func in known.COMPOSITES:  # one of the calls inside it returns that result
+                with self:
+                    return _compat.step_into(func, args, kwargs or {})
+            return self._decompose(
+                about, func, args, kwargs or {}, CallArguments(key, tensors, slots), kept, selection.hidden
+            )
+        is_recorded = not template.writes or self._before_writes(template, tensors, slots)
+        state = template.draws_on and generators.fork(template.draws_on)
+        saves: list[SavedTensor] = []  # from here, `_run_collecting_saves` is inlined
+        try:
+            self._pending = saves
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except BaseException:
+            self._abandon(saves)
+            raise
+        self._pending = None
+        if is_recorded and len(saves) == len(template.saves):
+            tensors += (result,) if type(result) is Tensor else outputs_of(result)
+            if selection.holds_saved:
+                tensors += [saved.tensor for saved in saves]
+            self._note(template, selection, slots + template.blank_slots, tensors, saves, state)
+        else:
+            if is_recorded and saves:  # it was learnt under the saved-tensor hooks of other code
+                _templates.pop(key, None)
+            self._bind_unrecorded(saves, by_custom_function=False)
+        return result
+
+    _template_for = _templates.get
+
+    def _run_collecting_saves(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[SavedTensor]]:
+        saves: list[SavedTensor] = []
+        try:
+            self._pending = saves
+            result = func(*args, **kwargs)
+        except BaseException:
+            self._abandon(saves)
+            raise
+        self._pending = None
+        return result, saves
+
+    def _abandon(self, saves: list[SavedTensor]) -> None:
+        self._pending = None
+        for saved in saves:
+            self.storages.hold_saved(saved)
+
+    def _before_writes(self, template: Template, tensors: list[Tensor], slots: list[Value | None]) -> bool:
+        """False if the call overwrites held contents. Then its results are held too, which saves a copy."""
+        is_recorded = True
+        for slot, is_statistic in template.writes:
+            if is_statistic or slots[slot] is None or not self.storages.before_write(tensors[slot]):
+                self.storages.before_unseen_dense_write(tensors[slot])
+                is_recorded &= is_statistic
+        return is_recorded
+
+    def _decompose(
+        self,
+        about: KnownCall,
+        func: Any,
+        args: tuple,
+        kwargs: dict[str, Any],
+        sources: CallArguments | None,
+        kept: int | None = None,
+        retain: Collection[int] = (),
+    ) -> Any:
+        decomposer = self.decomposer(self.storages, sources, retain)
+        with decomposer:
+            result, saves = self._run_collecting_saves(func, args, kwargs)
+        with _compat.no_function_modes():
+            tensors = decomposer.finish(result, [(saved.tensor, saved.version) for saved in saves])
+            template = decomposer.template
+            if about.may_write and not template.operators:  # dispatch modes are switched off
+                template.is_reusable = False
+                for tensor in memory.tensor_arguments(args[:1], {}):
+                    self.storages.drop_operator(tensor)
+            if sources is not None and template.is_reusable and not retain and _compat.default_devices() is not None:
+                if len(_templates) >= _MOST_TEMPLATES:
+                    _templates.pop(next(iter(_templates)), None)
+                _templates[sources.signature] = template
+            if kept is None:
+                is_shared = template.draws_on and threads.share_generator(template.draws_on)
+                kept = self._kept(template) | (template.drawn if is_shared else 0)
+            selection = template.select(kept, has_retained=True)
+            if selection is None or decomposer.overwrites_held:
+                self._bind_unrecorded(saves, by_custom_function=False)
+            else:
+                self._note(template, selection, decomposer.values, tensors, saves, decomposer.states)
+        return result
+
+    def _kept(self, template: Template) -> int:
+        """A bit for each slot that the policy keeps."""
+        policy, kept = self._policy, 0
+        if policy.names_modules:
+            paths, counts = self._paths, self._counts
+            if isinstance(paths, str):
+                path = _compat.module_path_in_graph(paths)
+            else:
+                path = paths.get(id(_compat.calling_module(None)), "")
+            for name, kind, first, bits in template.names:
+                count = counts[path, name] = counts.get((path, name), -1) + 1
+                kept |= (policy.kept_results((path, name, count), kind) & bits) << first
+        else:
+            for kind in policy.entries:
+                kept |= template.kinds.get(kind, 0)
+        return kept
+
+    def _note(
+        self, template: Template, selection: Selection, slots: list, tensors: list, saves: list[SavedTensor], state: Any
+    ) -> None:
+        """Give each slot that matters its value. `state` is the generator's, or one for each operator that draws."""
+        storages = self.storages
+        for slot, position, layout in selection.held:
+            slots[slot] = storages.hold(tensors[position], layout)
+        for slot, position, layout in selection.masks:
+            storages.held.append(value := values.packed(tensors[position], layout))
+            slots[slot] = value
+        for operator, made in selection.recomputed:
+            reads = []
+            for slot in operator.reads:
+                if (read := slots[slot]) is None:
+                    read = slots[slot] = storages.value_of_weight(tensors[slot])
+                read.readers += 1
+                reads.append(read)
+            self._order = order = self._order + 1
+            for slot in made:
+                slots[slot] = value = Value(operator, reads, order)
+                if operator.draws_on:
+                    value.state = state[operator] if type(state) is dict else state
+            if not operator.has_one_result:
+                siblings = {slot: _ref(slots[slot]) for slot in made}
+                for slot in made:
+                    slots[slot].siblings = siblings
+        if selection.held and self._kept_results is not None:
+            self._order += 1
+            self._kept_results.note(template, slots, tensors, self._order)
+        for position, slot, layout in template.outputs:
+            tensor = tensors[position]
+            storages.entries[_ref(tensor.untyped_storage())] = slots[slot], _ref(tensor), layout, _version(tensor)
+        if template.leaves_blanks:
+            self._next_sample = math.inf
+        if storages.aliased or not template.has_plain_saves:
+            for saved, how in zip(saves, template.saves):
+                tensor = saved.tensor
+                self._bind_parts(saved, how, slots)
+                if saved.value is not None and saved.value.operator is not None:
+                    self.recomputed_saves += 1
+                    if self.recomputed_saves > self._next_sample:
+                        self._sample(saved, tensor)
+            return
+        for saved, (slot, layout) in zip(saves, template.saves):
+            if (value := slots[slot]) is None:
+                continue
+            if value.is_activation:
+                if value.operator is not None:
+                    self.recomputed_saves += 1
+                    if self.recomputed_saves > self._next_sample:
+                        self._sample(saved, saved.tensor)
+                saved.tensor, saved.value, saved.layout, value.is_saved = None, value, layout, True
+                storages.saves.append(saved)
+            else:
+                storages.hold_saved(saved)
+
+    def _sample(self, saved: SavedTensor, tensor: Tensor) -> None:
+        """Give a saved tensor a fingerprint. If it may not be written in full, the next one gets its turn."""
+        with _compat.no_function_modes():
+            if tensor.requires_grad and sampling.can_sample(tensor) and sampling.is_possible(tensor):
+                saved.extra = Fingerprint(self._name, [self.recomputed_saves - 1], [tensor])
+                self._next_sample += self._sample_distance
+                self.samples, self.sampled_bytes = self.samples + 1, self.sampled_bytes + tensor.nbytes
+
+    def _bind_parts(self, saved: SavedTensor, how: Any, slots: list) -> None:
+        if type(how) is tuple and slots[how[0]] is not None:
+            self.storages.bind(saved, slots[how[0]], how[1])
+        elif type(how) is Parts:
+            parts = _compat.flatten_subclass(saved.tensor)[0]
+            for name, part_how in how.parts.items():
+                if part_how is not None:
+                    part = copy.copy(saved)
+                    part.tensor, part.version, parts[name] = parts[name], _compat.version(parts[name]), part
+                    self._bind_parts(part, part_how, slots)
+            saved.tensor, saved.extra = None, Parts(parts, how.assemble)
+        else:
+            self.storages.hold_saved(saved)
+
+    def _bind_unrecorded(self, saves: list[SavedTensor], *, by_custom_function: bool) -> None:
+        with _compat.no_function_modes():
+            for saved in saves:
+                self.storages.bind_unrecorded(saved, by_custom_function=by_custom_function)
+
+    def _run_unrecorded(
+        self, effect: Effect, func: Any, args: tuple, kwargs: dict[str, Any], *, in_function: bool
+    ) -> Any:
+        """Run a call whose results are held if anything comes to need them."""
+        storages = self.storages
+        if kwargs.get("out") is not None:
+            effect = Effect.UNKNOWN
+        with _compat.no_function_modes():
+            if effect is Effect.UNKNOWN or effect is _OPERATORS:
+                for tensor in _compat.tree_leaves((args, kwargs)):
+                    if isinstance(tensor, Tensor):
+                        storages.before_unseen_write(tensor)
+            elif effect is Effect.ADDRESS:  # a Function's kernels have been launched by the time that it returns
+                storages.before_unseen_write(args[0], writes=False, for_good=not in_function)
+            elif effect is Effect.EXPORTS:
+                storages.before_unseen_write(args[0], for_good=True)
+            elif effect is Effect.GETS_DATA:
+                storages.alias(args[0])
+            elif effect is Effect.SETS_DATA:
+                if not storages.before_new_data(args[0]):
+                    raise messages.data_assigned(self._name)
+                storages.alias(args[1])
+        result, saves = self._run_collecting_saves(func, args, kwargs)
+        if saves:
+            self._bind_unrecorded(saves, by_custom_function=effect is not Effect.READS)
+        if effect is Effect.ALLOCATES:
+            storages.activations.update(memory.storages_of(result))
+        elif effect is Effect.STORAGE:
+            storages.watch(result)
+        return result
+
+    def _in_transform(self, about: KnownCall, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Nothing is recorded under `torch.func`, whose tensors stand for others of another shape."""
+        is_read = about.effect in (_OPERATORS, _VIEW, Effect.READS, Effect.ALLOCATES)
+        if not is_read or about.may_write or kwargs.get("inplace") or kwargs.get("out") is not None:
+            with _compat.no_function_modes(), _compat.no_transforms():
+                for tensor in memory.tensor_arguments(args, kwargs):
+                    self.storages.before_unseen_write(_compat.below_transforms(tensor), for_good=not is_read)
+        result, saves = self._run_collecting_saves(func, args, kwargs)
+        with _compat.no_transforms():
+            self._bind_unrecorded(saves, by_custom_function=not is_read)
+        return result
+
+    def _in_custom_function(self, about: KnownCall, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Nothing is recorded here: a kernel that torch cannot see may write any tensor that the Function has."""
+        effect = about.effect
+        if effect is _OPERATORS and not (about.may_write or kwargs.get("inplace")):
+            effect = Effect.READS
+        result = self._run_unrecorded(effect, func, args, kwargs, in_function=True)
+        if effect is _VIEW or effect is Effect.READS:
+            with _compat.no_function_modes():
+                for tensor in outputs_of(result):
+                    if isinstance(tensor, Tensor) and any(
+                        key in self.storages.entries for key in memory.storages_of(tensor)
+                    ):
+                        self._seen_in_function.append(tensor)
+        return result
+
+    def after_custom_function(self) -> None:
+        """Hold the storages that it has returned views of. Call it when forward ends, too."""
+        seen, self._seen_in_function = self._seen_in_function, []
+        with _compat.no_function_modes():
+            for tensor in seen:
+                # Without a gradient, nothing tells whether the Function has returned it.
+                if not tensor.requires_grad or _compat.comes_from_custom_function(tensor):
+                    self.storages.drop_operator(tensor)

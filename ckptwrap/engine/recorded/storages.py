@@ -1,0 +1,332 @@
+"""Which value each storage holds while a forward is recorded, and what becomes of it when something else may write.
+
+The rules look at structure only, on every call. A storage that the recorder has not made is held as it is. One that
+is about to be written unseen is forgotten: earlier readers keep the old contents, by their operator or by a copy, and
+the storage counts as new from then on.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat
+from ckptwrap.engine.check.fingerprint import Fingerprint
+from ckptwrap.engine.recorded.layouts import Layout, Undescribable, layout_of
+from ckptwrap.engine.recorded.templates import Parts
+from ckptwrap.engine.recorded.values import Value
+from ckptwrap.snapshot import memory
+
+Key = weakref.ref  # to a storage: equal for one storage, and never for a later one at the same address
+# 0: a storage's value. 1: a weak reference to the last tensor seen on it. 2 and 3: that tensor's layout and version.
+Entry = tuple[Value, Callable[[], Any], Layout, int | None]
+
+_ref, _version = weakref.ref, _compat.unchecked_version
+_Parameter = nn.Parameter
+_about_weight = operator.attrgetter("dtype", "shape", "device", "requires_grad")
+_CONSTANTS = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout})
+_SEQUENCES = frozenset({tuple, list, torch.Size})
+_NUMBERS = frozenset({bool, int, float})
+
+
+class NoSignature(Exception):
+    """Equal signatures might not mean equal operators for this call."""
+
+
+class CallArguments(NamedTuple):
+    """A call's signature, its tensors, and their values. A parameter gets one only when something reads it."""
+
+    signature: tuple
+    tensors: list[Tensor]
+    values: list[Value | None]
+
+
+class SavedTensor:
+    """What autograd holds in place of a tensor: a value and a layout, the parts of a subclass, or else the tensor."""
+
+    __slots__ = ("extra", "layout", "region", "tensor", "value", "version")
+    region: Any
+    tensor: Any
+    version: int
+    value: Value | None
+    layout: Layout
+    # The parts of a subclass. Or for a custom Function, whose backward may overwrite what it saved, the values on
+    # that storage that others are computed from. Or a sample of what forward saved, if that is to be recomputed.
+    extra: "Parts | list[weakref.ref[Value]] | Fingerprint | None"
+
+
+class Storages:
+    """The table, during one recorded forward, from each storage to the `Value` that it holds now."""
+
+    def __init__(self, arguments: Iterable[Tensor]) -> None:
+        self.entries: dict[Key, Entry] = {}
+        self.saves: list[SavedTensor] = []
+        self.held: list[Value] = []  # results
+        self.found: list[tuple[Value, Key]] = []  # the values of storages that were not made by a recorded call
+        self.arguments = {
+            key for tensor in arguments if not memory.is_weight(tensor) for key in memory.storages_of(tensor)
+        }
+        self.activations = set(self.arguments)  # the storages that are known to be, whatever their tensors look like
+        self.written: set[Key] = set()
+        self.exported: set[Key] = set()
+        self.aliased: set[Key] = set()  # through `.data`, so that their tensors' versions say nothing
+        self._read_by_storage: dict[Key, list[weakref.ref[Value]]] = {}
+        self._watched: list[Key] = []
+
+    def read(self, args: tuple, kwargs: Any, signature: list) -> tuple[list[Tensor], list[Value | None]]:
+        """Add a call's arguments to its signature, and return its tensors and their values."""
+        items = [*args]
+        tensors: list[Tensor] = []
+        values: list[Value | None] = []
+        if kwargs:
+            signature.append((*kwargs,))
+            items += kwargs.values()
+        for item in items:
+            if (cls := type(item)) is Tensor:
+                entry = self.entries.get(key := _ref(item.untyped_storage()))
+                if entry is None or entry[3] != _version(item):
+                    entry = self.entry_for(item, key)
+                value, source, layout, _ = entry
+                signature += layout if source() is item else layout_of(item), item.requires_grad
+                if value in values:  # attention takes another path if its arguments are one object
+                    signature.append((values.index(value), *(item is tensor for tensor in tensors)))
+                values.append(value)
+                tensors.append(item)
+            elif cls is _Parameter:
+                signature += _about_weight(item), item.stride(), item.storage_offset()
+                values.append(None)
+                tensors.append(item)
+            elif cls in _CONSTANTS:
+                signature.append(item)
+            elif cls in _NUMBERS:
+                signature += cls, item or repr(item)  # 1 and 1.0 are equal, and so are 0.0 and -0.0
+            elif cls in _SEQUENCES:
+                signature += cls, len(item)
+                items += item
+            elif cls is slice:
+                signature.append(cls)
+                items += item.start, item.stop, item.step
+            else:
+                raise NoSignature
+        return tensors, values
+
+    def value_of_weight(self, weight: Tensor) -> Value:
+        return self.entry_for(weight, _ref(weight.untyped_storage()))[0]
+
+    def has_changed_a_weight(self, tensors: list[Tensor]) -> bool:
+        """Whether this forward may have, among these."""
+        for tensor in tensors:
+            if type(tensor) is _Parameter and (
+                (key := _ref(tensor.untyped_storage())) in self.written or key in self.aliased
+            ):
+                return True
+        return False
+
+    def entry_for(self, tensor: Tensor, key: Key) -> Entry:
+        """The storage's entry, made anew if it is unknown or was written.
+
+        For a tensor whose contents are about to be relied on.
+        """
+        version = _compat.version(tensor)
+        if (entry := self.entries.get(key)) is not None:
+            if entry[3] == version or key in self.aliased:
+                return entry
+            # `set_`, which no mode sees, gives a tensor on this storage a version of its own, which is 1.
+            if (source := entry[1]()) is not None and _compat.version(source) == entry[3]:
+                self.alias(source)
+                return entry
+            if source is None and version == 1 and entry[0].operator is not None:
+                del self.entries[key]  # whether or not it was written, what was saved is right if it is recomputed
+                self.activations.add(key)
+            self._forget(tensor, key, entry[3])  # written by compiled code, or by a Function that says so
+        value, layout = Value(), layout_of(tensor)
+        value.tensor, value.layout = tensor, layout
+        entry = value, _ref(tensor), layout, version
+        if type(tensor) is nn.Parameter or memory.is_weight(tensor):
+            value.is_activation = False
+        elif key in self.exported or (_compat.is_shared_outside_torch(tensor) and key not in self.arguments):
+            # Another library can write it at any moment, so each reader needs its own copy, or else a checksum.
+            value.is_activation = False
+            if tensor.untyped_storage().nbytes() <= memory.SMALL_BYTES:
+                value.tensor = memory.with_own_storage(tensor)
+                return entry
+            if key in self.exported:
+                raise Undescribable
+            value.changed = memory.resident_probe(tensor.detach(), True)
+        else:
+            value.is_activation = key in self.activations or tensor.grad_fn is not None
+        if not tensor.is_inference():
+            value.version, self.entries[key] = version, entry
+        self.found.append((value, key))
+        if self._read_by_storage and key in self._read_by_storage:
+            self._read_by_storage[key].append(_ref(value))
+        return entry
+
+    def hold(self, tensor: Tensor, layout: Layout) -> Value:
+        value = Value()
+        value.tensor, value.layout, value.version = tensor, layout, _version(tensor)  # `close` detaches it
+        self.held.append(value)
+        return value
+
+    def before_write(self, tensor: Tensor) -> bool:
+        """Before a recorded write. False if its contents are held, for then so must the new ones be."""
+        if (entry := self.entries.get(key := _ref(tensor.untyped_storage()))) is None or entry[0].operator is None:
+            return False
+        if entry[0].is_saved:
+            self._move_saves(entry[0], tensor, _version(tensor))
+        del self.entries[key]
+        return True
+
+    def before_unseen_write(self, tensor: Tensor, *, writes: bool = True, for_good: bool = False) -> None:
+        """Before something that the recorder cannot follow may change `tensor`. `for_good`: also at any later time."""
+        for part in _compat.inner_tensors(tensor):
+            if memory.is_dense(part):
+                key = self.before_unseen_dense_write(part, writes or not memory.is_weight(part))
+                if for_good:
+                    self.exported.add(key)
+
+    def before_unseen_dense_write(self, tensor: Tensor, writes: bool = True) -> Key:
+        if (key := _ref(tensor.untyped_storage())) in self.entries:
+            value = self._forget(tensor, key, _compat.version(tensor))
+            if value is not None and value.readers:
+                value.make_private()
+        if writes:
+            self.written.add(key)
+        return key
+
+    def drop_operator(self, tensor: Tensor) -> None:
+        """After something that the recorder cannot follow may have changed `tensor`."""
+        for key in memory.storages_of(tensor):
+            if (entry := self.entries.get(key)) is not None and entry[0].operator is not None:
+                storage: Any = key()
+                self._forget(tensor if memory.is_dense(tensor) else entry[2].on(storage), key, _compat.version(tensor))
+
+    def _forget(self, tensor: Tensor, key: Key, version: int | None) -> Value | None:
+        if (entry := self.entries.pop(key, None)) is None:
+            return None
+        value = entry[0]
+        if value.is_activation:
+            self.activations.add(key)
+        if value.is_saved:
+            self._move_saves(value, tensor, version)
+        if value.tensor is not None and value.readers:
+            value.tensor = value.tensor.detach()  # its own layout may be about to change
+        return value
+
+    def _move_saves(self, value: Value, tensor: Tensor, version: int | None) -> None:
+        """What autograd saved is the storage, so that is held, and any write is treated as autograd would."""
+        held = self.hold(tensor.detach(), layout_of(tensor))
+        held.version, held.is_saved, value.is_saved = version, True, False
+        for saved in self.saves:
+            if saved.value is value:
+                saved.value = held
+                if type(saved.extra) is Fingerprint:
+                    saved.extra = None
+
+    def alias(self, tensor: Tensor) -> None:
+        """`.data` makes a view whose writes the recorder sees, and torch does not count."""
+        if memory.is_dense(tensor):
+            self.aliased.add(key := _ref(tensor.untyped_storage()))
+            if (entry := self.entries.get(key)) is not None and entry[0].is_saved:
+                self._move_saves(entry[0], tensor, _compat.version(tensor))
+
+    def before_new_data(self, tensor: Tensor) -> bool:
+        """False if it is an activation that has been saved: autograd follows some of those, and not others."""
+        keys = memory.storages_of(tensor)
+        is_saved = any(entry[0].is_saved for key in keys if (entry := self.entries.get(key)) is not None)
+        is_saved = is_saved or any(
+            saved.value is not None
+            and saved.value.tensor is not None
+            and memory.shares_storage(tensor, [saved.value.tensor])
+            for saved in self.saves
+        )
+        if tensor.grad_fn is not None and is_saved:
+            return False
+        for key in keys:
+            if (entry := self.entries.get(key)) is not None:
+                if entry[0].tensor is not None:
+                    entry[0].tensor = entry[0].tensor.detach()
+                self.entries[key] = entry[0], type(None), entry[2], entry[3]
+        return True
+
+    def bind(self, saved: SavedTensor, value: Value, layout: Layout) -> None:
+        """Have `saved` come from `value`, unless it lies on a weight or buffer, or its writes go uncounted."""
+        tensor = saved.tensor
+        if not value.is_activation or (self.aliased and _ref(tensor.untyped_storage()) in self.aliased):
+            self.hold_saved(saved)
+        else:
+            saved.tensor, saved.value, saved.layout, value.is_saved = None, value, layout, True
+            self.saves.append(saved)
+
+    @staticmethod
+    def hold_saved(saved: SavedTensor) -> None:
+        """Detached: an output held by its own node is a cycle that the collector cannot see."""
+        if saved.tensor.requires_grad and not memory.is_weight(saved.tensor):
+            saved.tensor = saved.tensor.detach()
+
+    def bind_unrecorded(self, saved: SavedTensor, *, by_custom_function: bool) -> None:
+        """For a tensor that no recorded call has saved."""
+        tensor = saved.tensor
+        if memory.is_weight(tensor) or _version(tensor) != saved.version:
+            return self.hold_saved(saved)
+        if by_custom_function:
+            self.drop_operator(tensor)
+            still_read: list[weakref.ref[Value]] = []
+            for key in memory.storages_of(tensor):
+                saved.extra = still_read = self._read_by_storage.setdefault(key, still_read)
+                if (entry := self.entries.get(key)) is not None:
+                    still_read.append(_ref(entry[0]))
+                    if entry[0].is_saved and type(tensor) is Tensor:
+                        self._move_saves(entry[0], tensor, saved.version)
+        if type(tensor) is not Tensor or not memory.is_dense(tensor):
+            return self.hold_saved(saved)
+        key = _ref(tensor.untyped_storage())
+        if by_custom_function or key in self.exported or key not in self.entries:
+            if key not in self.activations and tensor.grad_fn is None:
+                return self.hold_saved(saved)
+            value = self.hold(tensor.detach(), layout_of(tensor))
+        else:
+            value = self.entry_for(tensor, key)[0]
+        self.bind(saved, value, layout_of(tensor))
+
+    def watch(self, storage: torch.UntypedStorage) -> None:
+        """Note a storage that forward has asked for. Most code reads its size, and any other use counts as a write."""
+        if type(storage) is torch.UntypedStorage:
+            _WatchedStorage.owners[key := _ref(storage)] = self
+            self._watched.append(key)
+            storage.__class__ = _WatchedStorage
+
+    def close(self) -> None:
+        """Detaches what stays held: a result held by its own node is a cycle that the collector cannot see."""
+        for value in (*self.held, *(value for value, _ in self.found)):
+            if value.tensor is not None and (value.readers or value.is_saved):
+                value.tensor = value.tensor.detach()
+        for key in self._watched:
+            _WatchedStorage.owners.pop(key, None)
+            if (storage := key()) is not None:
+                storage.__class__ = torch.UntypedStorage
+        for table in (self.entries, self.saves, self.held, self.found, self._read_by_storage):
+            table.clear()
+
+
+class _WatchedStorage(torch.UntypedStorage):
+    """The class of a storage object that forward has asked for, so that using its memory is noticed."""
+
+    owners: ClassVar[dict[Key, Storages]] = {}
+
+
+def _noticing_use(name: str) -> Callable[..., Any]:
+    def method(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        storage.__class__ = torch.UntypedStorage
+        with _compat.no_function_modes():
+            _WatchedStorage.owners[_ref(storage)].before_unseen_write(memory.bytes_of(storage), for_good=True)
+        return getattr(storage, name)(*args, **kwargs)
+
+    return method
+
+
+for _name in ("data_ptr", "copy_", "fill_", "resize_", "byteswap", "share_memory_", "__getitem__", "__setitem__"):
+    setattr(_WatchedStorage, _name, _noticing_use(_name))

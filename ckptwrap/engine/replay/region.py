@@ -1,0 +1,384 @@
+"""A checkpointed call that is brought back by running its Python forward again.
+
+Forward runs once with grad enabled, under hooks that put a handle in place of each saved tensor, so the autograd
+graph is the ordinary one. The first handle that backward opens starts the replay, which fills them all.
+
+Handles let go of their tensors when forward ends, not before. The replay needs that much memory anyway, and a
+forward that turns out to have destroyed its own input can then simply keep them.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap import _compat, contexts
+from ckptwrap.block_strategy import BlockStrategy
+from ckptwrap.engine import messages
+from ckptwrap.engine.check.fingerprint import Fingerprint
+from ckptwrap.engine.options import CallOptions
+from ckptwrap.engine.replay import boundary, chain, checking, draws
+from ckptwrap.engine.replay.audit import SaveAudit
+from ckptwrap.errors import CheckpointError, ReplayError, is_out_of_memory
+from ckptwrap.snapshot import memory
+from ckptwrap.snapshot.call import Snapshot
+from ckptwrap.snapshot.nodes import Rewind
+from ckptwrap.snapshot.settings import call
+from ckptwrap.snapshot.tensors import CallInput
+
+_STALE = -1  # for a version: forward changed the tensor in place after saving it
+_version = _compat.unchecked_version
+_DENSE = frozenset({Tensor, nn.Parameter})
+_describe = operator.attrgetter("dtype", "shape", "device")
+
+
+class _Stop(Exception):
+    """Ends a replay that has everything that backward needs."""
+
+
+class Handle:
+    """What autograd holds in place of a saved tensor."""
+
+    __slots__ = ("__weakref__", "region", "tensor", "version")
+    region: "ReplayedRegion"
+    tensor: Any  # None while it is dropped
+    version: int
+
+
+@_compat.skipped_by_compiler
+def open_handle(handle: Handle) -> Tensor:
+    """The unpack hook: the saved tensor, after a replay if it was dropped."""
+    if handle.tensor is None:
+        handle.region.opened_in.pop(id(handle), None)
+        chain.replay(handle.region)
+    tensor = handle.tensor
+    if _version(tensor) != handle.version:
+        raise messages.saved_tensor_changed(handle.region.name)
+    if handle.region.frees_on_opening:
+        handle.region.opened(handle, tensor)
+    return tensor
+
+
+def _metadata_of(tensors: list) -> list:
+    """Each tensor's dtype, shape and device. A jagged tensor's shape differs from one run to the next."""
+    if _DENSE.issuperset(map(type, tensors)):
+        try:
+            return [*map(_describe, tensors)]
+        except RuntimeError:
+            pass
+    return [t if t is None else (t.dtype, None, t.device) if t.is_nested else _describe(t) for t in tensors]
+
+
+class ReplayedRegion:
+    """A checkpointed call whose saved tensors are brought back by running its Python forward again.
+
+    Making one takes the snapshot. Unless `snapshot.obstacle` or `snapshot.is_lazy` is set, `run` may follow.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        strategy: BlockStrategy,
+        options: CallOptions,
+        function: Callable,
+        args: tuple,
+        kwargs: dict,
+        module: nn.Module | None,
+    ) -> None:
+        self.name, self._strategy, self._options, self._on_done = name, strategy, options, options.on_done
+        self._is_resident = strategy.offload is None and not strategy.chain and not _compat.saved_tensor_hooks_active()
+        self.snapshot = Snapshot(function, args, kwargs, module, strategy.copy_inputs, self._is_resident)
+        self._handles: list[weakref.ref[Handle]] = []
+        self._saved_metadata: list[tuple | None] = []  # None where the handle died during forward
+        self._fingerprint: Fingerprint | None = None
+        self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
+        self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken its tensor
+        self._inputs: list[CallInput] = []
+        self._holder: boundary.InGraph | boundary.Resident | boundary.Offloaded | None = None
+        self._draws: draws.Draws | None = None
+        self._generator: draws.GeneratorCheck | None = None
+        self._audit: SaveAudit | None = None
+        self.may_stop_early = options.early_stop
+        self.is_dropped = self.frees_on_opening = False
+        self.link: chain.Link | None = None
+
+    def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run forward, and drop what it saved. `function` is the one that the snapshot has, or calls it."""
+        try:
+            result = self._forward(function, args, kwargs)
+            self.is_dropped = self._finish(result, (*args, *kwargs.values()))
+            return result
+        finally:
+            if not self.is_dropped:
+                self._keep_activations()
+            if not (self.is_dropped and self._handles):
+                self._notify_done()
+
+    def _forward(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        strategy, snapshot, state = self._strategy, self.snapshot, contexts.state
+        if nested := state.checkpointing:  # then the enclosing region takes the inputs over
+            strategy = self._strategy = strategy._replace(chain=0, offload=None)
+        inputs = snapshot.take_inputs()
+        if strategy.chain:
+            self.link = chain.find_link(inputs, (*args, *kwargs.values()), strategy.chain)
+        self._inputs = list(inputs)
+        is_saved = strategy.offload is None and not self._is_resident
+        self._holder = (boundary.InGraph if is_saved else boundary.Resident)(list(inputs.values()))
+        if not state.recomputing:
+            self._draws, self._generator = draws.precautions(self.name, snapshot)
+        if snapshot.is_audited:
+            self._audit = SaveAudit(self.name, snapshot, list(inputs.values()))
+        snapshot.read_generators_and_settings(torch_generators=self._draws is None)
+        try:
+            state.checkpointing = True
+            around = self._draws and self._draws.recording(), self._options.around_forward
+            return _call_in(self.save, open_handle, around, function, args, kwargs)
+        finally:
+            state.checkpointing = nested
+
+    @_compat.skipped_by_compiler
+    def save(self, tensor: Tensor) -> Any:
+        handle = Handle()
+        handle.region, handle.tensor, handle.version = self, tensor, _version(tensor)
+        self._handles.append(weakref.ref(handle))
+        if self._audit is not None:
+            self._audit.note(handle, tensor)
+        return handle
+
+    def _alive(self) -> list[Handle]:
+        return [*filter(None, map(call, self._handles))]
+
+    def _finish(self, result: Any, arguments: tuple) -> bool:
+        """Let go of the saved tensors, unless a replay could not bring them back."""
+        strategy, options, snapshot = self._strategy, self._options, self.snapshot
+        audit, self._audit = self._audit, None
+        if audit is not None:
+            audit.finish(result)
+        if self._generator is not None:
+            self._generator.after_forward()
+        if not snapshot.check_after_forward():
+            return False
+        if snapshot.history.writes_after_saving or self._may_end_in_rrelu():
+            self.may_stop_early = False
+        if options.on_saved is not None:
+            options.on_saved(sum([handle.tensor.numel() for handle in self._alive()]), None)
+        before = self._held_storages() if options.report_bytes else []
+        if not self._drop(arguments):
+            return False
+        if options.report_bytes:
+            options.report_bytes(sum(size for storage, size in before if storage() is None))
+        assert self._holder is not None
+        if strategy.offload is not None and self._handles:
+            self._holder = boundary.Offloaded(self._holder.get(), strategy.offload)
+        if strategy.chain and (strategy.offload is None or self._handles):
+            chain.register_outputs(self, result, snapshot)
+        return True
+
+    def _may_end_in_rrelu(self) -> bool:
+        """It saves its noise and its input before drawing, and may be on a path that the first call did not take."""
+        if len(self._handles) < 2:
+            return False
+        noise, values = (getattr(reference(), "tensor", None) for reference in self._handles[-2:])
+        if noise is None or values is None or noise.requires_grad:
+            return False
+        return len(set(_metadata_of([noise, values]))) == 1
+
+    def _drop(self, arguments: tuple) -> bool:
+        handles: list[Any] = [*map(call, self._handles)]
+        tensors = [handle and handle.tensor for handle in handles]
+        self._saved_metadata, snapshot = _metadata_of(tensors), self.snapshot
+        stale = [i for i, handle in enumerate(handles) if handle and _version(handle.tensor) != handle.version]
+        if self._options.check_replay:
+            current = [None if i in stale else tensor for i, tensor in enumerate(tensors)] if stale else tensors
+            self._fingerprint = checking.fingerprint_of(
+                self.name, current, self._saved_metadata, snapshot.history, snapshot.is_first_call
+            )
+        if snapshot.has_torchscript and not self._torchscript_was_warm(tensors, arguments):
+            return False
+        for handle in filter(None, handles):
+            handle.tensor = None
+        for index in stale:
+            handles[index].version = _STALE
+        if not _DENSE.issuperset(map(type, tensors)):
+            jagged = (
+                i for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_nested and i not in stale
+            )
+            self._jagged = {i: _compat.with_offsets_of(tensors[i]) for i in jagged if type(tensors[i]) not in _DENSE}
+        return True
+
+    def _torchscript_was_warm(self, saved: list, arguments: tuple) -> bool:
+        """TorchScript's first runs save other tensors than its later ones, and only a replay on trial can tell."""
+        pattern, history = (*(tensor is not None and tensor.requires_grad for tensor in saved),), self.snapshot.history
+        if pattern not in history.warm_saves:
+            identity = None if self.link is None else self.link.node.identity
+            linked = next((arg.detach().requires_grad_() for arg in arguments if id(arg) == identity), None)
+            try:
+                self._replay(linked, self.may_stop_early, is_trial=True)
+            except ReplayError:
+                history.warm_saves.add(None)  # so that a trace is taken again
+                return False
+            history.warm_saves.add(pattern)
+        return True
+
+    def _keep_activations(self) -> None:
+        """Give up checkpointing this call.
+
+        Detached: an output held by its own node is a cycle that the collector cannot see.
+        """
+        for handle in self._alive():
+            if handle.tensor is not None and not memory.is_weight(handle.tensor):
+                handle.tensor = handle.tensor.detach()
+        del self.snapshot
+        self._holder = self._draws = self._audit = self._fingerprint = self.link = None
+
+    def _held_storages(self) -> list[tuple[weakref.ref, int]]:
+        tensors = (handle.tensor for handle in self._alive() if handle.tensor is not None)
+        storages = {storage: storage().nbytes() for tensor in tensors for storage in memory.storages_of(tensor)}  # type: ignore[union-attr]
+        return list(storages.items())
+
+    def _notify_done(self) -> None:
+        callback, self._on_done = self._on_done, None
+        if callback is not None:
+            callback()
+
+    def opened(self, handle: Handle, tensor: Tensor) -> None:
+        if (backward := _compat.backward_id()) == -1:
+            self._forget()
+        # Else the handle dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
+        elif _compat.backward_retains_graph() or (memory.is_on_an_accelerator(tensor) and _compat.node_unpacks_once()):
+            handle.tensor, self.opened_in[id(handle)] = None, backward
+
+    def replay(self, linked: Tensor | None, *, to_the_end: bool) -> Any:
+        """Fill the handles. `linked` is the input that the previous call of a chain has just recomputed."""
+        snapshot = self.snapshot
+        snapshot.history.backwards += 1
+        if (what := snapshot.first_change()) is not None:
+            raise messages.changed_before_backward(self.name, what)
+        try:
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+                result = self._replay(linked, self.may_stop_early and not to_the_end, is_trial=False)
+        except BaseException:
+            self._forget()
+            raise
+        is_in_backward = _compat.backward_id() != -1
+        if is_in_backward:  # what this backward does not use must not outlast it
+            _compat.after_backward(functools.partial(_forget, weakref.ref(self)))
+        on_cpu = contexts.state.dry_run is None and all(device.type == "cpu" for device in snapshot.devices)
+        self.frees_on_opening = not (on_cpu and is_in_backward) or _compat.backward_retains_graph()
+        self._notify_done()
+        return result
+
+    def _replay(self, linked: Tensor | None, stops_early: bool, *, is_trial: bool) -> Any:
+        assert self._holder is not None
+        inputs = dict(zip(self._inputs, self._holder.get()))
+        if self.link is not None and linked is not None:
+            inputs[self.link.node] = linked
+        run = functools.partial(self._run_again, stops_early)
+        try:
+            return Rewind(inputs, is_replay=not is_trial, forward_thread=self.snapshot.thread).run(run)
+        except messages.RaisedInReplay:
+            if not self.snapshot.has_written_outside:
+                raise
+        # A registry that was rewound may be at odds with what lies behind it, such as an operator that is now defined.
+        rewind = Rewind(inputs, is_replay=not is_trial, forward_thread=self.snapshot.thread)
+        rewind.keeps_outside_state = True
+        return rewind.run(run)
+
+    @_compat.skipped_by_compiler
+    def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
+        """Run forward again, and fill the handles with what it saves.
+
+        The replay's own graph will hold the hooks, so in the end they must not lead to a tensor of that graph.
+        """
+        expected, has_stopped = len(self._saved_metadata), False
+        unwanted = (
+            {index for index, known in enumerate(self._saved_metadata) if known is None}
+            if None in self._saved_metadata
+            else ()
+        )
+        filled: list[Any] = []
+
+        def fill(tensor: Tensor) -> Any:
+            nonlocal has_stopped
+            index = len(filled)
+            filled.append(None if index in unwanted else tensor)
+            if index + 1 >= expected and (index >= expected or (stops_early and self._can_stop_here())):
+                if has_stopped:  # again, since forward has swallowed it
+                    filled.pop()
+                has_stopped = True
+                raise _Stop
+            return tensor.detach() if index in unwanted else index
+
+        def unpack(saved: Any) -> Tensor:
+            return filled[saved] if type(saved) is int else saved
+
+        run, result = self.snapshot.rewind(rewind), None
+        around = self._draws and self._draws.replaying(), self._options.around_replay
+        try:
+            try:
+                result = _call_in(fill, unpack, around, run, (), {})
+            except Exception as error:  # TorchScript turns _Stop into another type
+                if not has_stopped:
+                    if isinstance(error, CheckpointError) or is_out_of_memory(error):
+                        raise
+                    self._compare(filled, is_complete=False)
+                    raise messages.replay_failed(self.name, error) from error
+            self._compare(filled, is_complete=True)
+            if self._generator is not None:
+                self._generator.after_replay()
+            if (fingerprint := self._fingerprint) is not None:
+                fingerprint.check([filled[index] for index in fingerprint.positions], at_once=not rewind.is_replay)
+            if rewind.is_replay:
+                self._fill_handles(filled)
+        finally:
+            filled.clear()
+        return result
+
+    def _compare(self, filled: list, *, is_complete: bool) -> None:
+        if (found := _metadata_of(filled)) != self._saved_metadata:
+            pairs = (
+                itertools.zip_longest(self._saved_metadata, found) if is_complete else zip(self._saved_metadata, found)
+            )
+            for index, (then, now) in enumerate(pairs):
+                is_missing = index >= min(len(found), len(self._saved_metadata))
+                if is_missing or (then != now and not _compat.is_moved_by_fsdp(filled[index])):
+                    raise messages.replay_differs(self.name, index, then, now)
+
+    def _fill_handles(self, filled: list) -> None:
+        for index, convert in self._jagged.items():
+            filled[index] = convert(filled[index])
+        backward, opened_in = _compat.backward_id(), self.opened_in
+        for handle, tensor in zip(map(call, self._handles), filled):
+            if handle is not None and not (opened_in and opened_in.get(id(handle)) == backward):
+                handle.tensor = tensor
+                if handle.version != _STALE:
+                    handle.version = _version(tensor)
+
+    def _can_stop_here(self) -> bool:
+        return self.snapshot.may_stop() and (self._generator is None or self._generator.is_where_forward_ended())
+
+    def _forget(self) -> None:
+        for handle in self._alive():
+            handle.tensor = None
+
+
+def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable, args: tuple, kwargs: dict) -> Any:
+    try:
+        _compat.push_saved_tensor_hooks(pack, unpack)
+        if around == (None, None):
+            return function(*args, **kwargs)
+        with around[0] or contextlib.nullcontext(), around[1] or contextlib.nullcontext():
+            return function(*args, **kwargs)
+    finally:
+        _compat.pop_saved_tensor_hooks()
+
+
+def _forget(reference: "weakref.ref[ReplayedRegion]") -> None:
+    if (region := reference()) is not None:
+        region._forget()

@@ -1,0 +1,260 @@
+"""Steps whose memory does not follow from the shapes of one call."""
+
+import copy
+import functools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ckptwrap
+from benchmarks import yardstick
+from ckptwrap.planning.sizes import parse_bytes
+from tests.adaptive.loops import (
+    assert_holds,
+    compare,
+    loss_of,
+    net,
+    one_call,
+    run,
+    tokens,
+    two_calls,
+    with_backward,
+)
+from tests.planning.models import Block, Net
+
+
+def test_two_calls_share_the_budget():
+    assert_holds(*compare(net(), [two_calls] * 4))
+
+
+def test_a_second_call_makes_the_first_drop_what_it_kept():
+    steps, budget = compare(net(depth=8), [one_call] * 4 + [two_calls, one_call, two_calls, two_calls], share=0.875)
+    assert all(block.wrapped for block in steps[3].status.plan.blocks[:-2])
+    assert_holds(steps, budget)
+
+
+def test_a_step_that_cannot_react_in_time_is_warned_of_with_its_peak_and_cause():
+    budget = int(1.05 * run(net(), [one_call])[0].peak)
+    steps = run(ckptwrap.autofit(net(), budget), [one_call] * 4 + [two_calls, one_call, two_calls, two_calls])
+    assert_holds(steps, budget, may_pass=[4])
+    (warning,) = steps[4].warnings
+    assert "2 calls" in warning
+    assert parse_bytes(re.search("peaked at (.*?),", warning)[1]) == pytest.approx(steps[4].peak, rel=0.05)
+
+
+def micro_batches(schedule):
+    def work(model):
+        waiting, total = [], 0
+        for seed, action in enumerate(schedule):
+            if action == "F":
+                waiting.append(loss_of(model, seed=seed))
+            else:
+                total = total + waiting[0].detach()
+                waiting.pop(0).backward()
+        return total
+
+    return work
+
+
+@pytest.mark.parametrize("schedule", ["FFFFBBBB", "FFFBFBFBFBBB", "FBFBFB"])
+def test_micro_batches_in_flight(schedule):
+    steps, budget = compare(net(), [micro_batches(schedule)] * 4)
+    assert_holds(steps, budget)
+    assert steps[-1].status.steps == (12 if schedule == "FBFBFB" else 4)
+
+
+@with_backward
+def distilled(model):
+    logits, teacher = model(tokens()), torch.linspace(-3, 3, 512).expand(2, 128, 512)
+    soft = F.kl_div(F.log_softmax(logits / 2, -1), F.softmax(teacher / 2, -1), reduction="batchmean")
+    return soft / 128 + F.cross_entropy(logits.flatten(0, 1), tokens().flatten())
+
+
+def test_a_loss_outside_the_model_is_measured():
+    steps, budget = compare(net(classes=512), [distilled] * 3, share=0.7)
+    assert_holds(steps, budget)
+    assert [step.status.peak_bytes for step in steps] == pytest.approx([step.peak for step in steps], rel=0.03)
+
+
+@pytest.mark.parametrize("later", [[distilled] * 3, [distilled, one_call, one_call, distilled, one_call, distilled]])
+def test_a_loss_that_grows_later(later):
+    assert_holds(*compare(net(classes=512), [one_call] * 4 + later, share=0.7), may_pass=[4])
+
+
+def test_the_head_of_a_backbone_counts():
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.head = net(), nn.Linear(16, 512)
+
+        def forward(self, batch):
+            return self.head(self.backbone(batch))
+
+    assert_holds(*compare(Whole(), [one_call] * 3, share=0.7, given=lambda model: model.backbone))
+
+
+def test_a_loop_that_calls_only_a_part_of_the_model():
+    task = nn.Module()
+    task.net = net()
+    assert_holds(*compare(task, [lambda task: one_call(task.net)] * 3))
+
+
+def test_a_forward_that_is_replaced_or_called_directly():
+    def replaced(model):
+        model.forward = functools.partial(Net.forward, model)
+        return one_call(model)
+
+    assert_holds(*compare(net(), [replaced] * 3))
+    assert_holds(*compare(net(), [lambda model: one_call(model.forward)] * 3))
+
+
+def test_an_output_that_cannot_be_found():
+    class Keeps(Net):
+        def forward(self, batch):
+            self.loss = super().forward(batch, batch)
+
+    steps, budget = compare(Keeps(), [with_backward(lambda model: model(tokens()) or model.loss)] * 5)
+    assert_holds(steps, budget)
+    assert steps[-1].status.steps == 5
+
+
+def test_layers_that_are_unfrozen_later():
+    def from_block(first, model):
+        model.requires_grad_(False).blocks[first:].requires_grad_(True)
+        for weight in model.blocks[first:].parameters():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        return one_call(model)
+
+    assert_holds(*compare(net(), [functools.partial(from_block, first) for first in (5, 5, 3, 3, 0, 0, 0)]))
+
+
+class Repeats(Net):
+    def forward(self, batch, copies=1, rounds=1):
+        x = self.embed(batch).repeat(copies, 1, 1)
+        for block in [*self.blocks] * rounds:
+            x = block(x)
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("name", ["copies", "rounds"])
+def test_a_size_that_is_given_as_an_int(name):
+    works = [with_backward(lambda model, n=n: model(tokens(), **{name: n})) for n in (1, 1, 1, 1, 3, 3, 3, 1, 3)]
+    assert_holds(*compare(Repeats(), works, share=0.7), may_pass=[4] * (name == "rounds"))
+
+
+class Widens(Block):
+    """Its hidden layer is `copies` times as long: an attribute, or else as many as a gate says."""
+
+    copies = 1
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("gate", torch.ones(()))
+
+    def forward(self, x):
+        copies = int(self.gate) if self.copies is None else self.copies
+        return super().forward(x) + self.mlp(x.repeat(copies, 1, 1)).view(copies, *x.shape).mean(0)
+
+
+@pytest.mark.parametrize(("by_data", "which"), [(False, slice(None)), (True, slice(None)), (True, slice(3, None))])
+def test_blocks_that_come_to_save_more_hold_the_budget_at_once(by_data, which):
+    def work(copies, model):
+        for block in model.blocks:
+            block.copies = None if by_data else 1
+        for block in model.blocks[which]:
+            block.gate.fill_(copies)
+            block.copies = None if by_data else copies
+        return one_call(model)
+
+    works = [functools.partial(work, copies) for copies in (1, 1, 1, 1, 4, 4, 4, 1, 4)]
+    assert_holds(*compare(net(depth=8, block=Widens), works, share=0.5))
+
+
+@pytest.mark.parametrize("dim", [-1, 1], ids=["in chunks", "whole"])
+def test_logits_of_a_chunked_head_that_come_to_be_read(dim):
+    class Chunked(Net):
+        def forward(self, batch):
+            logits = super().forward(batch)
+            return F.cross_entropy(logits.flatten(0, 1), batch.flatten()), logits
+
+    @with_backward
+    def with_confidence(model):
+        loss, logits = model(tokens(256))
+        assert logits.detach().softmax(dim).amax() <= 1
+        return loss
+
+    works = [with_backward(lambda model: model(tokens(256))[0])] * 4 + [with_confidence] * 3
+    steps, budget = compare(Chunked(classes=1024), works, share=0.9, exact=False, tolerance=1e-4)
+    assert any("needed for softmax at" in warning for warning in steps[4].warnings) == (dim == 1)
+    for step in steps:
+        step.warnings[:] = [warning for warning in step.warnings if "needed for" not in warning]
+    assert_holds(steps, budget, may_pass=[4])
+
+
+@pytest.mark.parametrize("is_head", [False, True], ids=["summed in place", "summed into a third"])
+def test_measuring_neither_adds_nor_misses_a_sum_of_two_gradients(is_head):
+    class Tied(Net):
+        def forward(self, batch):
+            hidden = functools.reduce(lambda x, block: block(x), self.blocks, self.embed(batch))
+            return (F.linear(hidden[:, 0], self.embed.weight) if is_head else hidden * self.embed(batch)).mean()
+
+    work, model = with_backward(lambda model: model(tokens())), Tied(classes=16384)
+    (plain,) = run(ckptwrap.apply_checkpointing(copy.deepcopy(model)), [work])
+    (ours,) = run(ckptwrap.autofit(model, "1 GiB"), [work])
+    assert ours.peak == pytest.approx(plain.peak, rel=0.01) == ours.status.peak_bytes
+
+
+def test_an_output_that_is_left_in_a_variable_is_soon_given_up_on():
+    model = ckptwrap.autofit(net(), "3 MiB", minimize="flops")
+    output = model(tokens(8))
+    peaks = [yardstick.peak_bytes(model, lambda: loss_of(model)) for _ in range(6)]
+    assert output.requires_grad and ckptwrap.status(model).steps == 5 and 0.9 < peaks[-1] / (3 * 2**20) <= 1
+
+
+def retaining(model):
+    loss = loss_of(model)
+    loss.backward(retain_graph=True)
+    (0.5 * loss).backward()
+    return loss
+
+
+@pytest.mark.parametrize("share", [0.35, 0.5])
+@pytest.mark.parametrize("works", [[retaining] * 5, [one_call] * 3 + [retaining, one_call] * 3 + [retaining]])
+def test_a_retained_graph(works, share):
+    steps, budget = compare(net(), works, share=share)
+    assert_holds(steps, budget, may_pass=[3] * (works[0] is one_call))
+    assert steps[-1].status.steps == len(works)
+
+
+def test_a_checkpoint_around_the_whole_model():
+    def work(model):
+        batch = tokens()
+        loss = torch.utils.checkpoint.checkpoint(model, batch, batch, use_reentrant=False)
+        loss.backward()
+        return loss
+
+    steps, _ = compare(net(), [work] * 4)
+    assert steps[-1].status.steps == 4
+
+
+@pytest.mark.parametrize(
+    "outside",
+    [
+        lambda y: (1 + y / 50).cumprod(-1).mean() + (1 + y / 50).prod(1).mean(),
+        lambda y: (
+            y * torch.linalg.svdvals(y.detach()).sum() * torch.linalg.eigvalsh((y.mT @ y).detach()).sum()
+        ).mean(),
+    ],
+    ids=["products", "spectra"],
+)
+def test_measuring_changes_no_bit_of_a_loss_that_notices_dispatch_modes(outside):
+    results = []
+    for model in (net(), ckptwrap.autofit(net(), 0.5)):
+        torch.manual_seed(1)
+        loss = outside(model(tokens()))
+        loss.backward()
+        results.append([loss, *(weight.grad for weight in model.parameters())])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
