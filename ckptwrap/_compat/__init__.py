@@ -1,13 +1,11 @@
 """Every private or version-dependent call into torch, fairscale, transformers and the interpreter, by topic."""
 
 from ckptwrap._compat.allocator import (
-    allocations_shown,
     allocator_counts,
     allocator_settings,
     finish_allocation_log,
     mark_allocation_log,
     profiler_is_running,
-    set_allocator_settings,
     shares_cuda_memory,
     start_allocation_log,
     take_allocator_stats,
@@ -35,13 +33,11 @@ from ckptwrap._compat.autograd import (
     saved_tensor_hooks_active,
     sequence_number_of,
     set_grad_enabled,
-    surround_backward,
     transforms_are_active,
     without_post_accumulate_hooks,
 )
 from ckptwrap._compat.bytecode import NameUses, name_uses
 from ckptwrap._compat.compiler import (
-    allow_side_effects_in_checkpoint,
     break_graph,
     call_compiled,
     call_uncompiled,
@@ -84,18 +80,16 @@ from ckptwrap._compat.dispatch import (
     schema,
     set_lowest_mode,
     sharing_versions,
-    spectra_hidden_from_modes,
     step_into,
     without_dispatch_modes,
     without_modes,
     without_subclass_functions,
 )
 from ckptwrap._compat.generators import interpreter_fingerprint
+from ckptwrap._compat.holding import Hold, Patch, Use, in_use
 from ckptwrap._compat.kernels import (
     KernelTable,
     autocast_operators,
-    cpu_standing_for_cuda,
-    default_device_restored,
     dispatch_mode_is_next,
     fake_mode_is_on,
     is_fake,
@@ -119,12 +113,10 @@ from ckptwrap._compat.modules import (
     hook_tables,
     hooks_registered,
     is_compiled,
-    keep_versions_when_parametrizing,
     module_tables,
     outermost_module,
     parametrization_cache,
     parametrization_state,
-    set_parametrization_cache,
     slot_names,
 )
 from ckptwrap._compat.parallel import (
@@ -150,6 +142,23 @@ from ckptwrap._compat.parallel_trials import (
     set_gradient_aside,
     start_fsdp,
 )
+from ckptwrap._compat.patches import (
+    after_optimizer_steps,
+    allocations_shown,
+    allow_loading,
+    allow_side_effects_in_checkpoint,
+    before_optimizer_steps,
+    before_taking_storage,
+    cleanup,
+    cpu_standing_for_cuda,
+    default_device_restored,
+    expandable_segments,
+    import_bitsandbytes_offline,
+    parametrizing_keeps_versions,
+    set_parametrization_cache,
+    spectra_hidden_from_modes,
+    surrounded_backward,
+)
 from ckptwrap._compat.settings import (
     CUDNN_ENABLED,
     DETERMINISTIC,
@@ -168,8 +177,10 @@ from ckptwrap._compat.tensors import (
     after_collective,
     base,
     flatten_subclass,
+    give_storage,
     has_own_memory,
     inner_tensors,
+    is_batched,
     is_shared_outside_torch,
     is_wrapper_subclass,
     is_zero_tensor,
@@ -186,4 +197,3 @@ from ckptwrap._compat.tensors import (
     window_on,
     with_offsets_of,
 )
-from ckptwrap._compat.wrapping import before_taking_storage, give_storage, is_batched

@@ -1,9 +1,5 @@
 """The allocators' figures and settings. torch's older profiler is per thread, so it can run beside the user's."""
 
-import functools
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -89,10 +85,6 @@ def allocator_settings() -> str:
     return private("torch._C:_accelerator_getAllocatorSettings", _settings_in_snapshot)()
 
 
-def set_allocator_settings(settings: str) -> None:
-    private("torch._C:_accelerator_setAllocatorSettings")(settings)
-
-
 def shares_cuda_memory() -> bool:
     """Whether torch has sent a CUDA tensor to another process, or has received one.
 
@@ -100,53 +92,3 @@ def shares_cuda_memory() -> bool:
     """
     handles = (key[0] if isinstance(key, tuple) else key for key in [*reductions.shared_cache])
     return any(isinstance(handle, bytes) and not handle.startswith(b"/torch_") for handle in handles)
-
-
-_DEVICES_OF_INDUCTOR = ("cpu", "cuda", "xpu")
-_on_resize: list[Callable[[torch.UntypedStorage, int], None]] = []
-
-
-@contextmanager
-def allocations_shown(on_resize: Callable[[torch.UntypedStorage, int], None]) -> Iterator[None]:
-    """Bring to light the two common kinds of allocation that no dispatch mode sees.
-
-    `on_resize` gets each storage that Python resizes, with its earlier size. Inductor's code allocates by an operator.
-    """
-    if not _on_resize:
-        torch.UntypedStorage.resize_ = _resize  # type: ignore[method-assign, assignment]
-        _set_allocators_of_inductor(_BY_OPERATOR)
-    _on_resize.append(on_resize)
-    try:
-        yield
-    finally:
-        _on_resize.remove(on_resize)
-        if not _on_resize:
-            del torch.UntypedStorage.resize_
-            _set_allocators_of_inductor(_DIRECT)
-
-
-def _resize(storage: Any, nbytes: int) -> Any:
-    before = storage.nbytes()
-    _C.StorageBase.resize_(storage, nbytes)
-    for callback in _on_resize:
-        callback(storage, before)
-    return storage
-
-
-def _empty_strided(device: str, size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(size, stride, dtype=dtype, device=device)
-
-
-_GUARDS = "torch._C:_dynamo.guards"
-_DIRECT = {device: private(f"{_GUARDS}._empty_strided_{device}") for device in _DEVICES_OF_INDUCTOR}
-_BY_OPERATOR = {device: functools.partial(_empty_strided, device) for device in _DEVICES_OF_INDUCTOR}
-
-
-def _set_allocators_of_inductor(functions: dict[str, Any]) -> None:
-    """In the modules that it has generated, and where new ones will look."""
-    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
-    for device, function in functions.items():
-        setattr(private(_GUARDS), f"_empty_strided_{device}", function)
-        for module in () if cache is None else cache.modules:
-            if hasattr(module, name := f"empty_strided_{device}"):
-                setattr(module, name, function)

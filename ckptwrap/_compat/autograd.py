@@ -1,6 +1,5 @@
 """The autograd engine."""
 
-import functools
 import math
 import operator
 import sys
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ckptwrap._compat.binding import private
-from ckptwrap._compat.compiler import never_compiled
 from ckptwrap._compat.tensors import tree_leaves
 
 _C: Any = torch._C
@@ -127,36 +125,3 @@ def saved_by(node: Any) -> list[Tensor]:
     """The tensors that a node holds. No hook is called, so nothing is replayed."""
     saves = tree_leaves([getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")])
     return [data for saved in saves if isinstance(data := getattr(saved, "data", None), Tensor)]
-
-
-# Called with backward's roots, whether it retains the graph, and a function that runs it.
-AroundBackward = Callable[[tuple, bool, Callable[[], Any]], Any]
-
-_around_backward: list[AroundBackward] = []
-
-
-@functools.cache
-def _engines() -> tuple[Any, Any]:
-    """Autograd's engine, and one that calls it through `_around_backward`."""
-    plain: Any = torch.autograd.Variable._execution_engine
-
-    @never_compiled
-    def run_backward(_: Any, *args: Any, **kwargs: Any) -> Any:
-        run: Any = functools.partial(plain.run_backward, *args, **kwargs)
-        given = dict(zip(("tensors", "grad_tensors", "keep_graph"), args), **kwargs)
-        for around in _around_backward if backward_id() == -1 else ():
-            run = functools.partial(around, given["tensors"], given["keep_graph"], run)
-        return run()
-
-    return plain, type("SurroundedEngine", (_C._ImperativeEngine,), {"run_backward": run_backward})()
-
-
-def surround_backward(around: AroundBackward, is_on: bool) -> None:
-    """Start or stop having every outermost backward go through `around`.
-
-    No hook runs on the caller's thread before and after a backward, or sees its roots or its errors.
-    """
-    plain, surrounded = _engines()
-    if is_on != (around in _around_backward):
-        _around_backward.append(around) if is_on else _around_backward.remove(around)
-    torch.autograd.Variable._execution_engine = surrounded if _around_backward else plain

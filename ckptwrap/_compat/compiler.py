@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import re
 import types
 from collections.abc import Callable, Hashable
@@ -122,28 +121,11 @@ def break_graph() -> None:
     torch._dynamo.graph_break()
 
 
-_earlier_settings: list[bool] = []
+def after_compiling(callback: Callable[[], object]) -> None:
+    """While compiling: have `callback` called when the compiler has finished this frame, or has given up on it."""
+    from torch._dynamo import symbolic_convert
 
-
-def _is_not_about_context_fn(record: logging.LogRecord) -> bool:
-    """torch warns of writes in place in any checkpoint with a `context_fn`. Ours allow for them."""
-    return "context_fn is passed" not in str(record.msg)
-
-
-@run_while_compiling
-def allow_side_effects_in_checkpoint(is_allowed: bool) -> None:
-    """While compiling: True just before torch's checkpoint, and False as its function begins.
-
-    Python's side effects in it, such as filling a key-value cache, then happen once. Otherwise they break the graph.
-    """
-    config: Any = torch._dynamo.config
-    if is_allowed:
-        logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_not_about_context_fn)
-        _earlier_settings.append(config.skip_fwd_side_effects_in_bwd_under_checkpoint)
-    if _earlier_settings:
-        config.skip_fwd_side_effects_in_bwd_under_checkpoint = is_allowed or _earlier_settings[0]
-    if not is_allowed:
-        _earlier_settings.clear()
+    symbolic_convert.tls.current_tx.output.add_cleanup_hook(callback)
 
 
 def graph_is_being_traced() -> bool:

@@ -120,31 +120,6 @@ def may_change_modes() -> bool:
     return frame is None and not torch.is_inference_mode_enabled()
 
 
-_SPECTRAL = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
-_spectral_overrides: list[Any] = []
-
-
-@contextmanager
-def spectra_hidden_from_modes() -> Iterator[None]:
-    """Under any dispatch mode torch computes singular values and eigenvalues with vectors, and with other rounding."""
-    library = _spectral_overrides[0] if _spectral_overrides else torch.library.Library("aten", "IMPL")
-    for name in () if _spectral_overrides else _SPECTRAL:
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl(name, functools.partial(_without_our_modes, getattr(torch.ops.aten, name).default), key)
-    _spectral_overrides.append(library)
-    try:
-        yield
-    finally:
-        _spectral_overrides.pop()
-        if not _spectral_overrides:
-            library._destroy()
-
-
-def _without_our_modes(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    with without_dispatch_modes():
-        return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Of either kind. Unlike under `no_dispatch_modes` and `no_function_modes`, new ones work."""

@@ -6,17 +6,15 @@ the threads that ask for them include.
 """
 
 import functools
-import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
-from ckptwrap import contexts
 from ckptwrap._compat.binding import private
+from ckptwrap._compat.holding import Change, Patch
+from ckptwrap._compat.patches import PythonKernel, register_kernels
 
 _C: Any = torch._C
 
@@ -47,7 +45,7 @@ def autocast_operators(device_type: str) -> set[Any]:
 
 
 class KernelTable:
-    """The process's Python kernels. They stay registered, and do nothing outside `in_force`.
+    """Python kernels that are registered while `patch` is held, and do nothing outside `in_force`.
 
     `low` runs in place of the CPU's kernel of each operator that `is_replaced` accepts.
     """
@@ -55,14 +53,18 @@ class KernelTable:
     def __init__(self, low: Kernel, is_replaced: Callable[[Any], bool]) -> None:
         self._low, self._is_replaced = low, is_replaced
         self._seen: set[str] = set()
-        self._library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
-        self._library("_").fallback(self._run_low, _LOW)
-        self._library("_").fallback(torch.library.fallthrough_kernel, _HIGH)
+        self._intercepted: list[PythonKernel] = []
+        self.patch = Patch(self._register)
+
+    def _register(self, change: Change) -> None:
+        self._seen.clear()
+        fallbacks = PythonKernel(None, _LOW, self._run_low), PythonKernel(None, _HIGH, torch.library.fallthrough_kernel)
+        register_kernels(change, [*fallbacks, *self._intercepted])
 
     def _run_low(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._low(func, args, kwargs)
 
-    def register_new_operators(self) -> None:
+    def _kernels_of_new_operators(self) -> Iterator[PythonKernel]:
         """An operator that is written with others is left to run those, unless it is torch's and may touch memory.
 
         The fallback is only for operators that are newer than this call: torch cannot call it under a dispatch mode.
@@ -75,9 +77,9 @@ class KernelTable:
             if is_composite and not (has_own or (is_explicit and name.startswith("aten::"))):
                 continue
             if self._is_replaced(func := _operator_named(name)):
-                self._library(func.namespace).impl(func, functools.partial(self._run_low, func), _LOW)
+                yield PythonKernel(func, _LOW, functools.partial(self._run_low, func))
             elif has_own or not is_composite:
-                self._library(func.namespace).impl(func, torch.library.fallthrough_kernel, _LOW)
+                yield PythonKernel(func, _LOW, torch.library.fallthrough_kernel)
 
     def intercept(self, funcs: Iterable[Any], high: Callable[..., Any]) -> None:
         """Above autocast and autograd. `high` also gets a function that goes on with the call."""
@@ -90,17 +92,18 @@ class KernelTable:
             with _C.DisableTorchFunction():
                 return high(func, args, kwargs, proceed)
 
-        for func in funcs:
-            self._library("aten").impl(func, functools.partial(kernel, func), _HIGH, with_keyset=True)
+        self._intercepted += [PythonKernel(func, _HIGH, functools.partial(kernel, func), True) for func in funcs]
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        self.register_new_operators()
-        with (
-            _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(_LOW)),
-            _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(_HIGH)),
-        ):
-            yield
+        with self.patch.hold():
+            assert self.patch.change is not None
+            register_kernels(self.patch.change, self._kernels_of_new_operators())
+            with (
+                _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(_LOW)),
+                _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(_HIGH)),
+            ):
+                yield
 
 
 def own_kernels() -> AbstractContextManager:
@@ -124,68 +127,6 @@ def fake_mode_is_on() -> bool:
 
 
 parse_to = private("torch._C:_nn._parse_to")  # what `Module.to` calls first
-
-
-@contextmanager
-def default_device_restored() -> Iterator[None]:
-    """Undoes `torch.set_default_device`, whose getter cannot tell the CPU from no setting."""
-    local = private("torch:_GLOBAL_DEVICE_CONTEXT")
-    before = getattr(local, "device_context", None)
-    try:
-        yield
-    finally:
-        if getattr(local, "device_context", None) is not before:
-            torch.set_default_device(None)
-            local.device_context = before
-            if before is not None:
-                before.__enter__()
-
-
-@contextmanager
-def cpu_standing_for_cuda() -> Iterator[None]:
-    """For the threads in a dry run, the contexts that name CUDA act on the CPU, and libraries take a GPU's paths."""
-    contexts_of_devices = private("torch.utils._device:DeviceContext")
-    enter_autocast, set_device = torch.autocast.__init__, contexts_of_devices.__torch_function__
-    signature = inspect.signature(enter_autocast)
-
-    def autocast(*args: Any, **kwargs: Any) -> None:
-        call = signature.bind(*args, **kwargs)
-        if contexts.state.dry_run is not None and call.arguments["device_type"] == "cuda":
-            call.arguments["device_type"] = "cpu"
-            call.arguments["dtype"] = call.arguments.get("dtype") or half
-        enter_autocast(*call.args, **call.kwargs)
-
-    def default_device(mode: Any, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if contexts.state.dry_run is not None and mode.device.type == "cuda":
-            return func(*args, **(kwargs or {}))
-        return set_device(mode, func, types, args, kwargs)
-
-    def on_the_cpu(function: Callable[..., Any], position: int) -> Callable[..., Any]:
-        """For one whose argument at this position is a device type, CUDA's by default."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if contexts.state.dry_run is not None and not kwargs and args[position : position + 1] in ((), ("cuda",)):
-                args = (*args[:position], "cpu", *args[position + 1 :])
-            return function(*args, **kwargs)
-
-        return call
-
-    half = torch.get_autocast_dtype("cuda")
-    with ExitStack() as stack:
-        casting: Any = torch.amp.autocast_mode  # `custom_fwd` goes by all three
-        for owner, name, position in (
-            (torch, "is_autocast_enabled", 0),
-            (torch, "get_autocast_dtype", 0),
-            (casting, "_cast", 1),
-        ):
-            stack.enter_context(mock.patch.object(owner, name, on_the_cpu(getattr(owner, name), position)))
-        stack.enter_context(mock.patch.object(torch.autocast, "__init__", autocast))
-        stack.enter_context(mock.patch.object(contexts_of_devices, "__torch_function__", default_device))
-        # On a CPU, bitsandbytes trains through 8-bit weights by another Function, with other temporaries.
-        functions: Any = sys.modules.get("bitsandbytes.autograd._functions")
-        if hasattr(functions, "MatMul8bitFp"):
-            stack.enter_context(mock.patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
-        yield
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """The insides of `nn.Module`."""
 
 import copyreg
-import functools
 import operator
 import sys
 from typing import Any
@@ -64,10 +63,6 @@ def parametrization_state() -> tuple[int, dict]:
     return parametrize._cache_enabled, parametrize._cache
 
 
-def set_parametrization_cache(depth: int, cache: dict) -> None:
-    parametrize._cache_enabled, parametrize._cache = depth, cache
-
-
 def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
@@ -93,13 +88,3 @@ children_of = operator.attrgetter("_modules")
 def hooks_registered() -> int:
     """A count that moves whenever a hook is registered on any module or tensor."""
     return torch.utils.hooks.RemovableHandle.next_id
-
-
-@functools.cache
-def keep_versions_when_parametrizing() -> None:
-    """torch sets a weight to itself when it gets a parametrization, which counts as a write though nothing changes.
-
-    peft does that in every forward, for LoRA on experts, and a region would have to hold a copy of them all.
-    """
-    if (set_weight := getattr(parametrize, "_maybe_set", None)) is not None:
-        parametrize._maybe_set = lambda dest, src: None if dest is src else set_weight(dest, src)

@@ -125,3 +125,17 @@ def with_offsets_of(jagged: Tensor) -> Callable[[Any], Tensor]:
 # A number for a tensor's storage, for as long as that lives. Unlike `untyped_storage()`, it makes no Python object.
 storage_address = private("torch._C:_storage_address")
 address_of_storage = operator.attrgetter("_cdata")
+
+
+def give_storage(tensor: Tensor, storage: torch.UntypedStorage) -> None:
+    """Put a tensor that had no memory on this storage, unseen by autograd and by the tensor's class."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._AutoDispatchBelowADInplaceOrView():
+        tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def is_batched(tensor: Any) -> bool:
+    """Whether it stands for several tensors: under `torch.vmap`, or the older one behind `is_grads_batched`."""
+    functorch = _C._functorch
+    return isinstance(tensor, Tensor) and (
+        functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+    )

@@ -1,6 +1,5 @@
 """The behaviour that makes a head return lazy logits."""
 
-import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
@@ -152,7 +150,7 @@ class _HeadScope(Scope):
 
     def outlasts_steps(self) -> None:
         """Have logits that are still alive at an optimizer's step keep a copy of the weights that it is to change."""
-        _watch_optimizers()
+        _compat.in_use(_WEIGHTS_COPIED)
         _outlasting.add(self)
 
     def may_read_a_part(self, view: LazyView) -> bool:
@@ -190,16 +188,13 @@ def take_scoring_bytes() -> int:
     return nbytes
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_copy_trained_weights)
-
-
-@_compat.never_compiled
-def _copy_trained_weights(*_: object) -> None:
+def _copy_trained_weights(_optimizer: object) -> None:
     for scope in list(_outlasting) if _compat.backward_id() == -1 else ():
         _outlasting.discard(scope)
         with evaluation.computing(scope.device):
             for held in list(scope.held):
                 if held.is_trained:
                     held.copy()
+
+
+_WEIGHTS_COPIED = _compat.before_optimizer_steps(_copy_trained_weights)

@@ -52,7 +52,6 @@ def checkpoint(
 
 @_compat.never_compiled
 def _after_graph_break(eagerly: Callable[..., Any], args: tuple) -> Any:
-    _compat.allow_side_effects_in_checkpoint(False)
     # torch's checkpoint is running eagerly, where it would repeat side effects. Give it nothing to replay.
     with saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
         return eagerly(*args)

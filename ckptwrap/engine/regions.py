@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ckptwrap import _compat, contexts
+from ckptwrap import contexts
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.options import CallOptions
 from ckptwrap.engine.recorded.keep import policy_for
@@ -72,7 +72,6 @@ def _record(
     module: Any,
     stale_casts: bool = False,
 ) -> Any:
-    _compat.keep_versions_when_parametrizing()
     policy = policy_for(keep := strategy.keep or frozenset())
     history = history_of(function if module is None else module)
     region = RecordedRegion(

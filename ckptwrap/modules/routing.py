@@ -100,6 +100,7 @@ class _Cache(dict):
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
+        self._use = _compat.in_use()  # the changes to torch last until the last of these is gone
 
     def __reduce__(self) -> tuple:
         return tuple, ()
@@ -116,7 +117,7 @@ def cache_of(module: nn.Module) -> dict:
 @contextmanager
 def attached(behaviours: Iterable[tuple[nn.Module, Behaviour | None]]) -> Iterator[None]:
     """Attach each behaviour for the length of the block, then put the earlier ones back."""
-    earlier = []
+    earlier, use = [], _compat.in_use()  # a model that is unwrapped for a trial must not lose what it has set up
     try:
         for module, behaviour in behaviours:
             earlier.append((module, behaviour_of(module)))
@@ -125,6 +126,7 @@ def attached(behaviours: Iterable[tuple[nn.Module, Behaviour | None]]) -> Iterat
     finally:
         for module, behaviour in reversed(earlier):
             attach(module, behaviour)
+        del use
 
 
 @_compat.frame_skipped
@@ -190,12 +192,17 @@ def _subclass(base: Any) -> type:
             return (restore, (tag_of(blank_module), tag_of(base), *arguments[1:]), *rest)
         return (restore, (tag_of(rebuilt_module), build, arguments, behaviour_of(self)), *rest)
 
+    def set_state(self: nn.Module, state: Any) -> None:
+        base.__setstate__(self, state)
+        if behaviour_of(self) is not None:
+            cache_of(self)  # a copy holds the changes to torch as its original does
+
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     # A class that copies itself, as fx's GraphModule does, may leave the behaviour behind.
     members.update({name: _reattaching(base, name) for name in ("__copy__", "__deepcopy__") if hasattr(base, name)})
     if issubclass(base, fx.GraphModule):
         members["recompile"] = _recompile
-    members.update(__call__=call, __prepare_scriptable__=_refuse_scripting)
+    members.update(__call__=call, __setstate__=set_state, __prepare_scriptable__=_refuse_scripting)
     members[_compat.OWN_CHECKPOINT_FUNCTION] = giving_way_to(BEHAVIOUR)
     cls = _metaclass_for(base)(base.__name__, (base,), {**members, "_ckptwrap_base": base, "__reduce_ex__": reduce})
     # Set afterwards, so that a base's `__init_subclass__` does not decorate it.

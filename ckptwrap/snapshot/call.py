@@ -77,8 +77,7 @@ class Snapshot:
         self.history = history = history_of(owner if owner is not None else code or function)
         self._mode = code if module is None else None, owner is not None and owner.training
         is_first = self._mode not in history.audited
-        if is_first:
-            _compat.keep_versions_when_parametrizing()
+        self._use = _compat.in_use(_compat.parametrizing_keeps_versions)
 
         found = FoundTensors(history, copy_inputs, resident)
         structure = None if module is None else Structure.of(module, history)

@@ -24,6 +24,7 @@ class _Sighting(NamedTuple):
 
     history: History  # held, so that its id stays its own
     versions: list[int]
+    use: _compat.Use  # so that optimizers' steps are followed until the next call
     interval: optimizers.Interval
     backwards: int
 
@@ -63,7 +64,7 @@ def are_stale(history: History, weights: Iterable[Tensor]) -> bool:
     if (cache := getattr(_thread, "cache", None)) is None or cache.cast() is None:
         cache = _thread.cache = _AutocastCache()
     cached = [weight for weight in weights if weight.requires_grad and weight.dtype is torch.float32]
-    now = _Sighting(history, _compat.versions(cached), optimizers.now(), history.backwards)
+    now = _Sighting(history, _compat.versions(cached), _compat.in_use(), optimizers.now(), history.backwards)
     if (last := cache.last_seen.setdefault(id(history), now)) is None:
         return True
     updated = last.interval.updated_since()

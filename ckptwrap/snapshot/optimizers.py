@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
 from ckptwrap import _compat
 from ckptwrap.snapshot import memory
 
@@ -26,34 +24,25 @@ class Interval:
         return updated
 
 
-before_steps: set[Callable[[], None]] = set()  # called before any optimizer steps, once a region has run
-
-_current: "weakref.ref[Interval] | None" = None
+_current: Callable[[], Interval | None] = type(None)
 
 
 def now() -> Interval:
+    """The present interval. Steps are followed only while the caller, or its model, holds `_compat.in_use()`."""
     global _current
-    if _current is None:
-        register_optimizer_step_pre_hook(_before_step)
-        register_optimizer_step_post_hook(_end_interval)
-    elif (interval := _current()) is not None:
-        return interval
-    _current = weakref.ref(interval := Interval())
+    _compat.in_use(_STEPS_FOLLOWED)
+    if (interval := _current()) is None:
+        _current = weakref.ref(interval := Interval())
     return interval
 
 
-@_compat.never_compiled
-def _before_step(*_: object) -> None:
-    for callback in [*before_steps]:
-        callback()
-
-
-@_compat.never_compiled
-def _end_interval(optimizer: Any, *_: object) -> None:
+def _end_interval(optimizer: Any) -> None:
     global _current
-    assert _current is not None
     if (interval := _current()) is not None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
         interval._updated = {storage for weight in weights for storage in memory.storages_of(weight)}
         interval.following = Interval()
         _current = weakref.ref(interval.following)
+
+
+_STEPS_FOLLOWED = _compat.after_optimizer_steps(_end_interval)

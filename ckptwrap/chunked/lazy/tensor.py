@@ -37,7 +37,7 @@ class Lazy(Tensor):
     source: LazyView
 
     def __new__(cls, source: LazyView) -> "Lazy":
-        _compat.before_taking_storage(_before_taking_storage)
+        _compat.in_use(_STORAGE_GIVEN)
         self = _compat.storageless(cls, source.like, source.memory.scope.device)
         self.source = source
         return self
@@ -113,6 +113,9 @@ def _before_taking_storage(target: Tensor, source: Tensor) -> None:
     """A real tensor is about to take a lazy one's storage, so that must hold the values."""
     if isinstance(source, Lazy) and not isinstance(target, Lazy):
         _compat.give_storage(source, source.source.memory.read("data").untyped_storage())
+
+
+_STORAGE_GIVEN = _compat.before_taking_storage(_before_taking_storage)
 
 
 def _set_data(tensor: Lazy, data: Tensor) -> None:

@@ -83,6 +83,10 @@ class Isolation:
         self._undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         return self
 
+    def hold(self, patch: _compat.Patch) -> None:
+        """Keep a patch in force until the last dry run has ended."""
+        self._undo.enter_context(patch.hold())
+
     def new_memory(self, grain_bytes: int) -> DryMemory:
         self._memories.append(made := DryMemory(grain_bytes, self._earlier, self._memories))
         return made

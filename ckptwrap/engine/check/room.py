@@ -6,6 +6,8 @@ import weakref
 import torch
 from torch import Tensor
 
+from ckptwrap import _compat
+
 _PAGE_BYTES = 2**20
 _ALIGNMENT = 16
 
@@ -20,11 +22,13 @@ class Lease:
 
 
 _pages: dict[torch.device, list[tuple[Tensor, weakref.ref[Lease]]]] = {}
+_PAGES_KEPT = _compat.cleanup(_pages.clear)
 _lock = threading.Lock()
 
 
 def take(device: torch.device, nbytes: int) -> tuple[Lease, int]:
     """A lease and the offset in its page of this many bytes, which are the caller's for as long as it holds that."""
+    _compat.in_use(_PAGES_KEPT)
     with _lock:
         pages = _pages.setdefault(device, [])
         for index, (page, reference) in enumerate(pages):

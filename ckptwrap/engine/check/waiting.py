@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.snapshot import memory, optimizers
+from ckptwrap.snapshot import memory
 
 
 class _Pair(NamedTuple):
@@ -28,6 +28,7 @@ class _Waiting:
 
     def __init__(self) -> None:
         self.pairs: list[_Pair] = []
+        self._use = _compat.in_use(_READ_BEFORE_STEPS)
 
     def __call__(self) -> None:
         pairs, self.pairs = self.pairs, []
@@ -50,7 +51,6 @@ def unless_equal(expected: Tensor, found: Tensor, on_difference: Callable, *, at
     if (waiting := _waiting.get(backward)) is None:
         waiting = _waiting[backward] = _Waiting()
         _compat.after_backward(waiting)
-        optimizers.before_steps.add(_before_a_step)
     waiting.pairs.append(pair)
 
 
@@ -63,9 +63,12 @@ def refuse_if(flag: Tensor, error: Exception) -> None:
     unless_equal(torch.zeros_like(flag), flag, refuse)
 
 
-def _before_a_step() -> None:
+def _before_a_step(_optimizer: object) -> None:
     if (waiting := _waiting.get(_compat.backward_id())) is not None:
         waiting()
+
+
+_READ_BEFORE_STEPS = _compat.before_optimizer_steps(_before_a_step)
 
 
 def _compare(pairs: list[_Pair]) -> None:

@@ -95,6 +95,7 @@ class RecordedRegion:
         self.backward: int | None = None  # the one that `recomputation` is for
         self.recomputation: Recomputation
         self._cached: list[Value] = []
+        self._use = _compat.in_use(_compat.parametrizing_keeps_versions)
         self._interval = optimizers.now()
         self._weights: list[weakref.ref] = []  # the storages of those that dropped values are computed from
         self._kept = KeptResults() if self._on_saved is not None and strategy.keep and not strategy.offload else None
