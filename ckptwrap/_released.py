@@ -9,8 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from ckptwrap import _compat
 from ckptwrap.adaptive.autofit import Autofit, AutofitBlock, autofit
 from ckptwrap.adaptive.planners import AutofitOptions
 from ckptwrap.adaptive.status import Status, status
@@ -108,7 +107,7 @@ def install() -> None:
         module = f"ckptwrap.{path}"
         vars(sys.modules.setdefault(module, types.ModuleType(module))).update(names)
     # `torch.load` knows an allowed class by its present path only. These hold plain settings, and run no code.
-    torch.serialization.add_safe_globals(
+    _compat.allow_loading(
         [
             (target, f"ckptwrap.{path}.{name}")
             for path in ("strategies.layers", "strategies.pipeline")

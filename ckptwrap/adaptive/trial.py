@@ -53,13 +53,11 @@ class _TrialMeter(StorageMeter):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            _compat.surround_backward(self._around_backward, True)
             self.mode.set_lowest(True)
-            with _compat.allocations_shown(self.resize):
+            with _compat.surrounded_backward.hold(self._around_backward), _compat.allocations_shown.hold(self.resize):
                 yield
         finally:
             self.mode.set_lowest(False)
-            _compat.surround_backward(self._around_backward, False)
 
     def _around_backward(self, roots: tuple, _retains_graph: bool, run: Callable[[], Any]) -> Any:
         nodes = [getattr(root, "grad_fn", None) for root in roots]

@@ -1,7 +1,6 @@
 """LoRA and quantised weights for a model in a dry run, from the libraries that the real one will use."""
 
 import importlib.util
-import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ckptwrap import _compat
 from ckptwrap.snapshot.memory import local_bytes
 
 QUANTIZERS = ("nf4", "int8")
@@ -48,14 +48,7 @@ def import_libraries(*, needs_peft: bool, needs_bitsandbytes: bool) -> None:
 def _import_bitsandbytes(*, is_needed: bool) -> None:
     """Without the package `kernels`, through which it would download a kernel that a dry run does not need."""
     if "bitsandbytes" not in sys.modules and (is_needed or importlib.util.find_spec("bitsandbytes")):
-        loaded, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
-        (logger := logging.getLogger("bitsandbytes.backends.cpu.ops")).disabled = True  # it would ask for that package
-        try:
-            importlib.import_module("bitsandbytes")
-        finally:
-            logger.disabled = False
-            del sys.modules["kernels"]
-            sys.modules.update({"kernels": loaded} if loaded else {})
+        _compat.import_bitsandbytes_offline()
 
 
 def _base_of(model: nn.Module) -> Any:

@@ -43,6 +43,7 @@ class Trials:
 
     def __init__(self, model: nn.Module, step: Step, selector: Selector | None) -> None:
         self.model, self._sandbox = model, Sandbox(model, step)
+        self._use = _compat.in_use()  # pools that one trial makes serve the next, and the plan
         self.parts, self.blocks = named_parts(model), blocks_to_plan(model, selector)
         self.enclosing = enclosing_parts(self.parts, self.blocks)
         self.is_compiled = False  # known after a trace

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ckptwrap import _compat
 from ckptwrap.offload.devices import DeviceInterface
 from ckptwrap.offload.space import Space, chunks
 
@@ -75,6 +76,7 @@ class DiskCopy:
     """An extent of `nbytes` in a tier's file, written once and read any number of times."""
 
     def __init__(self, interface: DeviceInterface, nbytes: int, tier: str) -> None:
+        self._use = _compat.in_use(_WORKER_KEPT)
         if interface.has_streams and interface not in _staging:
             _staging[interface] = interface.pin(CHUNK_BYTES)
         directory = tempfile.gettempdir() if tier == "disk" else tier
@@ -155,6 +157,13 @@ def _new_worker() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "ckptwrap-offload")  # Its thread starts with the first job.
 
 
+def _end_worker() -> None:
+    """Let go of the staging buffers, and of the executor, whose thread ends with its last reference."""
+    global _worker
+    _worker = _new_worker()
+    _staging.clear()
+
+
 def _after_fork() -> None:
     """A child has no worker, and must neither write to its parent's files nor keep their space in use."""
     global _worker
@@ -165,6 +174,7 @@ def _after_fork() -> None:
 
 
 _worker = _new_worker()
+_WORKER_KEPT = _compat.cleanup(_end_worker)
 _this_thread = threading.local()
 _files: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
 _staging: weakref.WeakKeyDictionary[DeviceInterface, Tensor] = weakref.WeakKeyDictionary()

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ckptwrap import _compat
 from ckptwrap.offload.devices import DeviceInterface
 from ckptwrap.offload.space import Runs, Space, chunks
 
@@ -27,7 +28,7 @@ def cap_bytes() -> int:
 
 
 class _Pool:
-    """One device's slabs. They are kept for good, since pinning is slow and stalls the device."""
+    """One device's slabs. They are kept while a model is wrapped, since pinning is slow and stalls the device."""
 
     def __init__(self) -> None:
         self.slabs: list[Tensor] = []
@@ -48,6 +49,7 @@ class _Pool:
 
 
 _pools: weakref.WeakKeyDictionary[DeviceInterface, _Pool] = weakref.WeakKeyDictionary()
+_POOLS_KEPT = _compat.cleanup(_pools.clear)
 
 
 def _pin_slab(interface: DeviceInterface) -> Tensor:
@@ -100,6 +102,7 @@ class PinnedCopy:
     _read: Any = None
 
     def __init__(self, interface: DeviceInterface, nbytes: int) -> None:
+        self._use = _compat.in_use(_POOLS_KEPT)
         self._interface, self._pool = interface, _pools.setdefault(interface, _Pool())
         self._runs = self._pool.take(interface, nbytes)
         self._chunks = [

@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLO
 # These map the GPU's memory themselves and share it between processes. They look for the setting in the environment
 # alone, so they could not guard against ours.
 _OWN_POOLS = ("vllm", "sglang", "torch_memory_saver")
-_ON, _OFF = "expandable_segments:True", "expandable_segments:False"
+_OFF = "expandable_segments:False"
 
 
 class Headroom(NamedTuple):
@@ -95,43 +95,40 @@ def segments_are_on(device: torch.device) -> bool:
 
 
 def switch_segments_on(device: torch.device) -> str | None:
-    """Switch expandable segments on for the process, where that is safe. Returns why they are off, or None."""
-    if device.type != "cuda":
-        return f"{device.type} has none"
-    if (obstacle := obstacle_to_segments()) or _are_on(settings := _compat.allocator_settings()):
-        return obstacle
-    if torch.cuda.is_current_stream_capturing():
-        return "a CUDA graph is being captured"
-    # Each call resets some of the settings that it does not name, so the user's are named again.
-    _compat.set_allocator_settings(f"{_ON},{settings}" if settings.strip() else _ON)
-    try:
-        # Some drivers cannot map memory. A stream has its own segments, so a new stream makes the allocator try.
-        with torch.cuda.stream(torch.cuda.Stream(device)):
-            torch.empty(1, device=device)
-    except RuntimeError as error:
-        _switch_off(settings)
-        return f"the driver refused them ({' '.join(str(error).split())[:100]})"
-    torch.cuda.empty_cache()  # or the step would go on splitting the fixed segments that are cached
-    _logger.info("CUDA's allocator now uses expandable segments.")
-    return None
-
-
-def _switch_off(settings: str) -> None:
-    _compat.set_allocator_settings(_OFF)
-    _compat.set_allocator_settings(settings)  # they stay off, and later readers do not take that for the user's wish
-    torch.cuda.empty_cache()
+    """Switch expandable segments on until the last model is unwrapped, if safe. Returns why they are off, or None."""
+    with ExitStack() as stack:
+        if (obstacle := _switch_on(device, stack, patch := _compat.expandable_segments())) is None and patch.change:
+            _compat.in_use(patch)
+    return obstacle
 
 
 @contextmanager
 def segments_on_trial(device: torch.device) -> Iterator[str | None]:
     """Switch expandable segments on as a first step would now, and back afterwards. Gives why they are off, or None."""
-    settings = _compat.allocator_settings() if device.type == "cuda" and can_count_on_segments() else ""
-    obstacle = switch_segments_on(device)
+    with ExitStack() as stack:
+        yield _switch_on(device, stack, _compat.expandable_segments())
+
+
+def _switch_on(device: torch.device, stack: ExitStack, patch: _compat.Patch) -> str | None:
+    """Hold `patch` on `stack` if expandable segments are off and safe. Returns why they stay off, or None."""
+    if device.type != "cuda":
+        return f"{device.type} has none"
+    if (obstacle := obstacle_to_segments()) or _are_on(_compat.allocator_settings()):
+        return obstacle
+    if torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph is being captured"
+    stack.callback(torch.cuda.empty_cache)
+    stack.enter_context(patch.hold())
     try:
-        yield obstacle
-    finally:
-        if obstacle is None and not _are_on(settings):
-            _switch_off(settings)
+        # Some drivers cannot map memory. A stream has its own segments, so a new stream makes the allocator try.
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            torch.empty(1, device=device)
+    except RuntimeError as error:
+        stack.close()
+        return f"the driver refused them ({' '.join(str(error).split())[:100]})"
+    torch.cuda.empty_cache()  # or the step would go on splitting the fixed segments that are cached
+    _logger.info("CUDA's allocator now uses expandable segments.")
+    return None
 
 
 def notes_on(obstacle: str | None, device: torch.device) -> tuple[str, ...]:

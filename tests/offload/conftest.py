@@ -3,8 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from ckptwrap import _compat
 from ckptwrap.offload import devices, disk, pinned
 from tests.offload.simulator import Simulator
+
+
+@pytest.fixture(autouse=True)
+def as_under_a_wrapped_model():
+    """The pool and the worker are kept from one copy to the next only while a model is wrapped."""
+    yield _compat.in_use()
 
 
 @pytest.fixture

@@ -47,7 +47,8 @@ def cuda(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Linux")
     monkeypatch.setattr(platform, "release", lambda: "6.8.0")
     monkeypatch.setattr(_compat, "allocator_settings", lambda: own.settings)
-    monkeypatch.setattr(_compat, "set_allocator_settings", own.set)
+    monkeypatch.setattr(_compat.allocator, "allocator_settings", lambda: own.settings)
+    monkeypatch.setattr(_compat.patches, "set_allocator_settings", own.set)
     module = types.SimpleNamespace(
         is_initialized=lambda: True,
         get_allocator_backend=lambda: own.backend,
@@ -191,10 +192,10 @@ IN_A_NEW_PROCESS = """
 import sys, torch
 from ckptwrap import _compat
 if sys.argv[1] == "cpu":
-    _compat.set_allocator_settings("expandable_segments:True,max_split_size_mb:128")
+    _compat.patches.set_allocator_settings("expandable_segments:True,max_split_size_mb:128")
 else:
     import ckptwrap
-    _compat.set_allocator_settings("max_split_size_mb:128")
+    _compat.patches.set_allocator_settings("max_split_size_mb:128")
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))).cuda()
     step = lambda: model(torch.ones(8192, 1024, device="cuda")).sum()
     assert ckptwrap.fit(model, step, progress=False).expandable_segments

@@ -97,8 +97,8 @@ class DryRun:
             if self.is_gpu:
                 stack.enter_context(_compat.cpu_standing_for_cuda())
             calls = stack.enter_context(_DryCalls(self))
-            _compat.surround_backward(calls.around_backward, True)
-            stack.callback(_compat.surround_backward, calls.around_backward, False)
+            stack.enter_context(_compat.surrounded_backward.hold(calls.around_backward))
+            self.isolation.hold(_table().patch)  # registering takes a tenth of a second
             stack.enter_context(_table().in_force())
             try:
                 yield

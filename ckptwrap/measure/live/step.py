@@ -110,7 +110,7 @@ class LiveStep:
         self._measuring: ExitStack
         self._is_in_backward = False
         remove_stopped_modes()
-        _compat.surround_backward(self._around_backward, True)
+        self._surrounding = _compat.surrounded_backward.hold(self._around_backward)
 
     def would_miss(self, budget_bytes: int, gradient_bytes: int) -> bool:
         """Whether it could pass the budget without raising the allocator's peak, which a CPU does not even keep."""
@@ -145,8 +145,8 @@ class LiveStep:
             meter.notice([memory.bytes_of(storage) for key in call.outputs if (storage := key()) is not None])
         meter.account = None if self.running is None else self.running.account
         self._measuring = ExitStack()
-        self._measuring.enter_context(_compat.allocations_shown(meter.resize))
-        self._measuring.enter_context(_compat.spectra_hidden_from_modes())
+        self._measuring.enter_context(_compat.allocations_shown.hold(meter.resize))
+        self._measuring.enter_context(_compat.spectra_hidden_from_modes.hold())
         self._set_mode(True)
 
     def update_unseen(self, call: LiveCall, sequence_number: int = sys.maxsize) -> None:
@@ -238,7 +238,7 @@ class LiveStep:
             self.allocator_bytes = max(self.allocator_bytes, risen)
 
     def close(self) -> None:
-        _compat.surround_backward(self._around_backward, False)
+        self._surrounding.release()
         self._listener.on_stop(self)
         self.end_tail()
         if self.meter is not None:

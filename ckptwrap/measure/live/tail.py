@@ -27,7 +27,7 @@ class TailMeter(Meter):
         self._device, self._mode = device, CountingMode(self)
         self._live: dict[int, weakref.ref] = {}
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(_compat.spectra_hidden_from_modes())
+        self._cleanup.enter_context(_compat.spectra_hidden_from_modes.hold())
         self._mode.set_lowest(True)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], kernel: Callable[..., Any]) -> Any:

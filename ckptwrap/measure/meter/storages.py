@@ -53,7 +53,7 @@ class StorageMeter(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with _compat.allocations_shown(self.resize), self.mode:
+        with _compat.allocations_shown.hold(self.resize), self.mode:
             yield
 
     def add(self, account: Meter | None, nbytes: int) -> None:
@@ -210,6 +210,9 @@ def _prober() -> concurrent.futures.Executor:
     return concurrent.futures.ThreadPoolExecutor(1, "ckptwrap-scratch")
 
 
+_PROBER_KEPT = _compat.cleanup(_prober.cache_clear)  # an executor's thread ends with its last reference
+
+
 def _after_fork() -> None:
     """A child, such as a data loader's worker, inherits the modes that are on but not the prober's thread."""
     _prober.cache_clear()
@@ -238,7 +241,9 @@ def run_apart(work: Callable[[], object]) -> int:
 
     Its results must be freed there too, or a profiler on this thread would take that for the step's.
     """
-    return _prober().submit(_peak_of, work, torch.get_num_threads()).result()
+    with _PROBER_KEPT.hold():
+        _compat.in_use(_PROBER_KEPT)
+        return _prober().submit(_peak_of, work, torch.get_num_threads()).result()
 
 
 def _peak_of(work: Callable[[], object], threads: int) -> int:
