@@ -3,7 +3,7 @@
 import collections
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import nn
 
 from ckptwrap import _compat
 from ckptwrap.modules.blocks import named_parts
-from ckptwrap.planning import plan_file
 
 _WEIGHTS, _COMPUTE = "unquantised weights in", "bnb_4bit_compute_dtype"
 _REMEDIES = {
@@ -29,7 +28,7 @@ class Identity:
     structure: str  # a digest of its modules' names and classes
     shapes: str | None  # and of its parameters' shapes, unless a wrapper has flattened them
     # How it was loaded and adapted, by name. A dry run's plan has these, since the real model is made by other code.
-    traits: tuple[tuple[str, str], ...] = field(default=(), metadata=plan_file.SINCE_VERSION_3)
+    traits: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, model: nn.Module, *, with_traits: bool = False) -> "Identity":

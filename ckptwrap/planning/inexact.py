@@ -57,5 +57,5 @@ class RankFloor(NamedTuple):
 
 
 def first_head(budget_bytes: int) -> ChunkedHead:
-    """Never smaller than the default, which a plan can leave unsaid."""
-    return ChunkedHead(max(chunk_bytes_for(budget_bytes), ChunkedHead.chunk_bytes))
+    """Return the chunk size that `fit` tries first."""
+    return ChunkedHead(chunk_bytes_for(budget_bytes))

@@ -39,8 +39,8 @@ class BlockPlan:
     chain: int = 0  # the solver numbers a chain's blocks from 1
     copy_inputs: bool = False
     held_bytes: int = 0
-    tiles: int = dataclasses.field(default=1, metadata=plan_file.SINCE_VERSION_2)
-    tiled: tuple[str, ...] = dataclasses.field(default=(), metadata=plan_file.SINCE_VERSION_2)  # its submodules
+    tiles: int = 1
+    tiled: tuple[str, ...] = ()  # the submodules that run in tiles
 
     @classmethod
     def of(cls, name: str, strategy: BlockStrategy, held_bytes: int) -> "BlockPlan":
@@ -82,11 +82,11 @@ class Plan:
     trade_off: tuple[tuple[int, float], ...] = dataclasses.field(default=(), compare=False)
     # False if it comes from a file that does not count its blocks.
     is_counted: bool = dataclasses.field(default=True, compare=False)
-    # The size of a head's chunks, as `ChunkedHead` takes it.
-    chunk_bytes: int = dataclasses.field(default=ChunkedHead.chunk_bytes, metadata=plan_file.SINCE_VERSION_2)
-    least_chunk_tokens: int = dataclasses.field(default=ChunkedHead.least_tokens, metadata=plan_file.SINCE_VERSION_2)
+    # The size of a head's chunks, as `ChunkedHead` takes it. A `Plan` that 0.1.0 pickled relies on these defaults.
+    chunk_bytes: int = 16 * 2**20
+    least_chunk_tokens: int = 128
     # Whether it was made for CUDA's allocator with expandable segments, and so leaves little room for fragments.
-    expandable_segments: bool = dataclasses.field(default=False, metadata=plan_file.SINCE_VERSION_3)
+    expandable_segments: bool = False
 
     @property
     def total_bytes(self) -> int:

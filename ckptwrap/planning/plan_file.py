@@ -1,8 +1,7 @@
 """A plan's file: JSON that names its format and version. The dataclasses' annotations are the schema.
 
-A plan is written in the oldest version whose readers would hold its budget. Version 2 adds tiles and the chunks' size,
-and version 3 whether the plan counts on expandable segments, and the traits of a dry run's model.
-Renaming or removing a field changes the format. That needs a new version, and a migration in `read`.
+A plan is always written in the current version. Adding, renaming or removing a field of a released version needs a new
+version, and a step in `old_plan_files.upgrade`.
 """
 
 import collections
@@ -10,7 +9,6 @@ import dataclasses
 import json
 import math
 import os
-import re
 import secrets
 import shutil
 import types
@@ -19,42 +17,22 @@ from pathlib import Path
 from typing import Any
 
 from ckptwrap.errors import PlanError
+from ckptwrap.planning import old_plan_files
 
 FORMAT = "ckptwrap-plan"
 VERSION = 3
-# A field's metadata. In an older file the field has its default.
-SINCE_VERSION_2, SINCE_VERSION_3 = {"since": 2}, {"since": 3}
 MAX_BYTES = 16 * 2**20
 
 
-# A file states how many blocks it has, so that the loss of some is seen. That is a last note and not a field, since the
-# first release refuses a field that it does not know.
-_COUNT = re.compile(r"This plan has (\d{1,9}) blocks\.")
-# The same goes for chunks that are larger than the first release's. It reads such a file, and takes less memory.
-_CHUNK = re.compile(r"Its chunks take (\d{1,18}) bytes\.")
-
-
 def to_document(plan: Any) -> dict[str, Any]:
-    fields, usual = dataclasses.asdict(plan), type(plan)
-    has_smaller_chunks = plan.chunk_bytes < usual.chunk_bytes or plan.least_chunk_tokens != usual.least_chunk_tokens
-    version = 2 if has_smaller_chunks or any(block.tiled for block in plan.blocks) else 1
-    version = 3 if plan.expandable_segments or plan.model.traits else version
-    for record, own in ((plan, fields), (plan.model, fields["model"]), *zip(plan.blocks, fields["blocks"])):
-        for name in own.keys() - _fields_of(record, version).keys():
-            del own[name]
-    if version == 1:
-        fields["notes"] += (f"Its chunks take {plan.chunk_bytes} bytes.",) * (plan.chunk_bytes != usual.chunk_bytes)
-    if fields.pop("is_counted"):
-        fields["notes"] += (f"This plan has {len(plan.blocks)} blocks.",)
-    return json.loads(json.dumps({"format": FORMAT, "version": version, **fields}))
-
-
-def _fields_of(record: Any, version: int) -> dict[str, Any]:
-    return {each.name: each.type for each in dataclasses.fields(record) if each.metadata.get("since", 1) <= version}
+    fields = dataclasses.asdict(plan)
+    # The count lets the reader see that a file has lost blocks. It stays unknown for a plan whose file had none.
+    fields["block_count"] = len(plan.blocks) if fields.pop("is_counted") else None
+    return json.loads(json.dumps({"format": FORMAT, "version": VERSION, **fields}))
 
 
 def write(plan: Any, path: str | os.PathLike) -> None:
-    """One line per block, so that a file can be read and compared."""
+    """Write the plan with one line for each block, so that people can read and compare files."""
     lines = []
     for key, value in to_document(plan).items():
         text = json.dumps(value)
@@ -65,7 +43,7 @@ def write(plan: Any, path: str | os.PathLike) -> None:
 
 
 def _replace(path: Path, data: bytes) -> None:
-    """All of the new contents or none, so that a full disk does not cost the old plan."""
+    """Replace the file atomically, so that a full disk does not destroy the old plan."""
     if path.exists() and not path.is_file():  # such as a pipe
         path.write_bytes(data)
         return
@@ -92,7 +70,7 @@ def read(cls: type, path: str | os.PathLike) -> Any:
     if len(data) > MAX_BYTES:
         raise PlanError(f"{path} is too large for a plan: the size limit is {MAX_BYTES // 2**20} MiB.")
     try:
-        document = json.loads(data)  # given bytes, it detects the encoding and skips a byte-order mark
+        document = json.loads(data)  # given bytes, json detects the encoding and skips a byte-order mark
     except (ValueError, RecursionError) as error:
         raise PlanError(f"{path} is damaged: it is not valid JSON ({error}). Save the plan again.") from None
     if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
@@ -103,25 +81,23 @@ def read(cls: type, path: str | os.PathLike) -> Any:
     if version > VERSION:
         raise PlanError(f"{path} is too new: it has version {version}, and this release reads {VERSION}. Upgrade.")
     try:
-        return _with_chunks(_with_all_blocks(_convert({**document, "is_counted": False}, cls, "plan", version)))
+        old_plan_files.upgrade(document, version)
+        return _from_document(cls, document)
     except ValueError as error:
         raise PlanError(f"{path} is damaged: {error}. Save the plan again.") from None
 
 
-def _with_all_blocks(plan: Any) -> Any:
+def _from_document(cls: type, document: dict[str, Any]) -> Any:
+    """Build the plan from a document of the current version. Raises ValueError if the document is damaged."""
+    if "block_count" not in document:
+        raise ValueError("plan lacks 'block_count'")
+    block_count = _convert(document.pop("block_count"), int | None, "plan.block_count")
+    plan = _convert({**document, "is_counted": block_count is not None}, cls, "plan")
     names = collections.Counter(block.name for block in plan.blocks)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise ValueError(f"it lists block {repeated[0]!r} twice")
-    if not plan.notes or (stated := _COUNT.fullmatch(plan.notes[-1])) is None:
-        return plan
-    if int(stated[1]) != len(names):
-        raise ValueError(f"it lists {len(names)} blocks, and was saved with {stated[1]}")
-    return dataclasses.replace(plan, notes=plan.notes[:-1], is_counted=True)
-
-
-def _with_chunks(plan: Any) -> Any:
-    if plan.notes and (stated := _CHUNK.fullmatch(plan.notes[-1])):
-        plan = dataclasses.replace(plan, notes=plan.notes[:-1], chunk_bytes=int(stated[1]))
+    if block_count not in (None, len(names)):
+        raise ValueError(f"it lists {len(names)} blocks, and was saved with {block_count}")
     if not (plan.chunk_bytes and plan.least_chunk_tokens):
         raise ValueError("its chunks have the size 0")
     for block in plan.blocks:
@@ -130,21 +106,20 @@ def _with_chunks(plan: Any) -> Any:
     return plan
 
 
-def _convert(value: Any, hint: Any, where: str, version: int) -> Any:
+def _convert(value: Any, hint: Any, where: str) -> Any:
+    """Check a JSON value against an annotation, and build the dataclasses and tuples that it names."""
     options = typing.get_args(hint)
-    if isinstance(hint, types.UnionType):  # always with None
-        return None if value is None else _convert(value, options[0], where, version)
+    if isinstance(hint, types.UnionType):  # every union in a plan is `X | None`
+        return None if value is None else _convert(value, options[0], where)
     if dataclasses.is_dataclass(hint) and isinstance(value, dict):
-        fields = _fields_of(hint, version)
+        fields = {each.name: each.type for each in dataclasses.fields(hint)}
         if odd := sorted(fields.keys() ^ value.keys()):
             raise ValueError(f"{where} {'lacks' if odd[0] in fields else 'has an unknown field'} {odd[0]!r}")
-        return hint(**{name: _convert(value[name], kind, f"{where}.{name}", version) for name, kind in fields.items()})  # type: ignore[operator]
+        return hint(**{name: _convert(value[name], kind, f"{where}.{name}") for name, kind in fields.items()})  # type: ignore[operator]
     if typing.get_origin(hint) is tuple and isinstance(value, list):
         hints = options[:1] * len(value) if options[-1] is Ellipsis else options
         if len(hints) == len(value):
-            return tuple(
-                _convert(item, kind, f"{where}[{i}]", version) for i, (item, kind) in enumerate(zip(value, hints))
-            )
+            return tuple(_convert(item, kind, f"{where}[{i}]") for i, (item, kind) in enumerate(zip(value, hints)))
     elif hint in (int, float):
         if type(value) in (int, hint) and 0 <= value < math.inf:
             return value

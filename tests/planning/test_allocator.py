@@ -112,7 +112,7 @@ def test_they_stay_off_where_they_are_not_safe_and_the_plan_says_why(cuda, cause
     plan = fit(model, step_for(model), 0.8)
     step_for(model)().backward()
     assert (cuda.settings, cuda.is_expandable) == (settings, False)
-    assert not plan.expandable_segments and cause in str(plan) and plan.to_dict()["version"] == 1
+    assert not plan.expandable_segments and cause in str(plan)
     assert not allocator.segments_are_on(CUDA)
 
 
@@ -130,7 +130,7 @@ def test_a_saved_plan_that_counted_on_them_says_so_once(cuda, comes_later, share
     model = Net(depth=2)
     fit(model, step_for(model), share).save(tmp_path / "plan.json")
     plan, model = Plan.load(tmp_path / "plan.json"), Net(depth=2)
-    assert plan.expandable_segments and plan.to_dict()["version"] == 3
+    assert plan.expandable_segments
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if comes_later:  # as when a trainer is built

@@ -4,7 +4,6 @@ import copy
 import json
 import pickle
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -115,23 +114,14 @@ def test_planning_goes_on_with_tiles_where_a_whole_block_runs_out_of_memory():
 def test_chunks_follow_the_budget():
     step = step_for(model := language_model(vocabulary=16384, num_hidden_layers=2), TOKENS.repeat(4, 1))
     ample, small = (fit(model, step, budget, exact=False) for budget in ("600 MiB", "12 MiB"))
-    assert (ample.chunk_bytes, ample.to_dict()["version"]) == (32 * 2**20, 1)
-    assert small.least_chunk_tokens < 128 and small.to_dict()["version"] == 2
+    assert ample.chunk_bytes == 32 * 2**20 and small.least_chunk_tokens < 128
     assert peak(model, step) <= 12 * 2**20
 
 
-def test_plans_are_saved_in_the_oldest_version_that_holds_them(tmp_path):
+def test_a_saved_plan_keeps_its_chunks_and_tiles(tmp_path):
     step = step_for(model := language_model(vocabulary=16384))
-    released = json.loads((Path(__file__).with_name("plan_v1.json")).read_text())
-    for budget, version in (("40 MiB", 1), (floor_of(model, step, exact=False), 2)):
+    for budget in ("40 MiB", floor_of(model, step, exact=False)):
         (plan := fit(model, step, budget, exact=False)).save(path := tmp_path / "plan.json")
-        document = json.loads(path.read_text())
-        assert document["version"] == version
-        is_as_released = (document.keys(), document["blocks"][0].keys()) == (
-            released.keys(),
-            released["blocks"][0].keys(),
-        )
-        assert is_as_released == (version == 1)
         loaded = ckptwrap.Plan.load(path)
         assert loaded == plan
         for other in (loaded.apply(language_model(vocabulary=16384)), pickle.loads(pickle.dumps(model))):

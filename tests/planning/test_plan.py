@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import dataclasses
 import json
 import pickle
 from pathlib import Path
@@ -30,10 +31,19 @@ def test_a_saved_plan_holds_its_budget_on_a_fresh_model(plan, tmp_path):
     assert_exact(model)
 
 
+def test_notes_carry_no_data(plan, tmp_path):
+    noted = dataclasses.replace(plan, notes=("Its chunks take 1 bytes.", "This plan has 2 blocks."))
+    noted.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json") == noted and noted.to_dict()["notes"] == [*noted.notes]
+
+
 def test_a_version_1_file_opens_whole():
     loaded = Plan.load(STORED)
     model, plain = loaded.apply(Net()), Net()
-    assert json.loads(STORED.read_text()).items() <= loaded.to_dict().items()
+    stored, opened = json.loads(STORED.read_text()), loaded.to_dict()
+    assert [key for key in stored if stored[key] != opened[key]] == ["version", "model", "blocks"]  # these gain fields
+    for old, new in zip([stored["model"], *stored["blocks"]], [opened["model"], *opened["blocks"]], strict=True):
+        assert old.items() <= new.items()
     assert peak(model, step_for(model)) < 0.6 * peak(plain, step_for(plain))
     assert_exact(model)
 
@@ -65,6 +75,12 @@ def edited(**changes):
         (lambda text: text.replace('"keep"', '"kept"'), "lacks 'keep'"),
         (edited(version=4), "too new"),
         (edited(version="1"), "damaged"),
+        (edited(version=3), "lacks 'block_count'"),
+        (edited(chunk_bytes=1), "unknown field 'chunk_bytes'"),
+        (edited(notes=[1]), r"notes\[0\]"),
+        (edited(model=None), "plan.model"),
+        (edited(blocks=7), "plan.blocks"),
+        (edited(blocks=[7]), r"blocks\[0\]"),
         (edited(peak_bytes=-1), "peak_bytes"),
         (edited(slowdown=float("nan")), "slowdown"),
     ],

@@ -21,6 +21,7 @@ from tests.released.models import Dense, Stack, batch, build
 SAMPLES = Path(__file__).with_name("samples")
 RELEASES = sorted(SAMPLES.iterdir())
 FIGURES = [(release, row) for release in RELEASES for row in json.loads((release / "figures.json").read_text())]
+PLANS = [release / row["file"] for release, row in FIGURES if "file" in row]
 MODELS = sorted(SAMPLES.glob("*/*.pickle"))
 AUTOFIT = SAMPLES / "0.1.0" / "autofit_small.pkl"
 
@@ -54,7 +55,6 @@ def test_plans_and_keep_names(release, row):
     model, step = build(row["model"])
     if "file" in row:
         plan = ckptwrap.Plan.load(release / row["file"])
-        assert json.loads((release / row["file"]).read_text()).items() <= plan.to_dict().items()
         plan.apply(model)
     else:
         ckptwrap.apply_checkpointing(model, keep=row["keep"])
@@ -64,6 +64,39 @@ def test_plans_and_keep_names(release, row):
         assert trained(model, step) == trained(*build(row["model"]))
     assert yardstick.peak_bytes(model, step) <= 1.05 * row["peak_bytes"]
     assert yardstick.flops(step) <= 1.03 * row["flops"]
+
+
+@pytest.mark.parametrize("path", PLANS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_plan_opens_whole_and_is_saved_again_in_the_current_version(path, tmp_path):
+    stored, plan = json.loads(path.read_text()), ckptwrap.Plan.load(path)
+    is_counted = path.parent.name != "0.1.0"
+    assert plan.to_dict() == {
+        "chunk_bytes": 2**25 if path.name == "widest_head-0.9.json" else 2**24,  # that file has the size in a note
+        "least_chunk_tokens": 128,
+        **stored,
+        "version": 3,
+        "model": stored["model"] | {"traits": []},
+        "blocks": [{"tiles": 1, "tiled": []} | block for block in stored["blocks"]],
+        "block_count": len(stored["blocks"]) if is_counted else None,
+        "notes": [note for note in stored["notes"] if not note.startswith(("This plan has", "Its chunks take"))],
+        "expandable_segments": False,
+    }
+    plan.save(tmp_path / "plan.json")
+    assert ckptwrap.Plan.load(tmp_path / "plan.json").to_dict() == plan.to_dict()
+
+
+def test_an_old_plan_that_has_lost_a_block_is_noticed_also_after_another_save(tmp_path):
+    def without_a_block(release):
+        document = json.loads((SAMPLES / release / "fused-floor.json").read_text())
+        del document["blocks"][1]
+        (path := tmp_path / "plan.json").write_text(json.dumps(document))
+        return path
+
+    with pytest.raises(ckptwrap.PlanError, match="lists 3 blocks, and was saved with 4"):
+        ckptwrap.Plan.load(without_a_block("0.2.0"))
+    ckptwrap.Plan.load(path := without_a_block("0.1.0")).save(path)
+    with pytest.warns(UserWarning, match="leaves out 1 of the model's blocks"):
+        ckptwrap.Plan.load(path).apply(build("fused")[0])
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -121,7 +154,7 @@ def test_pickled_public_names_and_their_results(release):
 def test_a_pickled_status_and_pickled_estimates():
     status, *estimates = pickle.loads((SAMPLES / "0.2.0" / "public.pkl").read_bytes())["objects"][5:]
     assert type(status) is ckptwrap.Status and status.to_dict()["budget_bytes"] == status.budget_bytes
-    assert "step" in repr(status)
+    assert status.steps == 1 and repr(status.plan) in repr(status)
     for estimate, card in zip(estimates, ("H100", "a GPU of 1GiB"), strict=True):
         assert type(estimate) is ckptwrap.Estimate and estimate.to_dict()["device"] == card and card in repr(estimate)
 
