@@ -1,5 +1,6 @@
 """Random modules, argument trees, nestings and kept sets against the unwrapped model."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -10,7 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ckptwrap import wrapper
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.recorded.keep import KINDS
-from tests.oracle import WIDTH, Custom, agree, backward, batch
+from tests.generated.marks import MARKS, marked, marks_in_backward
+from tests.oracle import WIDTH, Custom, agree, batch
+
+pytestmark = pytest.mark.filterwarnings("ignore:`keep` has no effect")  # a random `keep` may name nothing that runs
 
 
 def write_through_view(self, a, b):
@@ -42,21 +46,33 @@ def interpret(self, x):
     values = [x, self.first(x).sin()]
     for name, a, b in self.program:
         values.append(OPERATORS[name](self, values[-1 - a % len(values)], values[b % len(values)]))
-    return (values[-1] + values[len(values) // 2] + values[1]).sin()
+    return marked(values[-1] + values[len(values) // 2] + values[1], self.mark)
 
 
-def build(tree):
+def build(tree, marks=None):
+    marks = marks or iter(MARKS)
     if isinstance(tree, tuple):
-        return nn.Sequential(*map(build, tree))
-    return Custom(interpret, program=tuple(tree), norm=nn.BatchNorm1d(WIDTH))
+        return nn.Sequential(*(build(part, marks) for part in tree))
+    return Custom(interpret, program=tuple(tree), mark=next(marks), norm=nn.BatchNorm1d(WIDTH))
+
+
+def agree_and_replay(model, run, at=("",), **options):
+    """`run` returns its results and the marks of each backward, which must be those of the wrapped blocks."""
+    wrapped = {part.mark for path in at for part in model.get_submodule(path).modules() if isinstance(part, Custom)}
+
+    def checked(either):
+        results, replayed = run(either)
+        assert replayed and all(marks == (wrapped if either is model else set()) for marks in replayed)
+        return results
+
+    agree(model, checked, at=at, **options)
 
 
 def runner(input_grad, backwards):
     def run(model):
         y = model(x := batch(model, grad=input_grad))
-        for left in reversed(range(backwards)):
-            backward(y, retain_graph=left > 0)
-        return y, x.grad
+        replayed = [marks_in_backward(y, retain_graph=left > 0) for left in reversed(range(backwards))]
+        return (y, x.grad), replayed
 
     return run
 
@@ -67,7 +83,7 @@ runs = st.builds(runner, st.booleans(), st.integers(1, 2))
 @settings(max_examples=50)
 @given(programs, keeps, runs)
 def test_random_modules(device, program, keep, run):
-    agree(build(program), run, keep=keep, device=device)
+    agree_and_replay(build(program), run, keep=keep, device=device)
 
 
 @settings(max_examples=25)
@@ -82,7 +98,7 @@ def test_random_nestings(device, tree, run, data):
             module, keep=data.draw(keeps) if isinstance(module, Custom) else data.draw(st.sampled_from([None, ()]))
         )
 
-    agree(model, run, at=at, keep=KINDS, wrap=wrap, device=device)
+    agree_and_replay(model, run, at=at, keep=KINDS, wrap=wrap, device=device)
 
 
 @settings(max_examples=15)
@@ -91,7 +107,7 @@ def test_random_chains(device, parts, length, run):
     def wrap(module, keep):
         wrapper.wrap(module, wrapper.Wrapper(BlockStrategy(chain=length)))
 
-    agree(build(tuple(parts)), run, at=[str(i) for i in range(len(parts))], wrap=wrap, device=device)
+    agree_and_replay(build(tuple(parts)), run, at=[str(i) for i in range(len(parts))], wrap=wrap, device=device)
 
 
 trees = st.recursive(
@@ -105,13 +121,13 @@ trees = st.recursive(
 @given(trees, trees, st.sampled_from([None, (), KINDS]))
 def test_random_argument_trees(device, positional, keyword, keep):
     def body(self, *args, **kwargs):
-        return tree_map_only(torch.Tensor, lambda x: self.first(x).sin(), (args, kwargs))
+        return tree_map_only(torch.Tensor, lambda x: marked(self.first(x), self.mark), (args, kwargs))
 
     def run(model):
         tensors = [batch(model), batch(model), batch(model, grad=False)]
         args, tree = tree_map_only(int, tensors.__getitem__, ((0, positional), keyword))
         result = model(*args, tree=tree)
-        backward(*(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)))
-        return result, [tensor.grad for tensor in tensors]
+        marks = marks_in_backward(*(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)))
+        return (result, [tensor.grad for tensor in tensors]), [marks]
 
-    agree(Custom(body), run, keep=keep, device=device)
+    agree_and_replay(Custom(body, mark=MARKS[0]), run, keep=keep, device=device)

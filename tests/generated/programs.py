@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.generated.marks import MARKS, marked
+
 WIDTH = 8
 
 
@@ -185,9 +187,9 @@ STEPS = {
 class Block(nn.Module):
     """Runs `program`: steps, each with the distance back to its two operands."""
 
-    def __init__(self, program):
+    def __init__(self, program, mark=MARKS[0]):
         super().__init__()
-        self.program, self.generator = program, torch.Generator().manual_seed(len(program))
+        self.program, self.mark, self.generator = program, mark, torch.Generator().manual_seed(len(program))
         self.first, self.second, self.zero = (nn.Linear(WIDTH, WIDTH, bias=bias) for bias in (True, True, False))
         self.norm = nn.BatchNorm1d(WIDTH)
         self.register_buffer("average", torch.zeros(WIDTH))
@@ -200,7 +202,7 @@ class Block(nn.Module):
         values = [x, self.first(x).sin().float()]
         for name, a, b in self.program:
             values.append(STEPS[name](self, values[-1 - a % len(values)], values[-1 - b % len(values)]).float())
-        return (values[-1] + values[len(values) // 2] + values[1]).sin()
+        return marked(values[-1] + values[len(values) // 2] + values[1], self.mark)
 
 
 def program_from(chooser):
