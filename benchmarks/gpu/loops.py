@@ -23,6 +23,8 @@ from benchmarks.workloads import of_class
 _MIB = 2**20
 _DRIVER_MIB = 1120  # of a card's nominal size, what the driver and the CUDA context keep from the allocator
 _MICRO_BATCHES = 2  # in each of the Trainer's steps
+# At cut size these imports take longer than a loop. On a GPU they are not shared, since CUDA does not survive a fork.
+_SHARED_IMPORTS = (__name__, "transformers.trainer", "transformers.models.llama.modeling_llama", "peft")
 
 
 class Job(NamedTuple):
@@ -244,10 +246,11 @@ LOOPS = _USUAL | _LONG
 
 
 def rows(names: Iterable[str], size: Size, device: str, deadline: float) -> Iterator[Row]:
+    preloaded = _SHARED_IMPORTS if device == "cpu" else ()
     for name in names:
         _, line, card_gb = LOOPS[name]
         row = Row(name, f"{card_gb} GB card" if card_gb and device == "cuda" else "not capped", line)
-        yield in_new_process(row, functools.partial(_run, size, device), deadline)
+        yield in_new_process(row, functools.partial(_run, size, device), deadline, preloaded)
 
 
 def _run(size: Size, device: str, row: Row) -> None:

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from unittest import mock
@@ -45,14 +45,17 @@ def measure(row: Row, model: nn.Module, step: yardstick.Step, rounds: int, devic
     row.seconds = timing.seconds({"": step}, rounds - 1, device)[""]
 
 
-def in_new_process(row: Row, fill: Callable[[Row], object], deadline: float) -> Row:
+def in_new_process(row: Row, fill: Callable[[Row], object], deadline: float, preloaded: Sequence[str] = ()) -> Row:
     """The row as `fill` leaves it in a new interpreter. It has failed if that raises, dies or passes `deadline`.
 
     torch sets up much on first use, so a fault in a user's first step does not show in a process that has run others.
+    With `preloaded`, the process is a fork of a server that has imported those modules and run nothing.
     """
     if time.monotonic() >= deadline:
         return replace(row, note=OUT_OF_TIME, has_failed=True)
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver" if preloaded else "spawn")
+    if preloaded:
+        context.set_forkserver_preload([*preloaded])
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_send_filled, args=(row, fill, theirs))
     # With several GPUs in sight, the Trainer would spread the model over them.
