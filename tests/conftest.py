@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import random
@@ -16,6 +17,20 @@ torch.set_num_threads(min(torch.get_num_threads(), 2))  # kernels take scratch m
 pytest.register_assert_rewrite("tests.libraries.checks", "tests.oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Hide older objects from the cycle collector and from dry runs, which would go over millions of imported ones.
+
+    A test's garbage is collected when it ends, so none is freed in the middle of a later test's measurement.
+    """
+    gc.freeze()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
 
 
 def pytest_runtest_setup(item):
@@ -50,11 +65,3 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(count)
-
-
-@pytest.fixture
-def frozen_heap():
-    """A dry run goes over all of Python's objects, which is slow once other tests have imported their packages."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

@@ -12,7 +12,7 @@ from tests.cli.test_main import CONFIGS, _in_a_folder, run  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
-def _models(_in_a_folder, frozen_heap):  # noqa: F811
+def _models(_in_a_folder):  # noqa: F811
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
     hf.LlamaConfig(vocab_size=8000, **sizes).save_pretrained("llama")
     CONFIGS["BertForMaskedLM"]().save_pretrained("bert")

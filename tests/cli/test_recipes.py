@@ -22,7 +22,7 @@ USUAL = f"{QLORA} --autocast --lora-targets q_proj,v_proj down_proj --lora-dropo
 
 
 @pytest.fixture(autouse=True)
-def _saved(_in_a_folder, frozen_heap, monkeypatch):  # noqa: F811
+def _saved(_in_a_folder, monkeypatch):  # noqa: F811
     try:
         adapters.import_libraries(needs_peft=True, needs_bitsandbytes=True)
     except ImportError as error:

@@ -60,7 +60,7 @@ ANY_SIZE = ("Qwen2VL", "Qwen3_5", "Mistral3")
 
 
 @pytest.fixture(autouse=True)
-def _quick(_in_a_folder, frozen_heap, monkeypatch):  # noqa: F811
+def _without_a_gpu(_in_a_folder, monkeypatch):  # noqa: F811
     monkeypatch.setattr("ckptwrap.devices.cards.installed", lambda: None)
 
 
