@@ -2,6 +2,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A worker with one thread for each core. Each takes a run of neighbouring tests, which share imports and fixtures.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 .PHONY: demo quick test test-oldest test-newest lint benchmark gpu
 
@@ -9,14 +11,14 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
 
 # The engine, the planner and the stored formats, without other libraries, processes or the front ends.
 CORE := tests/test_wrapper.py tests/test_contexts.py tests/test_pickling.py tests/modules tests/snapshot tests/measure \
 	tests/engine tests/generated tests/released tests/planning/model tests/planning/test_fit.py tests/planning/test_plan.py
 
 quick: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 $(CORE) $(PYTEST_FLAGS)
+	$(PYTEST) --quiet $(CORE) $(PYTEST_FLAGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.*'
