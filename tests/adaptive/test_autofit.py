@@ -112,6 +112,7 @@ def test_caches_and_hidden_states(options):
 @pytest.mark.parametrize(
     "install", [lambda m, step: ckptwrap.autofit(m, 0.5), lambda m, step: ckptwrap.fit(m, step, 0.5)]
 )
+@pytest.mark.filterwarnings("ignore:step 2 peaked at")
 def test_nothing_is_replayed_twice_beside_transformers_own_checkpointing(install):
     model, tokens = llama(), torch.randint(64, (2, 96))
 
@@ -157,6 +158,7 @@ def train(model, folder, resume=None, **options):
 
 
 @pytest.mark.parametrize(("lora", "options"), [(False, {"gradient_checkpointing": True}), (True, {"bf16": True})])
+@pytest.mark.filterwarnings("ignore:step .* no plan fits it")
 def test_the_trainer_gets_the_same_losses_and_resumes(tmp_path, lora, options):
     model, seen = ckptwrap.autofit(llama(lora), 0.5), []
     norm = next(module for name, module in model.named_modules() if name.endswith("layers.0.input_layernorm"))

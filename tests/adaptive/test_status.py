@@ -156,6 +156,7 @@ def test_the_optimizers_state_is_not_counted_after_a_retained_backward():
     }
 
 
+@pytest.mark.filterwarnings("ignore:step 1 peaked at")
 def test_another_models_backward_is_left_alone():
     model, other, modes = ckptwrap.autofit(net(), 0.5), net(), []
     loss = loss_of(model)

@@ -202,7 +202,8 @@ def test_head_is_plain_under_torch_func():
 
 def test_head_is_plain_under_compile():
     tokens, labels = batch()
-    report = compare(Tiny(), lambda m: loss_of(torch.compile(m, backend="eager", fullgraph=True)(tokens), labels))
+    with pytest.warns(UserWarning, match="the loss is not chunked inside a graph"):
+        report = compare(Tiny(), lambda m: loss_of(torch.compile(m, backend="eager", fullgraph=True)(tokens), labels))
     assert_chunked(report, losses=0)
 
 

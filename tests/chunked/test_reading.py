@@ -98,6 +98,7 @@ def test_unusual_uses_that_act_row_by_row_stay_lazy(name, device):
 
 
 @pytest.mark.parametrize("name", FORCING)
+@pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:The PyTorch API of nested tensors")
 def test_other_uses_get_real_values_and_gradients(name, device):
     tokens, labels = batch(device)
     with device:

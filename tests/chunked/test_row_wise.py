@@ -153,6 +153,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
 def test_loss_matches_plain_without_the_logits(name, device):
     tokens, labels = batch(device)
     with device:

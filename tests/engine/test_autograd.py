@@ -81,6 +81,7 @@ def test_backward(run, keep, device):
     agree(block(nn.Dropout(0.4)), run, keep=keep, device=device)
 
 
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*an enclosing module decides")
 def test_nested_and_shared_modules(keep, device):
     shared = block(nn.BatchNorm1d(WIDTH), nn.Dropout(0.3))
     agree(nn.Sequential(shared, block(shared), shared), two_backwards, at=["0", "1", ""], keep=keep, device=device)

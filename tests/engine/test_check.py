@@ -233,6 +233,7 @@ def test_pointing_a_new_tensor_at_a_saved_one_is_no_write(keeps_the_source):
 @pytest.mark.parametrize("inner", [None, ()])
 @pytest.mark.parametrize("where", ["outer", "inner"])
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, MemoryError])
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*inside another checkpointed call")
 def test_a_lack_of_memory_in_a_nested_replay_keeps_its_type(kind, where, inner):
     def failing(self, x, place):
         if place == where and is_recomputing():

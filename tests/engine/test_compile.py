@@ -58,7 +58,8 @@ def test_a_compiled_module_inside_a_region(traceable, device):
 
     # The compiler skips the frames of torch's own modules, but goes on watching for others.
     inner = Custom(lambda self, x: self.first(x).sin()) if traceable else block(nn.Dropout())
-    agree(block(inner), wrap=wrap, keep=(), device=device)
+    with pytest.warns(UserWarning, match="'1' is compiled, so its whole forward is replayed"):
+        agree(block(inner), wrap=wrap, keep=(), device=device)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

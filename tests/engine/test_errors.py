@@ -26,6 +26,7 @@ def test_a_replay_that_saves_other_tensors(cause, later, device):
 @every_keep
 @pytest.mark.parametrize("earlier_steps", [0, 2])
 @pytest.mark.parametrize("what", ["input", "parameter"])
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*it ran no operator")
 def test_a_change_in_place_before_backward(what, earlier_steps, keep, device):
     model = checkpoint_wrapper(Custom(lambda self, x: (x + self.first.bias).sin()).to(device), keep=keep)
     for _ in range(earlier_steps):
@@ -37,6 +38,7 @@ def test_a_change_in_place_before_backward(what, earlier_steps, keep, device):
 
 
 @every_keep
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*it ran no operator")
 def test_a_batch_that_numpy_overwrites_is_never_silently_wrong(keep):
     model, data = Custom(lambda self, x: (x + self.first.bias).sin()), np.ones(WIDTH, np.float32)
     y = checkpoint_wrapper(model, keep=keep)(torch.from_numpy(data))
@@ -105,6 +107,7 @@ def test_an_interrupt_or_a_lack_of_memory_in_the_replay_keeps_its_type(kind):
 
 
 @every_keep
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*it ran no operator")
 def test_a_fused_optimizer_step_is_noticed_only_before_backward(keep):
     model = checkpoint_wrapper(Custom(lambda self, x: (x + self.first.bias).sin()), keep=keep)
     optimizer = torch.optim.SGD(model.parameters(), fused=True)

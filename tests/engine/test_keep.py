@@ -27,6 +27,7 @@ def two_products():
     ("keep", "replayed"),
     [(None, 2), ((), 2), ("attention", 2), ("matmul", 0), ("first", 1), ("second:addmm#0", 1), (["first", "sec*"], 0)],
 )
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*no operator that 'attention' names")
 def test_kept_products_are_not_computed_again(keep, replayed, device):
     model = two_products().to(device)
     plain = backward_flops(model)

@@ -141,6 +141,7 @@ def test_singular_values_that_need_no_gradient(measure, keep):
 
 
 @every_keep
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*it ran no operator")
 def test_jagged_tensors(keep):
     def run(model):
         rows = torch.nested.nested_tensor_from_jagged(x := batch(model), torch.tensor([0, 2, 5]))

@@ -38,6 +38,7 @@ def test_inputs_leave_memory_for_the_disk(keep, device, tmp_path):
     backward(hidden)
 
 
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*has a Far for a weight")
 def test_inputs_leave_another_device(keep):
     with FarDevice() as mode:
         model, x = blocks(3).to("meta"), torch.randn(256, 128).to("meta")

@@ -86,7 +86,7 @@ def stage():
         (holder("Net", down1=unit(), down2=unit(), head=nn.Linear(2, 2)), "down1 down2"),
         (holder("Net", layers=pair_of(lambda: pair_of(unit))), "layers.0.0 layers.0.1 layers.1.0 layers.1.1"),
         (holder("Net", layers=pair_of(lambda: holder("Residual", body=pair_of(unit, sequence)))), "layers.0 layers.1"),
-        (torch.nn.Transformer(4, 1, 1, 1, 4, batch_first=True), "encoder.layers.0 decoder.layers.0"),
+        (torch.nn.Transformer(4, 2, 1, 1, 4, batch_first=True), "encoder.layers.0 decoder.layers.0"),
     ],
 )
 def test_layouts(model, expected):

@@ -209,7 +209,8 @@ def test_autofit_tiles_only_the_batches_that_need_it(one_thread):
 
 def test_autofit_turns_to_tiles_after_one_step_over_the_budget():
     model, step = stack_of(lambda: Mixer(24))
-    ckptwrap.autofit(model, budget := 40 * HIDDEN_BYTES, exact=False)
+    with pytest.warns(UserWarning, match="The loss is not chunked"):  # the model has no head
+        ckptwrap.autofit(model, budget := 40 * HIDDEN_BYTES, exact=False)
     with pytest.warns(UserWarning, match="Later steps allow for that"):
         peaks = [peak(model, step) for _ in range(4)]
     assert peaks[0] > budget >= max(peaks[1:])
@@ -217,7 +218,8 @@ def test_autofit_turns_to_tiles_after_one_step_over_the_budget():
 
 def test_autofit_finds_the_module_inside_one_whose_tokens_meet():
     model, step = stack_of(Nested)
-    ckptwrap.autofit(model, budget := 14 * HIDDEN_BYTES, blocks=Nested, exact=False)
+    with pytest.warns(UserWarning, match="The loss is not chunked"):  # the model has no head
+        ckptwrap.autofit(model, budget := 14 * HIDDEN_BYTES, blocks=Nested, exact=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         peaks = [peak(model, step) for _ in range(5)]

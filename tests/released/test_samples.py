@@ -51,6 +51,7 @@ def name_of(release, row):
 
 
 @pytest.mark.parametrize(("release", "row"), FIGURES, ids=[name_of(*each) for each in FIGURES])
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*it ran no operator")
 def test_plans_and_keep_names(release, row):
     model, step = build(row["model"])
     if "file" in row:

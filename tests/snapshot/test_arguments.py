@@ -137,6 +137,7 @@ def test_containers_that_forward_changes_change_once(keep, device):
     agree(Custom(body), run, keep=keep, device=device)
 
 
+@pytest.mark.filterwarnings("ignore:`keep` has no effect.*it ran no operator")
 def test_keywords_of_torch_checkpoint_reach_a_wrapped_module(keep):
     names = ("use_reentrant", "preserve_rng_state", "context_fn", "debug", "function", "module", "keep")
     model = checkpoint_wrapper(Custom(lambda self, **given: given), keep=keep)
