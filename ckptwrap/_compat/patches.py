@@ -399,8 +399,8 @@ def import_bitsandbytes_offline() -> None:
 
 @Patch
 def _kernels_package_hidden(change: Change) -> None:
-    loaded = sys.modules.get("kernels", _ABSENT)
-    change.callback(sys.modules.update, {} if loaded is _ABSENT else {"kernels": loaded})
+    if "kernels" in sys.modules:
+        change.callback(sys.modules.__setitem__, "kernels", sys.modules["kernels"])
     sys.modules["kernels"] = None  # type: ignore[assignment]
     change.callback(sys.modules.pop, "kernels")
     _replace(change, logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True)  # it would ask for `kernels`

@@ -70,7 +70,7 @@ class ChunkedHead:
         is_scoring = not torch.is_grad_enabled()
         if is_scoring and input.numel() <= input.shape[-1] ** 2:
             return forward(module, *args, **kwargs)
-        scope = _HeadScope(self.in_force(), classes, input, cache_of(module))
+        scope = _HeadScope(self.in_force(), classes, input, cache_of(module).setdefault(ChunkedHead, {}))
         mode = Deferring(scope, input.shape[:-1].numel())
         if args and not isinstance(module, nn.Linear):  # its layers then share one pass in backward
             args = mode.enter(module, input, [], is_saved=False), *args[1:]

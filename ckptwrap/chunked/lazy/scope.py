@@ -26,7 +26,6 @@ class Scope:
 
     def __init__(self, owner: str, device: torch.device) -> None:
         self.owner, self.device, self.reports = owner, device, open_reports()
-        self._use = _compat.in_use()  # its tensors may outlive the model
         self.is_open = True  # the module's forward is running
         self.held: weakref.WeakSet[Held] = weakref.WeakSet()
 

@@ -35,11 +35,11 @@ class Lazy(Tensor):
 
     computes_on_demand = True  # so a meter looks at the operators that it runs, not at those that run on it
     source: LazyView
+    _use: _compat.Use
 
     def __new__(cls, source: LazyView) -> "Lazy":
-        _compat.in_use(_STORAGE_GIVEN)
         self = _compat.storageless(cls, source.like, source.memory.scope.device)
-        self.source = source
+        self.source, self._use = source, _compat.in_use(_STORAGE_GIVEN)  # it may outlive the model
         return self
 
     def is_deferring(self) -> bool:
