@@ -44,10 +44,16 @@ def _html_row(cells: Sequence[str], tag: str) -> str:
     return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
+class _Bar(tqdm):
+    """A progress bar without tqdm's monitor, a thread that would outlive it."""
+
+    monitor_interval = 0
+
+
 @contextmanager
 def progress_bar(is_shown: bool) -> Iterator[Callable[[], None]]:
     """Gives a function to call after each trial step. How many there will be is not known."""
-    with tqdm(desc="ckptwrap: planning", total=2, unit="step", leave=False, disable=not is_shown) as bar:
+    with _Bar(desc="ckptwrap: planning", total=2, unit="step", leave=False, disable=not is_shown) as bar:
 
         def advance() -> None:
             bar.total = max(bar.total, bar.n + 1)
