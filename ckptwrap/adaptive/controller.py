@@ -7,19 +7,19 @@ from typing import Any
 from torch import nn
 
 from ckptwrap import _compat, chunked
-from ckptwrap.adaptive.call import PlannedCall
-from ckptwrap.adaptive.evidence import Outlook
+from ckptwrap.adaptive.eager_trial import trial_of
 from ckptwrap.adaptive.kinds import Choice, KindPlanner
 from ckptwrap.adaptive.learning import MORE_CALLS, Learner, StepNotes
+from ckptwrap.adaptive.planned_call import PlannedCall
 from ckptwrap.adaptive.planners import AutofitOptions, Planners, head_for
-from ckptwrap.adaptive.trial import trial_of
+from ckptwrap.adaptive.prediction.evidence import Outlook
+from ckptwrap.adaptive.prediction.sharing import Room
 from ckptwrap.measure.live.describing import Batch, ModelIndex, describe_call, describe_input, tensors_in
 from ckptwrap.measure.live.step import LiveStep, UnseenSpan, remove_stopped_modes
 from ckptwrap.measure.sandbox import is_distributed
 from ckptwrap.measure.tracing.tracer import Tracer
 from ckptwrap.planning import allocator
 from ckptwrap.planning.model.growth import Shapes
-from ckptwrap.planning.model.sharing import Room
 from ckptwrap.planning.recent import remember
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper

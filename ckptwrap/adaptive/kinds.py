@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptwrap.adaptive.evidence import TOLERANCE, UNEVEN_GROWTH, Evidence, Outlook
+from ckptwrap.adaptive.prediction.evidence import TOLERANCE, UNEVEN_GROWTH, Evidence, Outlook
+from ckptwrap.adaptive.prediction.sharing import Room
 from ckptwrap.block_strategy import REPLAYED, UNWRAPPED
 from ckptwrap.chunked import Chunking, Report
 from ckptwrap.planning.model import costs
-from ckptwrap.planning.model.forecast import volume
-from ckptwrap.planning.model.growth import Shapes
-from ckptwrap.planning.model.sharing import Room
+from ckptwrap.planning.model.growth import Shapes, volume
 from ckptwrap.planning.model.table import Solution
 from ckptwrap.planning.recent import remember
 from ckptwrap.planning.traces import tier_model

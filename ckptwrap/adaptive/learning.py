@@ -5,14 +5,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ckptwrap.adaptive.call import PlannedCall
+from ckptwrap.adaptive.planned_call import PlannedCall
+from ckptwrap.adaptive.prediction.sharing import Load, Sharing
 from ckptwrap.adaptive.record import Record
-from ckptwrap.adaptive.sampling import Sampling
+from ckptwrap.adaptive.schedule import Sampling
 from ckptwrap.adaptive.target import Target
 from ckptwrap.measure.live.describing import Batch
 from ckptwrap.measure.live.step import LiveStep
 from ckptwrap.planning.budget import Limit
-from ckptwrap.planning.model.sharing import Load, Sharing
 from ckptwrap.planning.recent import remember
 
 MORE_CALLS = "{calls} calls were in flight before backward, and the earlier ones kept too much"

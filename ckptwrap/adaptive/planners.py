@@ -11,8 +11,7 @@ from ckptwrap.block_strategy import Tiles
 from ckptwrap.chunked import ChunkedHead, Chunking
 from ckptwrap.planning.budget import Limit
 from ckptwrap.planning.inexact import chunk_bytes_for
-from ckptwrap.planning.model.forecast import volume
-from ckptwrap.planning.model.growth import Shapes
+from ckptwrap.planning.model.growth import Shapes, volume
 from ckptwrap.planning.recent import remember
 
 _MOST_PLANNERS = 64

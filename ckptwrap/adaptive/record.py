@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Hashable
 
-from ckptwrap.adaptive.evidence import Outlook
+from ckptwrap.adaptive.prediction.evidence import Outlook
 from ckptwrap.planning.model.table import Solution
 from ckptwrap.planning.plan import BlockPlan
 from ckptwrap.planning.recent import remember

@@ -1,9 +1,12 @@
-"""Trial steps that leave no trace on weights, gradients, buffers, attributes or generators."""
+"""Runs trial steps, which leave no trace on weights, gradients, buffers, attributes or generators.
+
+Every step that this package runs itself goes through a `Sandbox`: for `fit`, `profile`, `estimate` and `verify`.
+"""
 
 import enum
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +17,8 @@ from torch.autograd.graph import get_gradient_edge
 from ckptwrap import _compat, contexts
 from ckptwrap.measure.backups import Backups, TrialTensors
 from ckptwrap.measure.graph import leaves_of
-from ckptwrap.measure.meter import Meter
+from ckptwrap.measure.meter import Meter, StorageMeter
+from ckptwrap.measure.meter.backward import BackwardWatch
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import generators, memory
 from ckptwrap.snapshot.call import carried
@@ -48,6 +52,8 @@ class Sandbox:
         self.is_sharded = _compat.has_sharding(model)
         self._backups: Backups | None = None
         self._gradients = Gradients.DISCARDED
+        self._meter: Meter | None = None
+        self._undo = ExitStack()
         self.has_run = False
         self.sources: list[generators.Source] = []
 
@@ -64,7 +70,8 @@ class Sandbox:
         self._gradients = (
             Gradients.ADDED_TO_ZEROS if gradients is Gradients.DISCARDED and self.is_sharded else gradients
         )
-        with ExitStack() as stack:
+        self._meter = meter
+        with self._undo as stack:
             stack.enter_context(routing.attached(behaviours))
             stack.enter_context(contexts.enable_checkpointing() if checkpointing else contexts.disable_checkpointing())
             self._set_gradients_aside(stack)
@@ -117,13 +124,21 @@ class Sandbox:
         except StopIteration as error:
             raise ValueError("step runs several times and must reuse one batch, but its data ran out.") from error
 
-    def backward(self, outputs: list[Tensor]) -> None:
-        """From a loss, or from a pipeline stage's outputs. Leaves outside the model get no gradient."""
-        leaves = leaves_of(outputs)
-        if self._gradients is not Gradients.DISCARDED:
-            leaves = [node for node in leaves if not isinstance(node.variable, nn.Parameter)]
+    def backward(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Run backward from a loss, or from a pipeline stage's outputs, and return the leaves that it reaches.
+
+        A leaf that is no parameter gets a gradient only with `Gradients.FRESH`, and then only until the trial ends.
+        """
+        discarded = nodes = leaves_of(outputs)
+        if self._gradients is Gradients.FRESH:
+            discarded = []
+            for node in nodes:
+                if not (isinstance(node.variable, nn.Parameter) and self.is_sharded):
+                    _compat.set_gradient_aside(node.variable, self._undo)
+        elif self._gradients is Gradients.ADDED_TO_ZEROS:
+            discarded = [node for node in nodes if not isinstance(node.variable, nn.Parameter)]
         try:
-            with _gradients_discarded(leaves):
+            with _gradients_discarded(discarded), self._watching_backward(outputs):
                 torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
         except RuntimeError as error:
             if "backward through the graph a second time" not in str(error):
@@ -131,6 +146,12 @@ class Sandbox:
             raise ValueError(
                 "step must build its whole graph anew and return the loss, and not call backward."
             ) from error
+        return [node.variable for node in nodes]
+
+    def _watching_backward(self, outputs: list[Tensor]) -> AbstractContextManager:
+        if isinstance(self._meter, StorageMeter):
+            return BackwardWatch(self._meter, [output.grad_fn for output in outputs])
+        return nullcontext()
 
     def _set_gradients_aside(self, stack: ExitStack) -> None:
         for grad in _compat.bucket_views(self._model):

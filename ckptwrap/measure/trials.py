@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ckptwrap import _compat, chunked
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
@@ -51,6 +51,7 @@ class Trials:
         self.ranks = Ranks(model, self.device)
         self._needs_warm_up = self.device.type != "cpu"
         self.copy_inputs = False
+        self.trained: list[nn.Parameter] = []  # the weights that the last step reached, in the model or not
         self.on_step: Callable[[], object] = lambda: None
         self._rebuilds_buckets = False
 
@@ -120,9 +121,6 @@ class Trials:
         with self._sandbox.trial(pairs, gradients=gradients, meter=meter):
             with around_forward:
                 losses = [loss_of(self._sandbox.forward())]
-            self._backward(losses)
+            self.trained = [leaf for leaf in self._sandbox.backward(losses) if isinstance(leaf, nn.Parameter)]
             del losses
         self.on_step()
-
-    def _backward(self, losses: list[Tensor]) -> None:
-        self._sandbox.backward(losses)

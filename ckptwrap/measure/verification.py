@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.differences import Allowance, Results, are_same
-from ckptwrap.measure.graph import leaves_of
 from ckptwrap.measure.sandbox import Gradients, Sandbox, Step, is_distributed, loss_of
 from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import require_module
@@ -150,12 +149,8 @@ def _observe(
             seen.update({f"output{path} of the step": t for path, t in _outputs(result, "").items()})
         del result
         seen["output (the loss)"] = _copy(loss)
-        others = [node.variable for node in leaves_of([loss]) if id(node.variable) not in own]
+        others = [leaf for leaf in sandbox.backward([loss]) if id(leaf) not in own]
         others = [leaf for leaf in others if not (isinstance(leaf, nn.Parameter) and sandbox.is_sharded)]
-        for leaf in others:
-            stack.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
-        loss.backward()
         # Last layer first, which is the order in which backward goes wrong.
         seen.update({f"gradient of '{name}'": _copy(p.grad) for name, p in reversed(list(model.named_parameters()))})
         seen.update({f"gradient of input {index}": _copy(leaf.grad) for index, leaf in enumerate(others)})

@@ -21,7 +21,7 @@ from ckptwrap.measure.live.step import LiveCall, LiveStep, remove_stopped_modes
 from ckptwrap.modules.blocks import named_parts
 from ckptwrap.modules.routing import attach, behaviour_of, call_in_own_frame
 from ckptwrap.planning.allocator import SegmentsSwitch, switch_while_compiling
-from ckptwrap.planning.model.forecast import volume
+from ckptwrap.planning.model.growth import volume
 from ckptwrap.planning.recent import remember
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.wrapper import Wrapper, must_run_unwrapped

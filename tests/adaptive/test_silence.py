@@ -9,7 +9,7 @@ from torch import nn
 
 import ckptwrap
 from ckptwrap import _compat
-from ckptwrap.measure.live.tail import TailMeter
+from ckptwrap.measure.meter import StorageMeter
 from tests.adaptive.loops import assert_holds, run, with_backward
 from tests.oracle import counted
 
@@ -111,7 +111,7 @@ def test_a_long_tail_is_followed_less_often():
     step = before_backward(lambda _: [POINTS[0] + 1 for _ in range(256)])
     for _ in range(SETTLED):
         step(model).backward()
-    with counted(TailMeter, "__init__") as meters:
+    with counted(StorageMeter, "__init__") as meters:
         for _ in range(12):
             step(model).backward()
     assert 2 <= len(meters) <= 4

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ckptwrap
 from benchmarks import yardstick
 from ckptwrap import _compat
-from ckptwrap.measure.meter import StorageMeter
+from ckptwrap.measure.live.step import LiveStep
 from ckptwrap.measure.tracing.tracer import Tracer
 from tests.adaptive.loops import compare, loss_of, net, one_call, run, tokens, two_calls
 from tests.oracle import counted
@@ -64,7 +64,7 @@ def test_only_changes_of_plan_are_logged(caplog):
 def test_settled_steps_are_neither_traced_nor_measured():
     model = ckptwrap.autofit(net(), 0.5)
     run(model, [one_call] * 2)
-    with counted(Tracer, "__init__") as traces, counted(StorageMeter, "__init__") as meters:
+    with counted(Tracer, "__init__") as traces, counted(LiveStep, "measure") as meters:
         run(model, [one_call] * 10)
     assert not traces and not meters
 

@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from ckptwrap import chunked
 from ckptwrap.dry_run.running.run import DryRun
-from ckptwrap.measure.graph import leaves_of
 from ckptwrap.measure.sandbox import Step
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.trials import NOTHING_CHUNKED, Trials
@@ -27,7 +26,6 @@ class DryTrials(Trials):
     def __init__(self, run: DryRun, model: nn.Module, step: Step, selector: Selector | None) -> None:
         super().__init__(model, step, selector)
         self._dry_run = run
-        self.trained: list[nn.Parameter] = []  # the weights that get gradients, in the model or not
         self._traces: dict[str, tuple[Trace, chunked.Report]] = {}
         self._steps: dict[str, DryStep] = {}
 
@@ -53,9 +51,3 @@ class DryTrials(Trials):
             run.memory.failed_steps.append(run.meter)
             raise
         return DryStep(peak, run.seconds - start, run.on_tier.finish())
-
-    def _backward(self, losses: list[Tensor]) -> None:
-        if not self.trained:  # here, and not in each step, since it walks the whole graph
-            leaves = (node.variable for node in leaves_of(losses))
-            self.trained = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
-        super()._backward(losses)

@@ -14,11 +14,10 @@ from torch import Tensor
 from ckptwrap import _compat
 from ckptwrap.errors import is_out_of_memory
 from ckptwrap.measure.graph import nodes_behind
-from ckptwrap.measure.live.backward import BackwardWatch
 from ckptwrap.measure.live.describing import ModelIndex, tensors_in
-from ckptwrap.measure.live.tail import TailMeter
 from ckptwrap.measure.meter import Meter, StorageMeter
-from ckptwrap.measure.meter.storages import CountingMode
+from ckptwrap.measure.meter.backward import BackwardWatch
+from ckptwrap.measure.meter.storages import remove_stopped_modes
 from ckptwrap.snapshot import memory, optimizers
 
 _MARK = "ckptwrap output"
@@ -99,7 +98,7 @@ class LiveStep:
         self.reached: list[LiveCall] = []
         self.running: LiveCall | None = None
         self.meter: StorageMeter | None = None
-        self.tail: tuple[LiveCall, TailMeter] | None = None
+        self.tail: tuple[LiveCall, StorageMeter] | None = None
         self.is_whole = self.has_backward = self.is_out_of_memory = self.has_failed = False
         self.allocator_bytes = 0  # a lower bound on the peak, from the allocator's own if that has risen
         self._counts = _compat.allocator_counts(self.device)
@@ -107,7 +106,6 @@ class LiveStep:
         self._thread, self._handled = threading.get_ident(), id(sys.exc_info()[1])
         self._weight = index.first_trained()
         self._version, self._interval = 0, optimizers.now()
-        self._measuring: ExitStack
         self._is_in_backward = False
         remove_stopped_modes()
         self._surrounding = _compat.surrounded_backward.hold(self._around_backward)
@@ -122,14 +120,14 @@ class LiveStep:
     def follow_tail(self, call: LiveCall) -> None:
         """From now until `end_tail()`, which any backward and `measure()` call too."""
         if self.meter is None and self.tail is None:
-            self.tail = call, TailMeter(self.device)
+            self.tail = call, StorageMeter(self.device, results_only=True)
+            self.tail[1].start()
 
     def end_tail(self) -> None:
         if self.tail is not None:
             (call, meter), self.tail = self.tail, None
             meter.stop()
             call.tail_bytes, call.tail_operators = meter.finish(), meter.operator_count
-            remove_stopped_modes()
 
     def measure(self) -> None:
         """From now on. What the calls in flight hold already is taken from their `unseen` and their outputs."""
@@ -144,10 +142,7 @@ class LiveStep:
             meter.latest = call.account
             meter.notice([memory.bytes_of(storage) for key in call.outputs if (storage := key()) is not None])
         meter.account = None if self.running is None else self.running.account
-        self._measuring = ExitStack()
-        self._measuring.enter_context(_compat.allocations_shown.hold(meter.resize))
-        self._measuring.enter_context(_compat.spectra_hidden_from_modes.hold())
-        self._set_mode(True)
+        meter.start()
 
     def update_unseen(self, call: LiveCall, sequence_number: int = sys.maxsize) -> None:
         """Bring the meter in line with the call's `unseen`, for a backward that has got as far as this node."""
@@ -242,9 +237,7 @@ class LiveStep:
         self._listener.on_stop(self)
         self.end_tail()
         if self.meter is not None:
-            self.meter.mode.stop()
-            self._measuring.close()
-            remove_stopped_modes()
+            self.meter.stop()
 
     @_compat.skipped_by_compiler
     def _on_graph_freed(self, _: weakref.ref) -> None:
@@ -327,9 +320,3 @@ class LiveStep:
                 self.update_unseen(call, sequence_number)
             if call.start <= sequence_number < call.stop:
                 self.meter.latest = call.account
-
-
-def remove_stopped_modes() -> None:
-    """From this thread's stack. A step that ends on another thread cannot do that."""
-    if _compat.count_dispatch_modes() and _compat.may_change_modes():
-        _compat.set_lowest_mode(None, lambda mode: type(mode) is CountingMode and mode.meter() is None)

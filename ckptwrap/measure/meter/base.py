@@ -15,6 +15,7 @@ class Meter:
         self.peaks: list[int] = []  # right after an allocation, or else at the end
         self.levels: list[int] = []
         self.level = self._exempt_bytes = 0
+        self.allocated_bytes = 0  # the sum of all increases that `change` was told of
         self._peak: int | None = None
 
     def running(self) -> AbstractContextManager:
@@ -53,8 +54,10 @@ class Meter:
 
     def change(self, nbytes: int) -> None:
         self.level += nbytes
-        if nbytes > 0 and (self._peak is None or self.level > self._peak):
-            self._peak = self.level
+        if nbytes > 0:
+            self.allocated_bytes += nbytes
+            if self._peak is None or self.level > self._peak:
+                self._peak = self.level
 
     def _close(self) -> None:
         self.peaks.append(self.level if self._peak is None else self._peak)

@@ -5,7 +5,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +40,17 @@ class StorageMeter(Meter):
 
     Gradients are followed by their tensors. Autograd does not sum into one in place once its storage has a Python
     object, so asking for that would raise the peak that is being measured.
+
+    With `results_only` the meter is cheap enough for every step, but misses kernels' scratch memory, storages that are
+    resized, and the buffers of compiled code.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, results_only: bool = False) -> None:
         super().__init__()
-        self._device, self._has_counters = device, _compat.allocator_counts(device) is not None
+        self._device, self._results_only = device, results_only
+        self._has_counters = not results_only and _compat.allocator_counts(device) is not None
+        self._patches = ExitStack()
+        self.operator_count = 0
         self._live: dict[int, _Followed] = {}
         self._peaks: dict[Hashable, int] = {}
         self.mode = CountingMode(self)
@@ -53,8 +59,24 @@ class StorageMeter(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with _compat.allocations_shown.hold(self.resize), self.mode:
+        self.start()
+        try:
             yield
+        finally:
+            self.stop()
+
+    def start(self) -> None:
+        """Count this thread's operators from now on."""
+        self._patches.enter_context(_compat.spectra_hidden_from_modes.hold())
+        if not self._results_only:
+            self._patches.enter_context(_compat.allocations_shown.hold(self.resize))
+        self.mode.set_lowest(True)
+
+    def stop(self) -> None:
+        """Stop counting operators. Called from another thread, it leaves an idle mode for `remove_stopped_modes`."""
+        self.mode.stop()
+        self._patches.close()
+        remove_stopped_modes()
 
     def add(self, account: Meter | None, nbytes: int) -> None:
         self.change(nbytes)
@@ -119,6 +141,7 @@ class StorageMeter(Meter):
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], kernel: Callable[..., Any]) -> Any:
         facts = operators.facts_of(func)
+        self.operator_count += 1
         if facts.is_view and facts.name != "lift_fresh":
             result = func(*args, **kwargs)
             if _compat.backward_id() != -1:
@@ -139,7 +162,7 @@ class StorageMeter(Meter):
             requested = after.total_bytes - before.total_bytes - (after.current_bytes - before.current_bytes)
             self._count(result, own, account, min(requested, after.peak_bytes - after.current_bytes))
         else:
-            peak = 0 if self._has_counters else self._probe(func, facts, args, kwargs, inputs)
+            peak = 0 if self._has_counters or self._results_only else self._probe(func, facts, args, kwargs, inputs)
             result, level = kernel(*args, **kwargs), self.level
             self._count(result, own, account, 0)
             self.spike(account, level + peak - self.level if peak else 0)
@@ -203,6 +226,12 @@ class CountingMode(_compat.DispatchMode):
 
 
 _modes: "weakref.WeakSet[CountingMode]" = weakref.WeakSet()
+
+
+def remove_stopped_modes() -> None:
+    """Take the modes of meters that have stopped off this thread's stack."""
+    if _compat.count_dispatch_modes() and _compat.may_change_modes():
+        _compat.set_lowest_mode(None, lambda mode: type(mode) is CountingMode and mode.meter() is None)
 
 
 @functools.cache

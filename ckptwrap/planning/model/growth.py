@@ -8,12 +8,18 @@ a polynomial of degree at most two in the batch's dimensions, with no negative t
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 Shapes = tuple[tuple[float, ...], ...]  # of a batch's tensors
+
+
+def volume(shapes: Shapes) -> float:
+    """The number of elements in a batch's tensors, and at least 1."""
+    return max(1, sum(map(math.prod, shapes)))
 
 
 class Bounds(NamedTuple):

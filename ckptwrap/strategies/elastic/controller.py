@@ -15,7 +15,7 @@ from ckptwrap.measure.meter import device_of
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.strategies.elastic.ratios import MeasuredStep, highest_ratio, peak_bounds
-from ckptwrap.strategies.elastic.step import RecordedStep
+from ckptwrap.strategies.elastic.recorded_step import RecordedStep
 
 _FORMAT = "ckptwrap-elastic"
 _VERSION = 1
@@ -73,10 +73,10 @@ class LinearMemoryController:
             yield
         finally:
             self._step = None
-            step.live.close()
+            step.close()
         if not step.size or step.device != self._device:  # evaluation, an empty batch, or a model that has moved
             return
-        if not step.live.ran_backward:
+        if not step.ran_backward:
             self._warn_once("backward", "no backward ran inside record(), so the controller learned nothing from it.")
             return
         self._learn(step, step.size)

@@ -3,17 +3,15 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckptwrap import _compat
-from ckptwrap.engine import operators
 from ckptwrap.engine.options import CallOptions
-from ckptwrap.measure.live.surrounded import SurroundedStep
+from ckptwrap.measure.meter import Meter, StorageMeter, meter_for
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper, wrapper_of
@@ -35,34 +33,25 @@ class _Reporting:
         return self.wrapper.run(module, forward, args, kwargs, CallOptions(report_bytes=self.report))
 
 
-class _Allocations(_compat.DispatchMode):
-    """Adds up the bytes of new results, for the block that started last and has not ended."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self.nbytes = [1] * count
-        self.block: int | None = None
-
-    def enter(self, block: int | None, *_: Any) -> None:
-        self.block = block
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if self.block is not None and not operators.facts_of(func).is_view:
-            self.nbytes[self.block] += sum(map(memory.size_of, memory.dense_tensors(result)))
-        return result
-
-
-def _weights_of(module: nn.Module, blocks: Sequence[nn.Module], size: float, stack: ExitStack) -> list[int]:
-    """The blocks' relative sizes. If they are due to be measured, the list fills while `stack` is open."""
+@contextmanager
+def _weighing(module: nn.Module, blocks: Sequence[nn.Module], size: float, device: torch.device) -> Iterator[None]:
+    """Store on `module` the bytes that each block's forward allocates, unless they are known for a similar size."""
     weighed_at, weights = vars(module).get(_WEIGHTS, (0, []))
     if len(weights) == len(blocks) and size <= _WEIGH_AGAIN * weighed_at:
-        return weights
-    counter = stack.enter_context(_Allocations(len(blocks)))
-    for index, block in enumerate(blocks):
-        stack.enter_context(block.register_forward_pre_hook(functools.partial(counter.enter, index)))
-        stack.enter_context(block.register_forward_hook(functools.partial(counter.enter, None)))
-    return counter.nbytes
+        yield
+        return
+    meter, accounts = StorageMeter(device, results_only=True), [Meter() for _ in blocks]
+    meter.account = between_blocks = Meter()
+
+    def count_for(account: Meter, *_: Any) -> None:
+        meter.account = account
+
+    with ExitStack() as hooks, meter.running():
+        for block, account in zip(blocks, accounts):
+            hooks.enter_context(block.register_forward_pre_hook(functools.partial(count_for, account)))
+            hooks.enter_context(block.register_forward_hook(functools.partial(count_for, between_blocks)))
+        yield
+    vars(module)[_WEIGHTS] = size, [max(account.allocated_bytes, 1) for account in accounts]
 
 
 @dataclass
@@ -82,10 +71,19 @@ class _Forward:
 
 
 class RecordedStep:
-    """What happens inside one `record()`: a `SurroundedStep`, the batch's size and ratio, and each forward's blocks."""
+    """What happens inside one `record()`: the batch's size and ratio, each forward's blocks, and the memory.
+
+    Its meter runs until `close()`. A budget leaves out gradients, so those that the step allocates come off the meter,
+    in lots of `grain_bytes`.
+    """
 
     def __init__(self, device: torch.device, grain_bytes: int) -> None:
-        self.device, self.live = device, SurroundedStep(device, grain_bytes=grain_bytes)
+        self.device, self._meter = device, meter_for(device)
+        self._meter.grain_bytes = grain_bytes
+        self.ran_backward = False
+        self._watched: set[int] = set()  # the ids of weights
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(self._meter.running())
         self.size: float | None = None
         self.ratio = 0.0
         self.exact_ratio = 0.0
@@ -96,9 +94,9 @@ class RecordedStep:
         self, module: nn.Module, blocks: Sequence[nn.Module], thresholds: list[float], size: float
     ) -> Iterator[None]:
         """Around one forward of an elastic module, whose blocks are already set up."""
-        if not self.live.meter.now:
-            self.live.meter.mark()
-        self.live.watch_gradients(module.parameters())
+        if not self._meter.now:
+            self._meter.mark()
+        self._watch_gradients(module)
         reported: collections.Counter[int] = collections.Counter()
 
         def report(index: int, nbytes: int) -> None:
@@ -109,21 +107,38 @@ class RecordedStep:
             for index, block in enumerate(blocks[: len(thresholds)])
             if (wrapper := wrapper_of(block)) is not None
         ]
-        with routing.attached(ours), ExitStack() as stack:
-            weights = _weights_of(module, blocks, size, stack) if len(ours) < len(thresholds) else None
+        is_weighed = len(ours) < len(thresholds)
+        with routing.attached(ours), _weighing(module, blocks, size, self.device) if is_weighed else nullcontext():
             yield
-        if weights is not None and weights is not vars(module).get(_WEIGHTS, (0, None))[1]:
-            vars(module)[_WEIGHTS] = size, weights
         # Without weights, a block that reported nothing (skipped, or compiled) counts as much as any other.
-        self._forwards.append(_Forward(thresholds, reported, weights or [1] * len(blocks)))
+        weights = vars(module)[_WEIGHTS][1] if is_weighed else [1] * len(blocks)
+        self._forwards.append(_Forward(thresholds, reported, weights))
+
+    def _watch_gradients(self, module: nn.Module) -> None:
+        for weight in module.parameters():
+            if weight.requires_grad and weight.is_leaf and id(weight) not in self._watched:
+                self._watched.add(id(weight))
+                pending = [memory.local_bytes(weight) if weight.grad is None else 0]
+                hook = functools.partial(self._on_gradient, pending)
+                self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(hook))
+
+    def _on_gradient(self, pending: list[int], weight: torch.Tensor) -> None:
+        self.ran_backward = True  # the outputs may not have been found
+        if pending and weight.grad is not None and not weight.grad.is_sparse:
+            self._meter.exempt(weight.grad, pending.pop())
 
     def watch_output(self, output: Any) -> None:
-        tensors = memory.dense_tensors([getattr(output, "feats", output)])
-        self.live.watch_backward([tensor for tensor in tensors if tensor.grad_fn is not None])
+        """Set `ran_backward` when a backward reaches this output of a forward."""
+        for tensor in memory.dense_tensors([getattr(output, "feats", output)]):
+            if tensor.grad_fn is not None:
+                self._cleanup.enter_context(tensor.register_hook(lambda _: setattr(self, "ran_backward", True)))
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def finish(self) -> tuple[int, tuple[tuple[float, int], ...]]:
         """The peak as if all gradients had been there from the start, and what the blocks dropped."""
-        meter = self.live.meter
+        meter = self._meter
         meter.finish()
         freed = min(meter.levels[0], 0)  # before forward, as by `zero_grad`
         peak_bytes = max(0, meter.peaks[0], *(peak - freed for peak in meter.peaks[1:]))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptwrap.measure.trace import Trace
 from ckptwrap.planning.model import footprint, growth
 from ckptwrap.planning.model.costs import Cost
-from ckptwrap.planning.model.growth import Shapes
+from ckptwrap.planning.model.growth import Shapes, volume
 from ckptwrap.planning.model.table import Row, Table
 
 _WIDE = 1.5  # a line whose ends are both this far away may be well above the truth
@@ -106,10 +106,6 @@ class Forecast(NamedTuple):
     bound: Mix
     guess: Mix  # as if memory grew in proportion
     looseness: float
-
-
-def volume(shapes: Shapes) -> float:
-    return max(1, sum(map(math.prod, shapes)))
 
 
 def forecast(batches: list[TracedBatch], shapes: Shapes) -> Forecast:

@@ -4,8 +4,7 @@ The real call stays compiled, so that it draws the compiler's random numbers and
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.chunked import Chunking
-from ckptwrap.measure.live.backward import BackwardWatch
 from ckptwrap.measure.live.describing import ModelIndex, tensors_in
 from ckptwrap.measure.meter import StorageMeter
 from ckptwrap.measure.trace import Trace
@@ -39,30 +37,12 @@ def trial_of(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Callable
         known = {name: getattr(own, "block_name", None) for name, own in behaviours.items()}
         names = {name: block for name, block in known.items() if block is not None}
         trials = Trials(module, step, [part for name, part in named_parts(module).items() if name in names])
-        traced = trials.trace_with(Chunking.of_heads(trials.parts), functools.partial(_TrialMeter, state.device))[0]
+        traced = trials.trace_with(Chunking.of_heads(trials.parts), functools.partial(StorageMeter, state.device))[0]
         for call in traced.calls:
             call.block = names[call.block]
         return traced
 
     return trace
-
-
-class _TrialMeter(StorageMeter):
-    """A meter that watches a trial's backward as a live step's is watched."""
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        try:
-            self.mode.set_lowest(True)
-            with _compat.surrounded_backward.hold(self._around_backward), _compat.allocations_shown.hold(self.resize):
-                yield
-        finally:
-            self.mode.set_lowest(False)
-
-    def _around_backward(self, roots: tuple, _retains_graph: bool, run: Callable[[], Any]) -> Any:
-        nodes = [getattr(root, "grad_fn", None) for root in roots]
-        with BackwardWatch(self, nodes, lambda _: None, exempts_gradients=False):
-            return run()
 
 
 def _cut_off(tensor: Tensor) -> Tensor:

@@ -5,15 +5,15 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, Forecast, Mix, TracedBatch, forecast
+from ckptwrap.adaptive.prediction.sharing import Load
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.measure.trace import Trace
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.model.analysis import Analysis
 from ckptwrap.planning.model.candidates import Candidates, candidates_for
 from ckptwrap.planning.model.compiling import adjust_for_compiler
-from ckptwrap.planning.model.forecast import BlockFigures, CallFigures, Forecast, Mix, TracedBatch, forecast, volume
-from ckptwrap.planning.model.growth import Shapes
-from ckptwrap.planning.model.sharing import Load
+from ckptwrap.planning.model.growth import Shapes, volume
 from ckptwrap.planning.model.table import Solution, Table, TierModel
 from ckptwrap.planning.model.tabulation import table_for
 from ckptwrap.planning.recent import remember

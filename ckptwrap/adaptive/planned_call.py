@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.adaptive.evidence import Evidence, Outlook
 from ckptwrap.adaptive.kinds import Choice, KindPlanner, Limits
+from ckptwrap.adaptive.prediction.evidence import Evidence, Outlook
+from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, figures_of
+from ckptwrap.adaptive.prediction.sharing import Load, Room
 from ckptwrap.block_strategy import REPLAYED, BlockStrategy
 from ckptwrap.engine.counting import call_counting_saves
 from ckptwrap.engine.options import NO_OPTIONS, CallOptions
@@ -18,9 +20,7 @@ from ckptwrap.measure.live.describing import Batch
 from ckptwrap.measure.live.step import LiveCall, LiveStep, UnseenSpan
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.tracing.tracer import Tracer
-from ckptwrap.planning.model.forecast import BlockFigures, CallFigures, figures_of
 from ckptwrap.planning.model.growth import Shapes
-from ckptwrap.planning.model.sharing import Load, Room
 from ckptwrap.wrapper import Wrapper
 
 _WORTH_A_TRACE = 1.15  # growth beyond the last that was allowed for

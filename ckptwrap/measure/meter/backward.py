@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.measure.graph import nodes_behind
-from ckptwrap.measure.meter import Meter, StorageMeter
+from ckptwrap.measure.meter.base import Meter
+from ckptwrap.measure.meter.storages import StorageMeter
 
 # Under any dispatch mode these take another route, with other rounding.
 _MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
@@ -39,7 +40,12 @@ class BackwardWatch(ExitStack):
     """
 
     def __init__(
-        self, meter: StorageMeter, roots: list[Any], before_node: Callable[[int], None], *, exempts_gradients: bool
+        self,
+        meter: StorageMeter,
+        roots: list[Any],
+        before_node: Callable[[int], None] = lambda _: None,
+        *,
+        exempts_gradients: bool = False,
     ) -> None:
         super().__init__()
         self._meter, self._notify = meter, before_node
