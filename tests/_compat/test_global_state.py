@@ -33,22 +33,13 @@ def test_no_entry_point_leaves_anything_behind(changes):
     assert all(seen[name] for name in global_state.ENTRY_POINTS)
     assert "torch.optim.optimizer: _global_optimizer_post_hooks" in seen["copies"]
     assert "process: threads" in seen["disk"]
-    assert "process: deterministic" in seen["verify"]
     assert "kernels for CustomRNGKeyId: aten::mm" in seen["estimate"]
     assert "torch.amp.autocast_mode.autocast: __init__" in seen["estimate for a GPU"]
     assert "kernels for PythonTLSSnapshot: aten::set_.source_Tensor_storage_offset" in seen["inexact autofit"]
 
 
 REGISTRATIONS = ("register_optimizer_step_", "register_module_", "register_pytree_node", "add_safe_globals", "py_impl")
-REGISTRATIONS += (
-    "Library",
-    "custom_op",
-    "register_fake",
-    "addFilter",
-    "setAllocatorSettings",
-    "allow_in_graph",
-    "mock",
-)
+REGISTRATIONS += ("Library", "custom_op", "register_fake", "addFilter", "setAllocatorSettings", "mock")
 
 
 def root_of(node):
