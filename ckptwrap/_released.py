@@ -27,8 +27,8 @@ from ckptwrap.strategies.elastic.controller import LinearMemoryController
 from ckptwrap.strategies.elastic.mixin import ElasticModuleMixin
 from ckptwrap.strategies.elastic.ratios import MeasuredStep
 from ckptwrap.strategies.fx.chen import chen_greedy, chen_sqrtn
+from ckptwrap.strategies.fx.node_sizes import MetaInfoProp
 from ckptwrap.strategies.fx.segments import Segment, SegmentRegion
-from ckptwrap.strategies.fx.sizes import MetaInfoProp
 from ckptwrap.strategies.layers.checkpointer import CheckpointStrategy, GradientCheckpointer, checkpoint_sequential
 from ckptwrap.strategies.layers.memory_based import GroupSizes, MeasuringWrapper
 from ckptwrap.strategies.pipeline.config import GradientCheckpointConfig, PipelineGradientCheckpointConfig
@@ -97,6 +97,7 @@ NAMES: dict[str, dict[str, Any]] = {
     "strategies.layers": _same_names(CheckpointStrategy, GradientCheckpointer, checkpoint_sequential),
     "strategies.graphs": _same_names(chen_greedy, chen_sqrtn),
     "strategies.graph_sizes": _same_names(MetaInfoProp),
+    "strategies.fx.sizes": _same_names(MetaInfoProp),
     "strategies.elastic": _same_names(ElasticModuleMixin),
     "strategies.pipeline": _same_names(GradientCheckpointConfig, PipelineGradientCheckpointConfig),
 }

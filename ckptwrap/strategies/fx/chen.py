@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import fx
 
 from ckptwrap.strategies import cuts
+from ckptwrap.strategies.fx.node_sizes import MetaInfoProp, require_graph_module
 from ckptwrap.strategies.fx.segments import Segment, graph_output, rebuild
-from ckptwrap.strategies.fx.sizes import MetaInfoProp, require_graph_module
 from ckptwrap.strategies.fx.writes import Writes
 
 __all__ = ["MetaInfoProp", "chen_greedy", "chen_sqrtn"]

@@ -12,7 +12,7 @@ from torch import fx, nn
 from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as
 from ckptwrap.block_strategy import BlockStrategy
-from ckptwrap.strategies.fx.sizes import label
+from ckptwrap.strategies.fx.node_sizes import label
 from ckptwrap.strategies.fx.writes import Writes
 from ckptwrap.wrapper import Wrapper, wrap
 

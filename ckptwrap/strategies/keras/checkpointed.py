@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from ckptwrap.strategies.keras.call import KerasCall
+from ckptwrap.strategies.keras.keras_call import KerasCall
 
 
 def checkpointed(name: str, layers: list, function: Callable[[Any], Any], argument: Any) -> Any:

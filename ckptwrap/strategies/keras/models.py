@@ -10,8 +10,8 @@ import keras
 from ckptwrap.modules.blocks import suggest
 from ckptwrap.strategies import cuts
 from ckptwrap.strategies.keras import private
-from ckptwrap.strategies.keras.call import is_active
 from ckptwrap.strategies.keras.checkpointed import checkpointed
+from ckptwrap.strategies.keras.keras_call import is_active
 
 Run = tuple[list, bool]  # nodes, and whether they are checkpointed
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ckptwrap.snapshot import generators
 from ckptwrap.strategies.keras import private
-from ckptwrap.strategies.keras.call import KerasCall
+from ckptwrap.strategies.keras.keras_call import KerasCall
 
 # Keras's own generators and variables never get as far as these operations.
 _UNREPEATABLE = re.compile(

@@ -9,7 +9,7 @@ from ckptwrap import _compat
 from ckptwrap.engine import messages
 from ckptwrap.snapshot import memory
 from ckptwrap.strategies.keras import private
-from ckptwrap.strategies.keras.call import KerasCall
+from ckptwrap.strategies.keras.keras_call import KerasCall
 from ckptwrap.wrapper import checkpoint
 
 
