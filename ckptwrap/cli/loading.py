@@ -18,11 +18,6 @@ from ckptwrap.cli.pretrained import Pretrained
 Loaded = tuple[nn.Module, Callable[[], Tensor]]
 
 
-def load(source: str, *, trust_remote_code: bool = False, **options: Any) -> Loaded:
-    """The options are `dtype`, `device` and the fields of `batches.Sizes`, each None if it was not asked for."""
-    return open_source(source, trust_remote_code).build(**options)
-
-
 @dataclass(frozen=True)
 class ModelSource:
     """What the command line names, read once. It can build its model any number of times."""

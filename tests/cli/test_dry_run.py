@@ -7,8 +7,7 @@ import transformers as hf
 
 from benchmarks import yardstick
 from ckptwrap import Plan
-from ckptwrap.cli.loading import load
-from tests.cli.test_main import CONFIGS, _in_a_folder, run  # noqa: F401
+from tests.cli.test_main import CONFIGS, _in_a_folder, load, run  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

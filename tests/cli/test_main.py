@@ -9,7 +9,7 @@ import transformers as hf
 
 from benchmarks import yardstick
 from ckptwrap import Plan
-from ckptwrap.cli.loading import load
+from ckptwrap.cli.loading import open_source
 from ckptwrap.cli.main import main
 
 SOURCE = """
@@ -48,6 +48,11 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "error")
+
+
+def load(source, **options):
+    """The model and step that the command builds."""
+    return open_source(source, trust_remote_code=False).build(**options)
 
 
 def run(capfd, line):

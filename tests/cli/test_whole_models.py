@@ -7,9 +7,8 @@ import transformers as hf
 from benchmarks import yardstick
 from ckptwrap import Plan
 from ckptwrap.cli import pasting
-from ckptwrap.cli.loading import load
 from tests.cli.test_dry_run import answer
-from tests.cli.test_main import _in_a_folder, run  # noqa: F401
+from tests.cli.test_main import _in_a_folder, load, run  # noqa: F401
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SMALL | {"vocab_size": 128, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
