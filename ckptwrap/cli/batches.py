@@ -28,7 +28,7 @@ def positions_of(config: Any) -> tuple[int, bool]:
     """How many tokens a model is made for, or 0 if that is unknown, and whether it can run more."""
     config = config.get_text_config() if config.sub_configs else config
     positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None) or 0
-    if "roberta" in config.model_type:  # its positions start after the padding index
+    if "roberta" in config.model_type:  # RoBERTa's positions start after the padding index
         positions -= 2
     return max(positions, 0), positions <= 0 or bool(getattr(config, "rope_parameters", None))
 
@@ -64,7 +64,7 @@ class BatchMaker:
         return self._batch(1, None if self._task.endswith("Classification") else _SHORTEST)
 
     def describe(self) -> list[str]:
-        """What each sample has beside its text."""
+        """A phrase for each image or recording that a sample has beside its text."""
         counts = {kind: f", which adds {count:,} tokens" for kind, (_, count) in self._placeholders.items()}
         return [words + counts.get(kind, "") for kind, words in self._words.items()]
 
@@ -100,7 +100,7 @@ class BatchMaker:
 
     @functools.cached_property
     def _placeholders(self) -> dict[str, tuple[int, int]]:
-        """By kind: the token that stands for a piece of an image or of sound, and how many one sample has."""
+        """For images and for sound, the placeholder token in the text and the number of them in one sample."""
         found = {}
         for kind in self._kinds if "input_ids" in self._parameters else ():
             token = getattr(self._config, f"{kind}_token_id", None)
@@ -109,7 +109,7 @@ class BatchMaker:
         return found
 
     def _token_count(self, kind: str) -> int:
-        """Found by running the tower on one sample."""
+        """Count the tokens that one image or recording becomes, by running the model's encoder on it."""
         name = f"get_{kind}_features"
         encode = getattr(self._model.base_model, name, None) or getattr(self._model, name, None)
         if encode is None:  # Whisper's encoder, pooled by two
@@ -143,7 +143,7 @@ class BatchMaker:
         return inputs
 
     def _with_placeholders(self, tokens: Tensor) -> dict[str, Tensor]:
-        """The media come first, and the text has no special token."""
+        """Text inputs that start with the placeholders for images and sound, followed by ordinary tokens."""
         special = {value for name, value in vars(self._config).items() if "_token_i" in name and type(value) is int}
         text = torch.full_like(tokens, min({*range(1, len(special) + 2)} - special))
         start = getattr(self._config, "vision_start_token_id", None)

@@ -1,4 +1,4 @@
-"""The command's answer from dry runs."""
+"""Answers the command with dry runs, in which the model takes no memory."""
 
 import argparse
 import functools
@@ -23,14 +23,14 @@ from ckptwrap.dry_run.running.isolation import Isolation
 from ckptwrap.measure.sandbox import without_full_collections
 from ckptwrap.planning.printing import progress_bar
 
-# Each asks for a dry run.
+# Giving any of these flags asks for a dry run.
 FLAGS = ("dry_run", "gpu", "lora", "quantize", "optimizer", "shards", "largest", "prepare_kbit")
 _MOST_SIZE = 2**20
 
 
-@without_full_collections()  # imports would set off several, each over millions of objects
+@without_full_collections()  # imports would set off several collections, each over millions of objects
 def answer(flags: argparse.Namespace, source: loading.ModelSource, sizes: dict[str, Any]) -> Estimate:
-    """`sizes` are the flags that go to the model's builder."""
+    """Estimate the step, or search for the largest size that fits. `sizes` are passed to the model's builder."""
     device = _device(flags.gpu, sizes["device"])
     options = EstimateOptions(
         flags.budget,
@@ -63,13 +63,14 @@ def answer(flags: argparse.Namespace, source: loading.ModelSource, sizes: dict[s
         result = isolated(source.function, work_out)
     if source.pretrained is None:
         return result
-    given = (note for note in result.notes if not note.startswith(AS_BUILT.partition("{")[0]))  # the first says it
+    # The first note of `_about_the_build` replaces the general one about how the model was built.
+    given = (note for note in result.notes if not note.startswith(AS_BUILT.partition("{")[0]))
     sizes = sizes | {name: size or None for name, size in (result.largest or {}).items()}
     return replace(result, notes=(*_about_the_build(source.pretrained, sizes, flags), *given))
 
 
 def _about_the_build(model: Pretrained, sizes: dict[str, Any], flags: argparse.Namespace) -> Iterator[str]:
-    """What was built, and where that is not what the config describes."""
+    """Notes that say which model and batch were built, and where they differ from what the config describes."""
     config, name, positions = model.config, model.class_name, positions_of(model.config)[0]
     dtypes = sizes["dtype"] or torch.float32, config.dtype, flags.autocast
     dtype, stored, mixed = (str(each).removeprefix("torch.") for each in dtypes)

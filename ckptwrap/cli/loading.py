@@ -20,7 +20,7 @@ Loaded = tuple[nn.Module, Callable[[], Tensor]]
 
 @dataclass(frozen=True)
 class ModelSource:
-    """What the command line names, read once. It can build its model any number of times."""
+    """The function or Hugging Face config that the command line names. It can build the model any number of times."""
 
     function: Callable[..., Loaded]
     pretrained: Pretrained | None = None
@@ -34,7 +34,7 @@ class ModelSource:
 
 
 def open_source(source: str, trust_remote_code: bool) -> ModelSource:
-    """`source` is `file.py:function`, or a Hugging Face name or folder."""
+    """Read `source`, which is `file.py:function` or a Hugging Face name or folder."""
     file, _, function = source.rpartition(":")
     if file.endswith(".py"):
         return ModelSource(functools.partial(_call, _function_in(Path(file), function), function))
@@ -50,7 +50,7 @@ def _function_in(file: Path, name: str) -> Callable[..., Any]:
     spec = importlib.util.spec_from_file_location(f"_ckptwrap_{file.stem}", file)
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(file.resolve().parent))  # as `python file.py` does, for its own imports
+    sys.path.insert(0, str(file.resolve().parent))  # as `python file.py` does, for the file's own imports
     spec.loader.exec_module(module)
     if not callable(function := getattr(module, name, None)):
         raise ValueError(f"{file} has no function {name!r}.")

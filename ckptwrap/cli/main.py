@@ -72,7 +72,7 @@ def _gpu(text: str) -> str:
 
 
 def _output(text: str) -> Path:
-    """Checked now, and not after minutes of planning."""
+    """Check an output path at once, so that minutes of planning are not lost to a mistyped folder."""
     if Path(text).is_dir() or not Path(text).parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is not a file in an existing folder")
     return Path(text)
@@ -117,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Also the descriptor, which native libraries write to."""
+    """Send standard output to standard error, including what native libraries write to the file descriptor."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -143,7 +143,7 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _answer(options: argparse.Namespace, results: dict[str, Any]) -> list[str]:
-    """Fills `results`, and returns the lines to paste, of which there are none for a step that does not fit."""
+    """Put the answer in `results`, and return the lines of Python to paste: none if the step does not fit."""
     sizes = {name: getattr(options, name) for name in (*batches.Sizes._fields, "dtype")}
     sizes["device"] = options.device and torch.device(options.device)
     source = loading.open_source(options.model, options.trust_remote_code)
@@ -185,7 +185,7 @@ def _one_line(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _options(argv)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about weights, which are random here
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # transformers' advice is about weights, random here
     results: dict[str, Any] = {}
     failure, lines = None, list[str]()
     try:

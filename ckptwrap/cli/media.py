@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-FREE_IMAGE_SIDE = 1024  # for a model that takes any size
+FREE_IMAGE_SIDE = 1024  # pixels, for a model that takes images of any size
 _USUAL_IMAGE_SIDE = 224
 _SECONDS, _SAMPLES_PER_SECOND, _FRAMES_PER_SECOND = 30, 16_000, 100
-# The most tiles that these models' processors cut an image into by default. No model's config says it.
+# The most tiles that these models' processors cut an image into by default. Their configs do not give this number.
 _TILES = {"idefics2": 5, "idefics3": 17, "smolvlm": 17, "llama4": 17}
 _TILES |= {"internvl": 13, "aya_vision": 13, "cohere2_vision": 13}
 _POOLED_GRID = 14, 20  # Gemma 4's processor gives an image at most 280 tokens by default
 
 
 class Medium(NamedTuple):
-    """One image or recording for each sample: the arguments of `forward`, and how to say what they are."""
+    """The arguments of `forward` that hold one image or recording for each sample, and a description of them."""
 
     inputs: dict[str, torch.Tensor]
     words: str
@@ -81,7 +81,7 @@ def images(config: Any, parameters: Collection[str], count: int, side: int | Non
         tiles = 1 + math.prod(largest) // (high * wide)
         inputs = pixels(count, tiles, *tile) | {"image_sizes": each(*largest)}
     elif "pixel_attention_mask" in parameters:
-        # These models look for blank tiles. A dry run has no values for so many pixels, but has for one, repeated.
+        # These models read the pixels to find blank tiles. A dry run knows the values of one repeated pixel only.
         inputs = {"pixel_values": torch.ones((), dtype=dtype).expand(count, tiles, *tile)}
     else:
         inputs = pixels(count * tiles, *tile)

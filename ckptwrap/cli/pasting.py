@@ -24,7 +24,11 @@ def _call(function: str, *args: Any, **kwargs: Any) -> str:
 
 
 def lines(flags: argparse.Namespace, model: Pretrained | None, batch_size: int, adapted: Adapted) -> list[str]:
-    """The lines from loading a Hugging Face model to Trainer's arguments, or what the flags add to a function's."""
+    """The lines of Python that set up the planned job.
+
+    For a Hugging Face model they run from loading it to the Trainer's arguments. For a model from the user's own
+    function they hold only what the flags add.
+    """
     names, body = {"peft": list[str](), "transformers": list[str]()}, list[str]()
     if flags.quantize:
         names["transformers"].append("BitsAndBytesConfig")

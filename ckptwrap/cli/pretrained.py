@@ -1,4 +1,4 @@
-"""Builds the whole of a Hugging Face model from its config, or says by name why it cannot."""
+"""Builds a whole Hugging Face model from its config, or raises an error that names the part that it cannot run."""
 
 import contextlib
 import copy
@@ -38,12 +38,12 @@ class Pretrained:
         self.config = _config_of(source, trust_remote_code)
         self.task, self.class_name = self._head()
         self.quantization = self._quantization()
-        self.media: list[str] = []  # what each sample of the latest batch had beside text, in words
+        self.media: list[str] = []  # describes the images and sound in each sample of the latest batch
         adapters.import_libraries(needs_peft=False, needs_bitsandbytes=self.quantization is not None)
         self._check_that_it_is_whole()
 
     def _head(self) -> tuple[str, str]:
-        """The task and class that the config names, if a step can be made for them, or else the usual ones."""
+        """The task and class name to build: the config's if a step can be made for them, or else the usual ones."""
         import transformers
 
         config, pairs = self.config, list[tuple[str, str]]()
@@ -83,7 +83,7 @@ class Pretrained:
         )
 
     def _check_that_it_is_whole(self) -> None:
-        """Another class than the config's may stand in for it only with all of its weights."""
+        """Refuse to build another class in place of the config's if that would leave out weights."""
         import transformers
 
         named = (self.config.architectures or [self.class_name])[0]
@@ -98,7 +98,7 @@ class Pretrained:
         import transformers
 
         auto, config = getattr(transformers, f"AutoModelFor{self.task}"), copy.deepcopy(self.config)
-        for name in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):  # the step that holds most drops none
+        for name in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):  # a step that drops no layer holds most
             if getattr(config, name, 0):
                 setattr(config, name, 0.0)
         with _asking_for_trust(self.source):
@@ -120,7 +120,7 @@ class Pretrained:
         return model, lambda: model(**inputs).loss
 
     def _check_that_all_of_it_runs(self, model: nn.Module, maker: batches.BatchMaker) -> None:
-        """A tower that the batch does not reach would count with its weights and without its activations."""
+        """Refuse a model with a part that the batch misses, such as a vision tower: it would be undercounted."""
         ran: set[nn.Module] = set()
         hooks = [part.register_forward_pre_hook(lambda own, _: ran.add(own)) for part in model.modules()]
         try:

@@ -35,7 +35,7 @@ class Adapted(NamedTuple):
 
 
 def import_libraries(*, needs_peft: bool, needs_bitsandbytes: bool) -> None:
-    """Import them before the dry run, so that what they make on import is real."""
+    """Import peft and bitsandbytes before a dry run, so that the tensors that they make on import are real."""
     try:
         if needs_peft or needs_bitsandbytes:  # peft imports it if it is there
             _import_bitsandbytes(is_needed=needs_bitsandbytes)
@@ -46,7 +46,7 @@ def import_libraries(*, needs_peft: bool, needs_bitsandbytes: bool) -> None:
 
 
 def _import_bitsandbytes(*, is_needed: bool) -> None:
-    """Without the package `kernels`, through which it would download a kernel that a dry run does not need."""
+    """Import bitsandbytes with the package `kernels` hidden, or it would download a kernel that no dry run needs."""
     if "bitsandbytes" not in sys.modules and (is_needed or importlib.util.find_spec("bitsandbytes")):
         _compat.import_bitsandbytes_offline()
 
@@ -61,16 +61,16 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 def peft_task(model: nn.Module) -> str | None:
-    """The `task_type` that its adapters are made with."""
+    """The `task_type` of peft's config for this model, or None if peft has no wrapper that suits it."""
     if not hasattr(base := _base_of(model), "config"):
         return None
     if getattr(base.config, "is_encoder_decoder", False) and base.can_generate():
-        return "SEQ_2_SEQ_LM" if base.main_input_name == "input_ids" else None  # that wrapper passes tokens alone
+        return "SEQ_2_SEQ_LM" if base.main_input_name == "input_ids" else None  # peft's wrapper passes only tokens
     return next((task for ending, task in _PEFT_TASKS.items() if type(base).__name__.endswith(ending)), None)
 
 
 def with_lora(model: nn.Module, rank: int, targets: str | Sequence[str], dropout: float) -> nn.Module:
-    """The model's layers are replaced in place, so its step still runs them."""
+    """Add LoRA adapters and return peft's model. Layers are replaced in place, so an existing step runs them too."""
     peft = importlib.import_module("peft")
     if hasattr(model, "peft_config"):
         raise ValueError(f"{type(model).__name__} has adapters already. Leave out lora.")
@@ -85,7 +85,7 @@ def with_lora(model: nn.Module, rank: int, targets: str | Sequence[str], dropout
 
 
 def prepare_for_kbit_training(model: nn.Module) -> None:
-    """Run peft's function of that name. Adapters that the model has already stay trained, as if they came after it."""
+    """Run peft's `prepare_model_for_kbit_training`, but leave the adapters that the model already has trainable."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     checkpoints = bool(getattr(model, "supports_gradient_checkpointing", False))
     importlib.import_module("peft").prepare_model_for_kbit_training(_base_of(model), checkpoints)
@@ -113,7 +113,7 @@ def linear_layers(model: nn.Module, skipped: Sequence[str] | None = None) -> dic
     patterns = [*(skipped or ()), *(getattr(model, "_keep_in_fp32_modules", None) or ())]
 
     def is_skipped(name: str) -> bool:
-        if ".modules_to_save." in name or name.endswith(".original_module"):  # peft trains a copy of it
+        if ".modules_to_save." in name or name.endswith(".original_module"):  # peft trains a copy of this layer
             return True
         name = name.removesuffix(".base_layer")
         return any(re.match(rf"(?:{pattern})(\.|$)", name) or name.endswith(pattern) for pattern in patterns)
@@ -123,7 +123,7 @@ def linear_layers(model: nn.Module, skipped: Sequence[str] | None = None) -> dic
 
 
 def quantisable_share(model: nn.Module) -> float:
-    """The share of its weights' bytes that are in linear layers. Experts that are one tensor are not."""
+    """The share of the weights' bytes that is in linear layers. Experts stored as one tensor do not count."""
     quantisable = sum(local_bytes(layer.weight) for layer in linear_layers(model).values())
     return quantisable / max(sum(map(local_bytes, model.parameters())), 1)
 
@@ -139,7 +139,7 @@ def quantize(model: nn.Module, settings: Quantization) -> None:
         base.set_submodule(name, _packed(layer, settings))
         if name.endswith(".base_layer"):
             _switch_adapter(base.get_submodule(name.removesuffix(".base_layer")), bits)
-    setattr(base, f"is_loaded_in_{bits}bit", True)  # peft goes by it
+    setattr(base, f"is_loaded_in_{bits}bit", True)  # peft chooses its layers by this attribute
 
 
 def _packed(layer: Any, settings: Quantization) -> nn.Module:
@@ -158,7 +158,7 @@ def _packed(layer: Any, settings: Quantization) -> nn.Module:
 
 
 def _switch_adapter(adapter: Any, bits: int) -> None:
-    """peft has another class for LoRA on a quantised layer, with the same state."""
+    """Give a LoRA layer the class that peft uses on a quantised layer. Both classes have the same state."""
     if type(adapter) is not importlib.import_module("peft.tuners.lora").Linear:
         raise ValueError(f"quantize takes LoRA's adapters alone, not those of {type(adapter).__module__}.")
     classes = importlib.import_module("peft.tuners.lora.bnb")

@@ -1,7 +1,7 @@
 """The largest batch or length that fits a device.
 
-Planning is dear and a step under a given plan is cheap. So the floor's plan is found once, near the answer, and then
-tried at other sizes, whose peaks lie nearly on a line.
+Planning is slow, and a step under a given plan is quick. So the plan with the lowest peak, the floor, is found once at
+a size near the answer. That plan is then tried at other sizes, whose peaks lie nearly on a line.
 """
 
 import functools
@@ -19,14 +19,14 @@ from ckptwrap.dry_run.running.isolation import Isolation
 from ckptwrap.measure.sandbox import Step
 from ckptwrap.planning.plan import Plan
 
-_FAR = 3  # a plan from a size that is this many times off may not be the floor's any more
-_CLOSE = 1.1  # of the budget: the planner's own floor is not further than this below that plan's
-_MOST_SECANTS = 6  # after that it bisects
-_LENGTH_BITS = 7  # significant ones, so that a length is within 2% of the largest
+_FAR = 3  # a plan that was made for a size this many times larger or smaller may no longer be the floor
+_CLOSE = 1.1  # a size at which the reused plan takes this many budgets will not fit with a new plan either
+_MOST_SECANTS = 6  # after so many steps the search bisects
+_LENGTH_BITS = 7  # significant bits of a length, so that the answer is within 2% of the largest
 
 
 class LargestSearch:
-    """One search over the argument `name` of `build`, up to `most`."""
+    """A search for the largest value of `build`'s argument `name`, up to `most`, at which the step fits."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class LargestSearch:
         on_step: Callable[[], None],
     ) -> None:
         self._name, self._most, self._options = name, most, options
-        self._loads: dict[int, float] = {}  # by size, under the floor's plan
+        self._loads: dict[int, float] = {}  # for each size, the share of the budget that the floor's plan takes
         self._build_for = lambda size: functools.partial(build, **{name: size})
         self._estimate = lambda size: estimate_on(device, self._build_for(size), options, isolation, on_step)
         self._built = functools.lru_cache(2)(
@@ -94,7 +94,7 @@ class LargestSearch:
         return self._loads[size]
 
     def _search(self, size: int, load_at: Callable[[int], float], fitting: int = 0) -> int:
-        """By secants, between the largest size that is known to fit and the smallest that is known not to."""
+        """Find the largest size whose load is at most 1, by secant steps from `size`. `fitting` is known to fit."""
         failing, last, tries = self._most + 1, (0, 0.0), 0
         while True:
             load, tries = load_at(size), tries + 1

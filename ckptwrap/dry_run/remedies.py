@@ -1,4 +1,7 @@
-"""The options that would make a step fit. Each is tried in a dry run of its own, unless its effect only adds up."""
+"""Finds the options that would make a step fit.
+
+Each is tried in a dry run of its own, except the optimizer and the number of shards, whose effects are calculated.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +16,8 @@ Change = dict[str, Any]
 _RANK = 16
 _SMALLER_OPTIMIZERS = {"adamw": ("adamw_fused", "adamw8bit"), "adamw_fused": ("adamw8bit",)}
 _SHARDS = tuple(2**power for power in range(1, 11))
-_MOST_SECONDS, _LEAST_SECONDS = 40, 15  # until the search ends: from the estimate's start, and from its own
+_MOST_SECONDS = 40  # the search ends this long after the estimate began
+_LEAST_SECONDS = 15  # but the search always has this long
 
 
 class _OutOfTime(BaseException):
@@ -23,7 +27,7 @@ class _OutOfTime(BaseException):
 def find_remedies(
     built: BuiltStep, build: Build, floor_bytes: int, on_step: Callable[[], None], start: float
 ) -> tuple[list[Change], list[str]]:
-    """Those that are enough, and notes on those that could not be tried."""
+    """The changes of options that each make the step fit, and notes on changes that could not be tried."""
     deadline, options, notes = max(start + _MOST_SECONDS, time.monotonic() + _LEAST_SECONDS), built.options, []
 
     def step_in_time() -> None:
@@ -39,7 +43,7 @@ def find_remedies(
     built.call_after_each_step(step_in_time)
     trying = "inexact plans and offload"
     try:
-        found += _of_the_plan(built, {})  # one by one, so that they stay if time runs out
+        found += _of_the_plan(built, {})  # one by one, so that those found stay if time runs out
         is_plan_enough, trying = bool(found), "LoRA and quantising"
         for change in _of_the_weights(built):
             try:
@@ -68,7 +72,7 @@ def _more_shards(built: BuiltStep) -> list[Change]:
 
 
 def _of_the_plan(built: BuiltStep, made: Change) -> Iterator[Change]:
-    """On top of the change that has been made."""
+    """Yield the changes to `exact` and `offload` that make the step fit, each joined with the change `made`."""
     options, changes, is_found = built.options, _for_a_lower_floor(built), False
     for change in changes:
         if built.fits(replace(options, **change)):
@@ -79,7 +83,7 @@ def _of_the_plan(built: BuiltStep, made: Change) -> Iterator[Change]:
 
 
 def _of_the_weights(built: BuiltStep) -> Iterator[Change]:
-    """Only those that would leave room for anything beside the weights."""
+    """Yield LoRA and quantising as changes to try, where the weights would then leave room on the device."""
     is_quantized = adapters.is_quantized(built.model)
     if not (built.quantisable_share or is_quantized):
         return
@@ -94,7 +98,7 @@ def _of_the_weights(built: BuiltStep) -> Iterator[Change]:
 
 
 def _with_shards(built: BuiltStep) -> list[Change]:
-    """With everything else that lowers the floor."""
+    """The fewest shards that fit together with an inexact plan and offload, as a list of at most one change."""
     options, counts = built.options, _more_shards(built)
     lower = {name: value for change in _for_a_lower_floor(built) for name, value in change.items()}
     if not (lower and counts and built.has_room(0, replace(options, **counts[-1]))):

@@ -36,7 +36,7 @@ OPTIMIZERS: dict[str, Callable[[Tensor], int]] = {
 
 
 class ResidentBytes(NamedTuple):
-    """Bytes on one device."""
+    """The bytes that stay on one device between steps, by owner."""
 
     weights: int
     gradients: int
@@ -46,7 +46,8 @@ class ResidentBytes(NamedTuple):
 class ResidentMemory:
     """What a model and its step hold between steps.
 
-    `alive` has the bytes of each storage that building them has left, by address, and `weights` are all that exist.
+    `alive` has the bytes of each storage that building them has left, by address, and `weights` are all the
+    parameters in the process.
     With `upcasts_shards`, the shards of trained weights are in fp32, as accelerate makes them for mixed precision.
     """
 
@@ -74,9 +75,8 @@ class ResidentMemory:
         self._block = ResidentBytes(*map(max, zip(ResidentBytes(0, 0, 0), *each_block)))
         self._storages = _storages([*own, *filter(_has_shape, model.buffers())])
         others = {key: nbytes for key, nbytes in alive.items() if key not in self._storages}
-        self.outside_bytes = sum(
-            others.pop(key, 0) for key in _storages(filter(_has_shape, weights))
-        )  # as of a teacher
+        # Weights outside the model, such as a teacher's.
+        self.outside_bytes = sum(others.pop(key, 0) for key in _storages(filter(_has_shape, weights)))
         self.batch_bytes = sum(others.values())
         self._trained_outside: list[nn.Parameter] = []
 
@@ -89,7 +89,10 @@ class ResidentMemory:
         self._trained_outside = [weight for weight in trained if _storages([weight]).isdisjoint(self._storages)]
 
     def on_each(self, shards: int, optimizer: str) -> ResidentBytes:
-        """With FSDP around each block and around the model, whose own weights stay gathered for the whole step."""
+        """The bytes on each of `shards` devices, with FSDP around each block and around the model.
+
+        The weights outside the blocks stay gathered for the whole step.
+        """
         weights, gradients, state = (-(-nbytes // shards) for nbytes in self._of_all(shards)[optimizer])
         if shards > 1:
             weights += self._root.weights + _GATHERED_BLOCKS * self._block.weights
@@ -108,11 +111,11 @@ class ResidentMemory:
         return 2 * self._largest_bytes // shards if optimizer in ("adamw", "adafactor") else 0
 
     def embedding_state_bytes(self, shards: int, optimizer: str) -> int:
-        """What transformers' `Trainer` adds to an 8-bit optimizer's state, by keeping embeddings' in 32 bits."""
+        """Bytes that the `Trainer` adds to an 8-bit optimizer's state, by keeping that of embeddings in 32 bits."""
         return self._embedding_bytes // shards if optimizer == "adamw8bit" else 0
 
     def between_steps_bytes(self, shards: int) -> int:
-        """Beyond `on_each`: FSDP's second copy of what lies outside the blocks, while it gathers or reduces that."""
+        """Bytes beyond `on_each` while FSDP gathers the weights outside the blocks, or reduces their gradients."""
         return 0 if shards == 1 else max(self._root.weights, 2 * self._root.gradients)
 
 

@@ -13,7 +13,7 @@ def split_at(steps: Sequence[T], cuts: Iterable[int]) -> list[list[T]]:
 
 
 def split_evenly(steps: Sequence[T], count: int | None = None) -> list[list[T]]:
-    """`count` runs, √n by default and at most n, whose lengths differ by at most one. The longer ones come first."""
+    """Split n steps into `count` runs, √n by default and at most n. The first runs may be longer by one step."""
     count = min(count or math.isqrt(len(steps)), len(steps))
     if not count:
         return []
@@ -41,7 +41,7 @@ def narrow_cuts(widths: Sequence[float]) -> list[int]:
 
 
 def sqrt_cuts(widths: Sequence[float]) -> list[int]:
-    """About every √n steps, the narrowest cut within half a run."""
+    """Cut about every √n steps, each time at the narrowest place within half a run."""
     count = len(widths) - 1
     runs = split_evenly(range(count))
     reach = math.isqrt(count) // 2

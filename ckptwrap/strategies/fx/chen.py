@@ -44,21 +44,24 @@ def chen_greedy(gm: fx.GraphModule) -> fx.GraphModule:
     """Like `chen_sqrtn`, but cut by size, as in the paper's Algorithm 3. Run `MetaInfoProp` on `gm` first."""
     steps = _Steps(gm)
     sizes = [_size(node) for node in steps.nodes]
-    # A view takes no new memory, but a cut after it keeps what it shows.
+    # A view takes no new memory, but a cut after a view keeps the memory behind it.
     kept = {
         cut: {node: max(_size(node), node.meta.get("result_bytes", 0)) for node in live if node.op.startswith("call_")}
         for cut in cuts.narrow_cuts(steps.widths)
         for live in [steps.crossing[cut]]
     }
     _, at_cuts, largest = _greedy(sizes, kept, 0)
-    low = math.sqrt(at_cuts * largest / 2)  # B/√2, and √2·B is twice that
+    low = math.sqrt(at_cuts * largest / 2)  # the paper searches from B/√2 to √2·B, which is twice as much
     plans = [_greedy(sizes, kept, low + low * index / (_BUDGETS_TRIED - 1)) for index in range(_BUDGETS_TRIED)]
     chosen, _, _ = min(plans, key=lambda plan: plan[1] + plan[2])
     return rebuild(gm, cuts.split_at(steps.nodes, chosen), steps.writes)
 
 
 def _greedy(sizes: Sequence[int], kept: dict[int, dict[fx.Node, int]], budget: float) -> tuple[list[int], int, int]:
-    """The cuts, the bytes kept at them (x) and the largest segment (y). `kept` has the candidates (C)."""
+    """Run the paper's Algorithm 3 on the candidate cuts in `kept` (its C).
+
+    Returns the chosen cuts, the bytes kept at them (x), and the bytes of the largest segment (y).
+    """
     chosen: list[int] = []
     held: dict[fx.Node, int] = {}
     total = largest = 0

@@ -16,7 +16,7 @@ def require_graph_module(value: object) -> None:
 
 
 def label(node: fx.Node, name: str, value: object) -> None:
-    """In `meta` too, which is all that a copy of the graph keeps."""
+    """Set an attribute of `node`, and the same entry of its `meta`, which is all that a copy of the graph keeps."""
     setattr(node, name, value)
     node.meta[name] = value
 
@@ -26,10 +26,10 @@ def _tensors(tree: object) -> list[Tensor]:
 
 
 class MetaInfoProp(fx.Interpreter):
-    """`run(*sample)` sets each node's `activation_size`, without allocating activations or changing the module.
+    """Sets each node's `activation_size` in `run(*sample)`, without allocating activations or changing the module.
 
-    That is the bytes of new memory in the node's result: none for a view, an operator in place, or a weight. The
-    sample may be on the meta device.
+    The size is the bytes of new memory in the node's result: none for a view, an operator in place, or a weight.
+    The sample may be on the meta device.
     """
 
     def __init__(self, module: fx.GraphModule) -> None:
@@ -47,7 +47,7 @@ class MetaInfoProp(fx.Interpreter):
         self._fakes = {id(weight): self._fake(weight, weight.device) for weight in weights}
         fakes = _compat.tree_map_only(Tensor, lambda t: self._fake(t, device if t.is_meta else t.device), sample)
         with ExitStack() as stack:
-            for part in module.modules():  # one that caches a tensor would be left with a fake
+            for part in module.modules():  # a module that caches a tensor would be left with a fake one
                 stack.callback(object.__setattr__, part, "__dict__", vars(part))
                 object.__setattr__(part, "__dict__", dict(vars(part)))
             with self._mode, torch.no_grad(), disable_checkpointing():

@@ -28,13 +28,13 @@ class Segment(nn.Module):
         self.region = region
 
     def forward(self, state: tuple, *inputs: Any) -> tuple:
-        # Inside an object, a buffer is state that the replay gets a copy of. A bare one would be an input.
+        # Inside an object, a buffer is state that the replay gets a copy of. A bare buffer would be an input.
         return self.region(Namespace(state=state), *inputs)
 
 
 @pickled_as("segment region")
 class SegmentRegion(nn.Module):
-    """The module that is wrapped in place of `body`, whose class `recompile` rewrites."""
+    """Holds a segment's graph and is wrapped in its place, since `recompile` rewrites a GraphModule's class."""
 
     def __init__(self, body: fx.GraphModule) -> None:
         super().__init__()
@@ -110,7 +110,10 @@ def _body(
 
 
 def _shell_of(module: fx.GraphModule) -> fx.GraphModule:
-    """GraphModule's own constructor would drop what the graph does not use, and reorder the rest."""
+    """A GraphModule with the layers and weights of `module`, and an empty graph.
+
+    GraphModule's own constructor would drop what the graph does not use, and reorder the rest.
+    """
     shell = fx.GraphModule({}, fx.Graph(), type(module).__name__)
     shell.training = module.training
     persistent = module.state_dict(keep_vars=True)

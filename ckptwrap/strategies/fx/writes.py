@@ -76,7 +76,7 @@ class Writes:
         return node.target if node.op == "get_attr" else self._bases.get(node, node)
 
     def overwritten(self, values: Iterable[fx.Node], cut: int) -> int:
-        """0 if none of `values` is written after `cut`, else the most of them that share one written memory."""
+        """The largest number of `values` that share a storage which is written after `cut`, or 0 if none is."""
         distinct = {value.target if value.op == "get_attr" else value: value for value in values}.values()
         bases = collections.Counter(base for base in map(self._base, distinct) if self._last.get(base, -1) >= cut)
         return max(bases.values(), default=0)

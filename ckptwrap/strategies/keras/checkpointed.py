@@ -9,7 +9,7 @@ from ckptwrap.strategies.keras.keras_call import KerasCall
 
 
 def checkpointed(name: str, layers: list, function: Callable[[Any], Any], argument: Any) -> Any:
-    """`function(argument)`, replayed in backward. Both are nests of tensors and other values."""
+    """Return `function(argument)`, and replay it in backward. The argument and the result may be nested structures."""
     inputs, put_inputs = _tensors_in(argument)
     put_outputs: list[Callable[[list], Any]] = []
 
@@ -28,7 +28,7 @@ def checkpointed(name: str, layers: list, function: Callable[[Any], Any], argume
 
 
 def _tensors_in(nest: Any) -> tuple[list, Callable[[list], Any]]:
-    """Its tensors, and a function that rebuilds it around others without keeping these."""
+    """The tensors in `nest`, and a function that rebuilds `nest` around other tensors without holding the old ones."""
     leaves, hole = keras.tree.flatten(nest), object()
     hollow = keras.tree.map_structure(lambda leaf: hole if _is_tensor(leaf) else leaf, nest)
 

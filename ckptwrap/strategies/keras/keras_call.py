@@ -17,7 +17,10 @@ from ckptwrap.strategies.keras import private
 
 
 def is_active() -> bool:
-    """Not in a stateless scope: the user's supplies its own weights, and ours means that a call is under way."""
+    """Whether a call is to be checkpointed now: in training, and outside Keras's symbolic and stateless scopes.
+
+    A stateless scope of the user's supplies its own weights, and ours means that a checkpointed call is under way.
+    """
     if contexts.is_disabled() or private.in_stateless_scope() or private.in_symbolic_scope():
         return False
     return private.is_training()
@@ -90,7 +93,7 @@ class KerasCall:
         return results[:count]
 
     def replay(self, inputs: list, values: dict[int, Any]) -> list:
-        """`values` has what variables held on entry, by their ids."""
+        """Run the function again as forward ran it. `values` has what each variable held on entry, by its id."""
         for tensor, mask in zip(inputs, self._masks):
             private.set_keras_mask(tensor, mask)
         with ExitStack() as stack:

@@ -41,7 +41,7 @@ def apply(model: Any, names: list[str] | None, interval: int | None) -> None:
     for block in _distinct(blocks):
         _patch(block, "call", functools.partial(_call_block, block))
     if getattr(model, "train_function", None) is not None:
-        model.make_train_function(force=True)  # it may have been traced
+        model.make_train_function(force=True)  # the old function may have been traced
 
 
 def _patch(owner: Any, name: str, through: Any) -> None:
@@ -99,7 +99,7 @@ def _crossing(graph: Any, nodes: list) -> list[list]:
 
 
 def _choose(model: Any, interval: int | None) -> tuple[list[tuple[Any, list[Run]]], list]:
-    """Graphs with their runs, and blocks."""
+    """Choose what to checkpoint. Returns the graphs, each with its runs of nodes, and the blocks to wrap whole."""
     parts = private.sublayers(model)
     blocks = [part for part in parts if private.sublayers(part)]
     sizes = [len(private.layers_within(block)) for block in blocks]
@@ -122,7 +122,7 @@ def _choose(model: Any, interval: int | None) -> tuple[list[tuple[Any, list[Run]
 
 
 def _named(model: Any, names: list[str]) -> tuple[list[tuple[Any, list[Run]]], list]:
-    """Named leaves that follow each other in the model's graph form one run."""
+    """The graphs and blocks that checkpoint the layers in `names`. Neighbouring leaves in a graph form one run."""
     known = dict(_named_layers(model))
     for name in names:
         if name not in known:

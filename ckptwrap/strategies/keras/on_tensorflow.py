@@ -59,7 +59,7 @@ def run(call: KerasCall, inputs: list) -> list:
 def _forward(call: KerasCall, inputs: list) -> list:
     kinds: set[str] = set()
     made: set[int] = set()
-    operands: list = []  # those from outside
+    operands: list = []  # the tensors from outside that operations read
 
     def note(kind: str, read: Any, outputs: Any) -> None:
         kinds.add(kind)

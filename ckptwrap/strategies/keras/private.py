@@ -25,7 +25,7 @@ def sublayers(layer: Any) -> list:
 
 
 def layers_within(layer: Any) -> list:
-    """With `layer` itself. An operation such as `keras.ops.add` has none."""
+    """`layer` and all the layers inside it, or an empty list for an operation such as `keras.ops.add`."""
     return layer._flatten_layers() if isinstance(layer, keras.layers.Layer) else []
 
 
@@ -45,7 +45,7 @@ def graph_of(model: Any) -> Any:
 
 
 def nodes_of(graph: Any) -> list:
-    """In the order in which Keras runs them."""
+    """The nodes of a Functional model's graph, in the order in which Keras runs them."""
     by_depth = graph._nodes_by_depth
     nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
     return [node for node in nodes if node.operation and not node.is_input]
@@ -56,7 +56,7 @@ def pack_outputs(graph: Any, outputs: list) -> Any:
 
 
 def stored_value(variable: Any) -> Any:
-    """Unlike `value`, not cast to the compute type."""
+    """The tensor that a variable holds. Unlike `variable.value`, it is not cast to the compute type."""
     return variable._value
 
 
@@ -113,7 +113,7 @@ def tf_is_on_tape(tensor: Any) -> bool:
 
 
 def tf_xla_barrier(tensors: list) -> list | None:
-    """None outside a function that XLA compiles."""
+    """`tensors` behind a barrier that XLA does not optimise across, or None outside a function that XLA compiles."""
     import tensorflow as tf
     from tensorflow.compiler.tf2xla.python import xla
     from tensorflow.python.ops import control_flow_util

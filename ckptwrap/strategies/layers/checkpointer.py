@@ -177,8 +177,8 @@ def _merged(choices: Iterable[groups.Wrappers]) -> groups.Wrappers:
 
 
 def _is_keras(model: object) -> bool:
-    """Asked first, since on the torch back end a Keras model is a torch module too."""
-    keras = sys.modules.get("keras")  # without it imported, there is no Keras model
+    """Whether `model` is a Keras model. On the torch back end that is a torch module too, so Keras is checked first."""
+    keras = sys.modules.get("keras")  # there is no Keras model unless Keras has been imported
     if keras is not None and isinstance(model, keras.layers.Layer):
         return True
     if not isinstance(model, nn.Module):

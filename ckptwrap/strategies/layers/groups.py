@@ -21,7 +21,10 @@ _PASSING_LAYERS = ("Identity", "Flatten", "Unflatten", "Dropout")
 
 
 def is_leaf(module: nn.Module) -> bool:
-    """Attention reads its child's weights without calling it, and a parametrisation only dresses up a weight."""
+    """Whether `module` is a single layer, which calls no submodules.
+
+    MultiheadAttention is one, since it reads its child's weights without calling it. So is a parametrised layer.
+    """
     if isinstance(module, nn.MultiheadAttention):
         return True
     is_container = isinstance(module, nn.Sequential) or not is_callable(module)
@@ -29,13 +32,13 @@ def is_leaf(module: nn.Module) -> bool:
 
 
 def may_pass_input(layer: nn.Module) -> bool:
-    """Whether its output may be its input or a view of it, which cannot be ruled out for the user's own classes."""
+    """Whether the layer may return its input or a view of it. That is assumed of every class from outside torch.nn."""
     cls = type(layer)
     return not cls.__module__.startswith("torch.nn") or any(word in cls.__name__ for word in _PASSING_LAYERS)
 
 
 def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[Named]:
-    """In the model's order, and a shared module once for each place that it has."""
+    """Yield the wanted submodules that lie inside no other wanted one, in order. A shared one comes once per place."""
     inside = None
     for name, module in model.named_modules(remove_duplicate=False):
         if name and not (inside and name.startswith(inside)) and wanted(module):
@@ -44,7 +47,7 @@ def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator
 
 
 def _is_free(module: nn.Module) -> bool:
-    """Whether a strategy may wrap it. A chunked output head has a behaviour that wrapping would replace."""
+    """Whether a strategy may wrap `module`. It may not wrap a chunked output head, which would lose its chunking."""
     return wrapper_of(module) is not None or isinstance(routing.behaviour_of(module), (MeasuringWrapper, type(None)))
 
 
@@ -63,7 +66,7 @@ def _blocks(model: nn.Module) -> set[nn.Module]:
 
 
 def layers_of(model: nn.Module) -> list[Named]:
-    """The blocks and the leaves listed between them, which a run must include to stay unbroken. Else all leaves."""
+    """The layers to form runs from: the blocks and the leaves listed between them, or all leaves without blocks."""
     blocks = _blocks(model)
     lists = (module for module in model.modules() if isinstance(module, (nn.Sequential, nn.ModuleList)))
     listed = {member for members in lists for member in members.children()}
@@ -76,7 +79,7 @@ def layers_of(model: nn.Module) -> list[Named]:
 
 
 def blocks_of(model: nn.Module) -> list[Named]:
-    """None if they are the smaller part of an otherwise flat model."""
+    """The model's blocks, or an empty list if they are the smaller part of an otherwise flat model."""
     blocks = list(outermost(model, _blocks(model).__contains__))
     inside = sum(_leaf_count(block) for _, block in blocks)
     return blocks if inside >= len(layers_of(model)) - len(blocks) else []
@@ -92,7 +95,7 @@ def groups_of(model: nn.Module) -> list[Wrappers]:
     for run in split_evenly(layers):
         name, first = run[0]
         groups.append(chained(run, len(run)))
-        if places[first] == 1:  # elsewhere, a shared layer would break a run
+        if places[first] == 1:  # a shared layer would also break the runs at its other places
             groups[-1].update(chained([(name, first)], 1))
     return groups
 

@@ -1,4 +1,4 @@
-"""MEMORY_BASED without a sample input: the first training step is the measurement."""
+"""Measures what each group of layers holds for backward, so that MEMORY_BASED can wrap the largest groups."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class GroupSizes:
     chosen: frozenset[int] | None = None
 
     def close(self) -> frozenset[int]:
-        """Choose the √n largest. Of equals the earlier wins, since its activations would wait longest."""
+        """Choose the √n largest groups. Of two equal groups the earlier wins, since its activations wait longer."""
         if self.chosen is None:
             ranked = sorted(range(len(self.held_bytes)), key=lambda group: -self.held_bytes[group])
             self.chosen = frozenset(ranked[: math.isqrt(len(ranked))])
@@ -41,7 +41,7 @@ class MeasuringWrapper:
     wrapper: Wrapper
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        # Inside another region, that one's replay must find the wrappers that its forward found.
+        # The replay of an enclosing region must find the wrappers that its forward found.
         if torch.compiler.is_compiling() or contexts.is_checkpointing() or must_run_unwrapped():
             return self.wrapper.call(module, forward, args, kwargs)
         if self.sizes.chosen is not None:

@@ -17,7 +17,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def _wrap_first(blocks: dict[str, nn.Module], count: int) -> None:
-    """The first, because their activations would wait longest."""
+    """Wrap the first `count` blocks, whose activations would wait longest, and unwrap the rest."""
     for index, (path, block) in enumerate(blocks.items()):
         if index < count:
             wrap(block, Wrapper(path=path))
@@ -35,7 +35,7 @@ class GradientCheckpointConfig:
         self._check()
 
     def _check(self) -> None:
-        """Also on every use, since fields can be assigned."""
+        """Validate the fields. Every use does this again, since they can be assigned later."""
         if (ratio := self.gradient_checkpointing_ratio) is None:
             return
         if not isinstance(ratio, numbers.Real):
@@ -44,7 +44,7 @@ class GradientCheckpointConfig:
             raise ValueError(f"gradient_checkpointing_ratio must be from 0 to 1, not {ratio!r}.")
 
     def get_num_ckpt_layers(self, num_layers: int) -> int:
-        """int(ratio · num_layers)."""
+        """The number of layers to checkpoint, which is int(ratio · num_layers)."""
         self._check()
         check_count("num_layers", num_layers)
         if self.gradient_checkpointing_ratio is None:
@@ -52,7 +52,7 @@ class GradientCheckpointConfig:
         return int(self.gradient_checkpointing_ratio * num_layers)
 
     def apply(self, model: ModuleT, *, blocks: Selector | None = None) -> ModuleT:
-        """Wrap that many of the first blocks, unwrap the rest, and return the model.
+        """Wrap the configured share of the blocks, from the first on, unwrap the rest, and return the model.
 
         `blocks` names them, as in `apply_checkpointing`. By default they are found.
         """
@@ -63,7 +63,7 @@ class GradientCheckpointConfig:
 
 @dataclass
 class PipelineGradientCheckpointConfig(GradientCheckpointConfig):
-    """Adds a count for each stage, which takes precedence over the ratio.
+    """Checkpoints a given number of blocks in each pipeline stage. The numbers take precedence over the ratio.
 
     Example:
         >>> config = PipelineGradientCheckpointConfig(num_ckpt_layers_per_stage=[4, 4, 2, 2, 0, 0, 0, 0])
@@ -85,7 +85,10 @@ class PipelineGradientCheckpointConfig(GradientCheckpointConfig):
     def get_num_ckpt_layers(  # type: ignore[override]
         self, stage: int, num_stages: int, num_layers: int, model_chunk_id: int = 0, num_model_chunks: int = 1
     ) -> int:
-        """Entry stage + model_chunk_id · num_stages of the list, or without one, int(ratio · num_layers)."""
+        """The number of layers to checkpoint in one chunk of one stage.
+
+        That is entry stage + model_chunk_id · num_stages of the list. Without a list it is int(ratio · num_layers).
+        """
         self._check()
         check_count("num_layers", num_layers)
         check_count("num_stages", num_stages, 1)

@@ -18,7 +18,7 @@ from ckptwrap.wrapper import Wrapper
 
 
 class _Stage:
-    """A pipeline stage. At once it holds `in_flight` micro-batches' activations, and so many losses and outputs."""
+    """A pipeline stage, with the numbers of micro-batches in flight, losses and outputs that it holds at once."""
 
     def __init__(
         self, model: nn.Module, step: Any, selector: Selector | None, in_flight: int, losses: int, outputs: int
@@ -28,7 +28,10 @@ class _Stage:
         self._in_flight, self._losses, self._outputs = in_flight, losses, outputs
 
     def peak_bytes(self, count: int) -> int:
-        """Worked out from one micro-batch, so that trying a count needs less memory than running with it."""
+        """The stage's peak with its first `count` blocks checkpointed.
+
+        It is worked out from one micro-batch, so that trying a count needs less memory than running with it.
+        """
         meter, sizes = meter_for(self.device), [0, 0]
 
         def note_sizes(_: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
@@ -45,7 +48,7 @@ class _Stage:
             result = result if getattr(result, "loss", None) is None else result.loss
             if not memory.dense_tensors([result]):
                 raise TypeError(f"a step must return its stage's output or the loss, not {type(result).__name__}.")
-            # A frozen first stage has none.
+            # A frozen first stage has no output that requires grad.
             if sent := [tensor for tensor in memory.dense_tensors([result]) if tensor.grad_fn is not None]:
                 self._sandbox.backward(sent)
         peak_bytes = meter.finish()
@@ -105,7 +108,7 @@ def counts_for_budget(
 
 
 def _from_every_rank(work: Callable[[], list[int]], group: Any) -> list[int]:
-    """If one rank's work raises, all raise, so that none waits for it."""
+    """Join the counts that `work` gives on each rank. If it raises on one rank, all raise, so that none waits."""
     outcomes: list[Any] = [None] * dist.get_world_size(group)
     try:
         counts = work()
