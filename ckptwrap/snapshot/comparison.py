@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat
 from ckptwrap.modules import routing
-from ckptwrap.snapshot import swaps
+from ckptwrap.snapshot import holders, swaps
 from ckptwrap.snapshot.objects import FORWARD_COUNTER, set_by_other_threads
 from ckptwrap.snapshot.settings import call
 from ckptwrap.snapshot.walk import Owner
@@ -42,17 +42,8 @@ def _comparable(container: Any) -> Any:
 
 
 def _restore(container: Any, known: Any) -> None:
-    def original(value: Any) -> Any:
-        return value.value if type(value) is _Same else value
-
-    if isinstance(container, dict):
-        items = [(key, original(value)) for key, value in known.items()]
-        for key in [key for key in container if key not in known]:
-            del container[key]
-        container.update(items)
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(map(original, known))
+    entries = holders.entries_of(known)
+    holders.restore(container, {key: own.value if type(own) is _Same else own for key, own in entries.items()})
 
 
 def _nothing(_: dict) -> None:

@@ -21,6 +21,7 @@ ATOMS = frozenset(
 )
 METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque)
+_BASES = (*CONTAINERS, tuple, set)
 
 # Locks, loggers, process groups and FSDP's bookkeeping belong to more than this call.
 _SHARED_PACKAGES = (sys.stdlib_module_names | {"torch", "fairscale", "ckptwrap"}) - {"argparse", "collections"}
@@ -31,9 +32,14 @@ def is_shared_package(module_name: str) -> bool:
     return module_name.partition(".")[0] in _SHARED_PACKAGES
 
 
+def base_of(cls: Any) -> Any:
+    """The built-in container that a class derives from, or None."""
+    return next(filter(_BASES.__contains__, cls.__mro__), None)
+
+
 def is_data(cls: type) -> bool:
     """Whether an instance is a number, a string, a container, a tensor or a generator."""
-    return cls in ATOMS or issubclass(cls, (*CONTAINERS, tuple, set, Tensor, np.ndarray, *generators.EXPLICIT_TYPES))
+    return cls in ATOMS or issubclass(cls, (*_BASES, Tensor, np.ndarray, *generators.EXPLICIT_TYPES))
 
 
 def is_iterator(cls: type) -> bool:

@@ -1,5 +1,6 @@
 """A tensor's bytes, apart from autograd: views, copies, checksums and versions."""
 
+import math
 import weakref
 import zlib
 from collections.abc import Callable
@@ -15,6 +16,7 @@ SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whethe
 # to this size, on a device that need not be waited for.
 ALWAYS_AUDITED_BYTES = 16 * 2**20
 _SAMPLED_WORDS = 64
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -128,6 +130,19 @@ def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None 
         sample = words[:: len(words) // _SAMPLED_WORDS | 1].tolist()
         rest = () if tail - head == len(data) else (*data[:head].tolist(), *data[tail:].tolist())
         return hash((int(words.sum(dtype=torch.int32)), *sample, *rest))
+
+
+def checksum_on_device(tensor: Tensor) -> Tensor:
+    """Sums along both sides of its memory, folded into a square.
+
+    The side is odd, so that it does not line up with the tensor's own rows. Along those, the wrapping sums of a mask
+    are the same wherever its entries lie, and zero for 512 of them.
+    """
+    bits = tensor.as_strided((span_of(tensor),), (1,)).view(_INTEGERS[tensor.element_size()])
+    side = math.isqrt(len(bits)) | 1
+    square, rest = bits.split([len(bits) - len(bits) % side, len(bits) % side])
+    square = square.view(-1, side)
+    return torch.cat([square.sum(0, dtype=bits.dtype), square.sum(1, dtype=bits.dtype), rest])
 
 
 def is_always_audited(buffer: Tensor) -> bool:

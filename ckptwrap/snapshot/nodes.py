@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ckptwrap.snapshot.holders import blank_maker
+
 T = TypeVar("T")
 
 
@@ -107,22 +109,16 @@ class Tuple(Node):
 class Container(Node):
     """A list, deque or dict, or a subclass. Built past the subclass's own methods, which may check or convert."""
 
-    __slots__ = ("attributes", "base", "cls", "contents", "setup")
+    __slots__ = ("attributes", "base", "blank", "contents")
 
-    def __init__(self, container: Any, base: type) -> None:
-        self.cls, self.base = type(container), base
-        self.setup: tuple = ()
-        if base is collections.deque:
-            self.setup = (), container.maxlen
-        elif base is collections.defaultdict:
-            self.setup = (container.default_factory,)
+    def __init__(self, container: Any, base: Any) -> None:
+        self.base, self.blank = base, blank_maker(container, base)
         self.contents: Any = ()
         self.attributes: dict = {}
 
     def make(self, rewind: Rewind) -> Any:
-        base: Any = self.base
-        made = rewind.made[self] = base.__new__(self.cls)
-        base.__init__(made, *self.setup)
+        base = self.base
+        made = rewind.made[self] = self.blank()
         if isinstance(self.contents, dict):
             for key, value in self.contents.items():
                 base.__setitem__(made, key, rewind(value))

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from ckptwrap.snapshot.holders import MISSING, write_entry
 from ckptwrap.snapshot.nodes import Rewind
 
 # Per object, its own attributes and then those swapped in. Replays on several threads end in any order.
@@ -35,7 +36,7 @@ def _swap_out(instance: object, attributes: dict) -> None:
 def swap_attribute(instance: Any, name: str, value: Any, rewind: Rewind) -> None:
     """One attribute only; changes to the others stay."""
     own = vars(instance)
-    rewind.on_close(*((own.__setitem__, name, own[name]) if name in own else (own.pop, name, None)))
+    rewind.on_close(write_entry, own, name, own.get(name, MISSING))
     own[name] = value
 
 
@@ -69,10 +70,7 @@ def _end_redirection(instance: object, cls: type, swap: tuple[int, object]) -> N
             del _stand_ins[id(instance)]
         if not any(type(swaps[0][1]) is cls for swaps in _stand_ins.values()):
             for name, method in _own_accessors.get(cls, {}).items():
-                if method is not None:
-                    type.__setattr__(cls, name, method)
-                elif name in vars(cls):
-                    type.__delattr__(cls, name)
+                write_entry(cls, name, MISSING if method is None else method)
             _own_accessors.pop(cls, None)
 
 

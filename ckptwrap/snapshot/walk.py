@@ -1,6 +1,5 @@
 """Walks everything that a call can reach from its arguments and modules, and describes it."""
 
-import contextlib
 import dataclasses
 import functools
 import threading
@@ -16,6 +15,7 @@ from ckptwrap import _compat
 from ckptwrap.modules import routing
 from ckptwrap.snapshot import generators, kinds, memory, objects
 from ckptwrap.snapshot.history import History
+from ckptwrap.snapshot.holders import MISSING, read_cell
 from ckptwrap.snapshot.kinds import ATOMS
 from ckptwrap.snapshot.nodes import Container, Copy, Flat, Node, Reference, RewindableIterator, Tuple
 from ckptwrap.snapshot.objects import ForeignState, ModuleState, ObjectState, State, WeightState
@@ -211,8 +211,7 @@ class Walk:
         return Tuple(type(value), items) if any(isinstance(item, Node) for item in items) else value
 
     def _container(self, container: Any, name: Any, place: WalkPosition) -> Any:
-        base: Any = next(base for base in kinds.CONTAINERS if isinstance(container, base))
-        is_mapping = isinstance(container, dict)
+        base, is_mapping = kinds.base_of(type(container)), isinstance(container, dict)
         if type(container) is base and ATOMS.issuperset(map(type, container.values() if is_mapping else container)):
             return self._flat(container, name, place)
         self._owner.containers.append(container)
@@ -315,9 +314,8 @@ _BINDABLE: set[Callable] = {Walk._module, Walk._object, Walk._callable, Walk._ge
 
 
 def closure_of(function: Any) -> Iterator[Any]:
-    for cell in function.__closure__ or () if type(function) is types.FunctionType else ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
+    cells = function.__closure__ or () if type(function) is types.FunctionType else ()
+    return (value for value in map(read_cell, cells) if value is not MISSING)
 
 
 def _is_large(value: Any) -> bool:

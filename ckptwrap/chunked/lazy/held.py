@@ -1,7 +1,5 @@
 """A real tensor that lazy values will be computed from, and the proof that it is still the same."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,6 @@ from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
 
 _CHANGED = "changed in place, as by an optimizer's step or through NumPy or `.data`"
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Held:
@@ -31,7 +28,7 @@ class Held:
         What backward or a replay holds is used before the user's loop goes on, and needs no seal.
         """
         if not self.is_copy and self._checksum is None and _compat.backward_id() == -1:
-            self._checksum = checksum_of(self.tensor)
+            self._checksum = memory.checksum_on_device(self.tensor)
 
     def copy(self) -> None:
         """From now on, what happens to the original does not matter. If that has already changed, nothing is done."""
@@ -55,7 +52,7 @@ class Held:
         """Whether its values are no longer those that were sealed, as a flag on its device."""
         if self._checksum is None or contexts.state.dry_run is not None:
             return None
-        return (checksum_of(self.tensor) != self._checksum).any()
+        return (memory.checksum_on_device(self.tensor) != self._checksum).any()
 
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(
@@ -63,19 +60,6 @@ class Held:
             f"they come from has since been {cause}. Read them earlier or pass a copy of that tensor, run this "
             "forward under disable_checkpointing(), or fit with exact=True."
         )
-
-
-def checksum_of(tensor: Tensor) -> Tensor:
-    """Sums along both sides of its memory, folded into a square.
-
-    The side is odd, so that it does not line up with the tensor's own rows. Along those, the wrapping sums of a mask
-    are the same wherever its entries lie, and zero for 512 of them.
-    """
-    bits = tensor.as_strided((memory.span_of(tensor),), (1,)).view(_INTEGERS[tensor.element_size()])
-    side = math.isqrt(len(bits)) | 1
-    square, rest = bits.split([len(bits) - len(bits) % side, len(bits) % side])
-    square = square.view(-1, side)
-    return torch.cat([square.sum(0, dtype=bits.dtype), square.sum(1, dtype=bits.dtype), rest])
 
 
 class Constants:

@@ -53,11 +53,8 @@ class Invocation:
         self.known_likes: Any = None
 
     def argument(self, name: str) -> Any:
-        """None if the operator has no such argument."""
-        position = self.facts.positions.get(name, len(self.args))
-        return (
-            self.args[position] if position < len(self.args) else self.kwargs.get(name, self.facts.defaults.get(name))
-        )
+        """The argument of this name, or None if the operator has none."""
+        return self.facts.argument(name, self.args, self.kwargs)
 
     def with_arguments(self, **changes: Any) -> "Invocation":
         args = [changes.get(name, value) for name, value in zip(self.facts.positions, self.args)]

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ckptwrap import _compat, contexts
 from ckptwrap.chunked.lazy import evaluation
-from ckptwrap.chunked.lazy.held import checksum_of
 from ckptwrap.chunked.lazy.invocation import Bound
 from ckptwrap.chunked.lazy.nodes import FromNode, RowCall, RowNode
 from ckptwrap.chunked.lazy.rowwise import Fill
@@ -53,7 +52,7 @@ def _recipe_of(nodes: list[RowNode], source: RowNode, device: torch.device) -> T
             if held.is_constant:
                 # What lies in the gaps of a slice may never have been written.
                 tensor = held.tensor if memory.span_of(held.tensor) <= held.tensor.numel() else held.tensor.contiguous()
-                checksums.append(checksum_of(tensor).view(torch.uint8).to(device, non_blocking=True))
+                checksums.append(memory.checksum_on_device(tensor).view(torch.uint8).to(device, non_blocking=True))
     numbers = torch.full((1,), zlib.crc32(repr(steps).encode()), dtype=torch.int64, device=device)
     return torch.cat([numbers.view(torch.uint8), *checksums])
 

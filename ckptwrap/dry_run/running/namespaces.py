@@ -1,65 +1,28 @@
 """The attributes, globals and closures that exist before a dry run, noted so that they can be put back."""
 
-import collections
 import functools
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptwrap.snapshot.holders import MISSING, SEQUENCES, entries_of, restore
+from ckptwrap.snapshot.outside.scope import is_installed
+
 _MOST_ITEMS = 10_000  # a longer container is taken for data, and left out
-_SEQUENCES = (list, set, collections.deque)
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_NOT_THE_USERS = (*_INSTALLED, str(Path(__file__).parents[2] / "_")[:-1])
-_MISSING = object()
 
 
 def _is_the_users(module_name: Any) -> bool:
     module = sys.modules.get(module_name) if isinstance(module_name, str) else None
     file = vars(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
-    return module_name == "__main__" or (isinstance(file, str) and not file.startswith(_NOT_THE_USERS))
-
-
-def _contents(holder: Any) -> dict[Any, Any]:
-    """A dict's or class's entries by key, a sequence's by position, and a cell's under None."""
-    if isinstance(holder, types.CellType):
-        try:
-            return {None: holder.cell_contents}
-        except ValueError:
-            return {}
-    if isinstance(holder, _SEQUENCES):
-        return dict(enumerate([*holder]))
-    return dict(vars(holder) if isinstance(holder, type) else dict.items(holder))  # a lazy mapping stays asleep
+    return module_name == "__main__" or (isinstance(file, str) and not is_installed(module_name))
 
 
 def _is_short(container: Any) -> bool:
     return (dict.__len__(container) if isinstance(container, dict) else len(container)) <= _MOST_ITEMS
-
-
-def _put_back(holder: Any, contents: dict[Any, Any]) -> None:
-    if isinstance(holder, _SEQUENCES):
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(contents.values())
-        return
-    if isinstance(holder, types.CellType):
-        put = lambda _, value: setattr(holder, "cell_contents", value)  # noqa: E731
-        remove = lambda _: delattr(holder, "cell_contents")  # noqa: E731
-    elif isinstance(holder, type):
-        put, remove = functools.partial(setattr, holder), functools.partial(delattr, holder)
-    else:
-        put, remove = holder.__setitem__, holder.__delitem__
-    now = _contents(holder)
-    for key in now.keys() - contents.keys():
-        remove(key)
-    for key, value in contents.items():
-        if now.get(key, _MISSING) is not value:
-            put(key, value)
 
 
 class Namespace:
@@ -73,30 +36,32 @@ class Namespace:
         self._holders: list[tuple[Any, dict[Any, Any]]] = []
         pending = [*holders]
         while pending:
-            self._holders.append((holder := pending.pop(), contents := _contents(holder)))
+            self._holders.append((holder := pending.pop(), contents := entries_of(holder)))
             values = [value for key, value in contents.items() if not (type(key) is str and key.startswith("__"))]
             while values:
                 kind = type(value := values.pop())
                 if kind is tuple:
                     values += value[:_MOST_ITEMS]
-                elif not issubclass(kind, (dict, *_SEQUENCES)):
+                elif not issubclass(kind, (dict, *SEQUENCES)):
                     self.others.append(value)
                 elif id(value) not in seen and value is not sys.modules and _is_short(value):
                     seen.add(id(value))
                     pending.append(value)
 
     def changes(self) -> list[tuple[Any, Any]]:
-        """Each holder with a value that has been put into it since. That of a removed entry is None."""
-        found = []
-        for holder, before in self._holders:
-            if now := _contents(holder):
-                found += [(holder, value) for key, value in now.items() if before.get(key, _MISSING) is not value]
-            found += [(holder, None)] * (len(now) < len(before))
-        return found
+        """Each value that has since been put into a holder, with that holder. A removed entry has the value None."""
+        return [(holder, value) for holder, before in self._holders for value in _new_values(holder, before)]
 
     def put_back(self) -> None:
-        for holder in {id(holder): holder for holder, _ in self.changes()}.values():
-            _put_back(holder, next(before for own, before in self._holders if own is holder))
+        for holder, before in self._holders:
+            if _new_values(holder, before):
+                restore(holder, before)
+
+
+def _new_values(holder: Any, before: dict[Any, Any]) -> list[Any]:
+    now = entries_of(holder)
+    new = [value for key, value in now.items() if before.get(key, MISSING) is not value]
+    return [*new, None] if len(now) < len(before) else new
 
 
 def namespaces_around(build: Callable[..., Any], modules: list[nn.Module]) -> list[Namespace]:

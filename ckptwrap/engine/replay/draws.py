@@ -63,15 +63,12 @@ class Draws(_compat.DispatchMode):
         self._pending: Iterator | None = None
         self._state: Any = None  # where this thread last left the generator
 
-    def recording(self) -> Any:
-        return self._watching()
-
     def replaying(self) -> Any:
         self._pending = iter(self._kept)
-        return self._watching()
+        return self.watching()
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         self._state = self._read()
         try:
             with operators.watching(self):

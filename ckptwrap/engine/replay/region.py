@@ -9,8 +9,6 @@ forward that turns out to have destroyed its own input can then simply keep them
 
 import contextlib
 import functools
-import itertools
-import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +23,8 @@ from ckptwrap.engine.check.fingerprint import Fingerprint
 from ckptwrap.engine.options import CallOptions
 from ckptwrap.engine.replay import boundary, chain, checking, draws
 from ckptwrap.engine.replay.audit import SaveAudit
-from ckptwrap.errors import CheckpointError, ReplayError, is_out_of_memory
+from ckptwrap.engine.replay.rerun import DENSE, call_under_hooks, collect_saves, metadata_of
+from ckptwrap.errors import ReplayError
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.call import Snapshot
 from ckptwrap.snapshot.nodes import Rewind
@@ -34,12 +33,6 @@ from ckptwrap.snapshot.tensors import CallInput
 
 _STALE = -1  # for a version: forward changed the tensor in place after saving it
 _version = _compat.unchecked_version
-_DENSE = frozenset({Tensor, nn.Parameter})
-_describe = operator.attrgetter("dtype", "shape", "device")
-
-
-class _Stop(Exception):
-    """Ends a replay that has everything that backward needs."""
 
 
 class Handle:
@@ -63,16 +56,6 @@ def open_handle(handle: Handle) -> Tensor:
     if handle.region.frees_on_opening:
         handle.region.opened(handle, tensor)
     return tensor
-
-
-def _metadata_of(tensors: list) -> list:
-    """Each tensor's dtype, shape and device. A jagged tensor's shape differs from one run to the next."""
-    if _DENSE.issuperset(map(type, tensors)):
-        try:
-            return [*map(_describe, tensors)]
-        except RuntimeError:
-            pass
-    return [t if t is None else (t.dtype, None, t.device) if t.is_nested else _describe(t) for t in tensors]
 
 
 class ReplayedRegion:
@@ -137,8 +120,8 @@ class ReplayedRegion:
         snapshot.read_generators_and_settings(torch_generators=self._draws is None)
         try:
             state.checkpointing = True
-            around = self._draws and self._draws.recording(), self._options.around_forward
-            return _call_in(self.save, open_handle, around, function, args, kwargs)
+            around = self._draws and self._draws.watching(), self._options.around_forward
+            return call_under_hooks(self.save, open_handle, around, function, args, kwargs)
         finally:
             state.checkpointing = nested
 
@@ -187,12 +170,12 @@ class ReplayedRegion:
         noise, values = (getattr(reference(), "tensor", None) for reference in self._handles[-2:])
         if noise is None or values is None or noise.requires_grad:
             return False
-        return len(set(_metadata_of([noise, values]))) == 1
+        return len(set(metadata_of([noise, values]))) == 1
 
     def _drop(self, arguments: tuple) -> bool:
         handles: list[Any] = [*map(call, self._handles)]
         tensors = [handle and handle.tensor for handle in handles]
-        self._saved_metadata, snapshot = _metadata_of(tensors), self.snapshot
+        self._saved_metadata, snapshot = metadata_of(tensors), self.snapshot
         stale = [i for i, handle in enumerate(handles) if handle and _version(handle.tensor) != handle.version]
         if self._options.check_replay:
             current = [None if i in stale else tensor for i, tensor in enumerate(tensors)] if stale else tensors
@@ -205,11 +188,11 @@ class ReplayedRegion:
             handle.tensor = None
         for index in stale:
             handles[index].version = _STALE
-        if not _DENSE.issuperset(map(type, tensors)):
+        if not DENSE.issuperset(map(type, tensors)):
             jagged = (
                 i for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_nested and i not in stale
             )
-            self._jagged = {i: _compat.with_offsets_of(tensors[i]) for i in jagged if type(tensors[i]) not in _DENSE}
+            self._jagged = {i: _compat.with_offsets_of(tensors[i]) for i in jagged if type(tensors[i]) not in DENSE}
         return True
 
     def _torchscript_was_warm(self, saved: list, arguments: tuple) -> bool:
@@ -292,44 +275,12 @@ class ReplayedRegion:
 
     @_compat.skipped_by_compiler
     def _run_again(self, stops_early: bool, rewind: Rewind) -> Any:
-        """Run forward again, and fill the handles with what it saves.
-
-        The replay's own graph will hold the hooks, so in the end they must not lead to a tensor of that graph.
-        """
-        expected, has_stopped = len(self._saved_metadata), False
-        unwanted = (
-            {index for index, known in enumerate(self._saved_metadata) if known is None}
-            if None in self._saved_metadata
-            else ()
-        )
-        filled: list[Any] = []
-
-        def fill(tensor: Tensor) -> Any:
-            nonlocal has_stopped
-            index = len(filled)
-            filled.append(None if index in unwanted else tensor)
-            if index + 1 >= expected and (index >= expected or (stops_early and self._can_stop_here())):
-                if has_stopped:  # again, since forward has swallowed it
-                    filled.pop()
-                has_stopped = True
-                raise _Stop
-            return tensor.detach() if index in unwanted else index
-
-        def unpack(saved: Any) -> Tensor:
-            return filled[saved] if type(saved) is int else saved
-
-        run, result = self.snapshot.rewind(rewind), None
+        """Run forward again, and fill the handles with what it saves."""
+        run, can_stop = self.snapshot.rewind(rewind), self._can_stop_here if stops_early else None
         around = self._draws and self._draws.replaying(), self._options.around_replay
+        filled: list[Any] = []
         try:
-            try:
-                result = _call_in(fill, unpack, around, run, (), {})
-            except Exception as error:  # TorchScript turns _Stop into another type
-                if not has_stopped:
-                    if isinstance(error, CheckpointError) or is_out_of_memory(error):
-                        raise
-                    self._compare(filled, is_complete=False)
-                    raise messages.replay_failed(self.name, error) from error
-            self._compare(filled, is_complete=True)
+            result = collect_saves(self.name, run, around, self._saved_metadata, can_stop, filled)
             if self._generator is not None:
                 self._generator.after_replay()
             if (fingerprint := self._fingerprint) is not None:
@@ -339,16 +290,6 @@ class ReplayedRegion:
         finally:
             filled.clear()
         return result
-
-    def _compare(self, filled: list, *, is_complete: bool) -> None:
-        if (found := _metadata_of(filled)) != self._saved_metadata:
-            pairs = (
-                itertools.zip_longest(self._saved_metadata, found) if is_complete else zip(self._saved_metadata, found)
-            )
-            for index, (then, now) in enumerate(pairs):
-                is_missing = index >= min(len(found), len(self._saved_metadata))
-                if is_missing or (then != now and not _compat.is_moved_by_fsdp(filled[index])):
-                    raise messages.replay_differs(self.name, index, then, now)
 
     def _fill_handles(self, filled: list) -> None:
         for index, convert in self._jagged.items():
@@ -366,17 +307,6 @@ class ReplayedRegion:
     def _forget(self) -> None:
         for handle in self._alive():
             handle.tensor = None
-
-
-def _call_in(pack: Callable, unpack: Callable, around: tuple, function: Callable, args: tuple, kwargs: dict) -> Any:
-    try:
-        _compat.push_saved_tensor_hooks(pack, unpack)
-        if around == (None, None):
-            return function(*args, **kwargs)
-        with around[0] or contextlib.nullcontext(), around[1] or contextlib.nullcontext():
-            return function(*args, **kwargs)
-    finally:
-        _compat.pop_saved_tensor_hooks()
 
 
 def _forget(reference: "weakref.ref[ReplayedRegion]") -> None:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ckptwrap.snapshot.kinds import ATOMS
-from ckptwrap.snapshot.outside.scope import MISSING, CodeScope, attributes_of, write_item
+from ckptwrap.snapshot.holders import MISSING, blank_maker, write_entry
+from ckptwrap.snapshot.kinds import ATOMS, base_of
+from ckptwrap.snapshot.outside.scope import CodeScope, attributes_of
 
 Items = dict[Any, Any]
 
 _LONGEST_LIST, _LONGEST_LOG = 4096, 64  # of a longer one, only the end is followed
 _END_OF_A_LIST, _END_OF_A_LOG = 64, 4
-_BASES = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque, tuple, set)
 
 
 class Contents:
@@ -51,7 +51,7 @@ class Contents:
         result = dict(present)
         for key in keys:
             now, before, after = (items.get(key, MISSING) for items in (present, on_entry, at_the_end))
-            write_item(result, key, now + after - before if type(now) is type(before) is type(after) is int else after)
+            write_entry(result, key, now + after - before if type(now) is type(before) is type(after) is int else after)
         return result
 
 
@@ -80,13 +80,10 @@ class ContainerContents(Contents):
     def __init__(self, live: Any) -> None:
         super().__init__(live)
         self._base = base_of(self.cls)
-        self._setup: tuple = ((), live.maxlen) if self._base is collections.deque else ()
-        if self._base is collections.defaultdict:
-            self._setup = (live.default_factory,)
+        self._blank = blank_maker(live, self._base)
 
     def stand_in(self) -> Any:
-        self._base.__init__(made := self._base.__new__(self.cls), *self._setup)
-        return made
+        return self._blank()
 
 
 class DictContents(ContainerContents):
@@ -177,7 +174,7 @@ class ObjectContents(Contents):
     def write(self, live: Any, items: Items) -> None:
         for name in changed_keys(self.read(live), items):
             if not isinstance(getattr(self.cls, name, None), types.MemberDescriptorType):
-                write_item(vars(live), name, items.get(name, MISSING))
+                write_entry(vars(live), name, items.get(name, MISSING))
             elif name in items:
                 object.__setattr__(live, name, items[name])
             else:
@@ -189,11 +186,6 @@ class ObjectContents(Contents):
         if hasattr(self.cls, "__del__") or issubclass(self.cls, threading.local):
             return MISSING
         return (types.SimpleNamespace if issubclass(self.cls, types.SimpleNamespace) else object).__new__(self.cls)
-
-
-def base_of(cls: Any) -> Any:
-    """The built-in container that a class derives from, or None."""
-    return next(filter(_BASES.__contains__, cls.__mro__), None)
 
 
 def _differs(first: Any, second: Any) -> bool:

@@ -5,7 +5,6 @@ out of torch and the standard library. In other installed packages it reads only
 hooks themselves, since the rest of a package's globals are its caches and registries.
 """
 
-import contextlib
 import functools
 import operator
 import sys
@@ -19,9 +18,9 @@ from torch import nn
 
 from ckptwrap import _compat
 from ckptwrap.snapshot import kinds
+from ckptwrap.snapshot.holders import MISSING, read_cell, write_entry
 from ckptwrap.snapshot.settings import call
 
-MISSING: Any = object()  # the value of a variable that is not assigned
 MOST_FOLLOWED = 256  # in a larger container, the items are taken as they are
 
 _DESCRIPTORS = (staticmethod, classmethod, property, functools.cached_property)
@@ -93,7 +92,7 @@ class CodeScope:
         return bool(read) and all(type(vars(module).get(attribute or "", MISSING)) in kinds.ATOMS for attribute in read)
 
     def _reads(self, home: str) -> bool:
-        return home in self._homes or not (kinds.is_shared_package(home) or _is_installed(home))
+        return home in self._homes or not (kinds.is_shared_package(home) or is_installed(home))
 
     def _follow(self, value: Any, name: str, *, is_users: bool) -> None:
         """Read the code that `value` leads to."""
@@ -116,11 +115,11 @@ class CodeScope:
             for inner in (getattr(value, field, None) for field in ("__func__", "fget", "fset", "func")):
                 self._follow(inner, name, is_users=is_users)
         elif issubclass(cls, functools.partial):
-            is_users = not _is_installed(_home_of(value))
+            is_users = not is_installed(_home_of(value))
             self._add_constants([value.func, *value.args, *value.keywords.values()], name, is_users)
         elif issubclass(cls, kinds.METHODS):
             self._follow(getattr(value, "__func__", None), name, is_users=is_users)
-            self._add_constants([value.__self__], name, is_users and not _is_installed(_home_of(value)))
+            self._add_constants([value.__self__], name, is_users and not is_installed(_home_of(value)))
         elif issubclass(cls, types.ModuleType):
             if self._reads(value.__name__):
                 self._owners.append((value, set()))
@@ -136,7 +135,7 @@ class CodeScope:
         namespace, home = function.__globals__, _home_of(function)
         if not self._reads(home):
             return
-        code, is_users = function.__code__, not _is_installed(home)
+        code, is_users = function.__code__, not is_installed(home)
         uses = _compat.name_uses(code)
         exposed, writes_local_data = set(self.uses.data_exposed), self.uses.writes_local_data
         self.uses.add(uses)
@@ -154,7 +153,7 @@ class CodeScope:
             if name in namespace or name in uses.assigned:
                 self._add_item(namespace, name, is_users)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            read, write = functools.partial(_read_cell, cell), functools.partial(_write_cell, cell)
+            read, write = functools.partial(read_cell, cell), functools.partial(write_entry, cell, None)
             self._add(id(cell), Variable(name, read, write, is_users))
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         self._add_constants(defaults, function.__name__, is_users)
@@ -184,19 +183,19 @@ class CodeScope:
         for owner, known in self._owners:
             attributes = vars(owner) if isinstance(owner, _CODE) else attributes_of(owner)
             names = attributes.keys() & self.uses.attributes
-            if isinstance(owner, type) and not _is_installed(owner.__module__):  # it may shadow a base's count
+            if isinstance(owner, type) and not is_installed(owner.__module__):  # it may shadow a base's count
                 names |= {name for name in self.uses.incremented if type(getattr(owner, name, None)) is int}
             for name in sorted(names - known):
                 known.add(name)
                 has_found = True
                 if isinstance(owner, type):
                     read = functools.partial(vars(owner).get, name, MISSING)
-                    write = functools.partial(_write_class_attribute, owner, name)
-                    is_users = not _is_installed(owner.__module__)
+                    write = functools.partial(write_entry, owner, name)
+                    is_users = not is_installed(owner.__module__)
                     if is_users or not _is_a_default(owner, read()):
                         self._add((id(owner), name), Variable(name, read, write, is_users))
                 elif isinstance(owner, types.ModuleType):
-                    self._add_item(vars(owner), name, not _is_installed(owner.__name__))
+                    self._add_item(vars(owner), name, not is_installed(owner.__name__))
                 elif isinstance(owner, types.FunctionType):
                     self._add_item(vars(owner), name, True)
                 else:  # its attributes are found anew on each call, through the variable that holds it
@@ -204,7 +203,7 @@ class CodeScope:
         return has_found
 
     def _add_item(self, namespace: dict[str, Any], name: str, is_users: bool) -> None:
-        read, write = functools.partial(namespace.get, name, MISSING), functools.partial(write_item, namespace, name)
+        read, write = functools.partial(namespace.get, name, MISSING), functools.partial(write_entry, namespace, name)
         self._add((id(namespace), name), Variable(name, read, write, is_users))
 
     def _add_constants(self, values: Iterable[Any], name: str, is_users: bool) -> None:
@@ -238,7 +237,7 @@ def _scope_of_model(entered: nn.Module | None) -> CodeScope:
 def _scaled_by_callers() -> set[str]:
     """The names by which the user's loop or loss scales something. A test that only compares a count has none."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    own = (frame.f_code for frame in frames if not _is_installed(str(frame.f_globals.get("__name__"))))
+    own = (frame.f_code for frame in frames if not is_installed(str(frame.f_globals.get("__name__"))))
     return {name for code in own for name in _compat.name_uses(code).scaled}
 
 
@@ -257,7 +256,8 @@ def _home_of(function: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_installed(home: str) -> bool:
+def is_installed(home: str) -> bool:
+    """Whether the Python module of this name is a library's, and not the user's own."""
     path = getattr(sys.modules.get(home), "__file__", None) or ""
     return kinds.is_shared_package(home) or "site-packages" in path or "dist-packages" in path
 
@@ -273,32 +273,3 @@ def _is_a_default(cls: type, value: Any) -> bool:
 
 def _itself(value: Any) -> Any:
     return value
-
-
-def _read_cell(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def _write_cell(cell: types.CellType, value: Any) -> None:
-    if value is MISSING:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = value
-
-
-def write_item(mapping: Any, key: Any, value: Any) -> None:
-    if value is MISSING:
-        mapping.pop(key, None)
-    else:
-        mapping[key] = value
-
-
-def _write_class_attribute(cls: type, name: str, value: Any) -> None:
-    if value is MISSING:
-        with contextlib.suppress(AttributeError):
-            type.__delattr__(cls, name)
-    else:
-        type.__setattr__(cls, name, value)

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from ckptwrap import _compat
 from ckptwrap.snapshot import kinds, memory
 from ckptwrap.snapshot.history import History
-from ckptwrap.snapshot.kinds import ATOMS
+from ckptwrap.snapshot.holders import MISSING
+from ckptwrap.snapshot.kinds import ATOMS, base_of
 from ckptwrap.snapshot.nodes import Node, Rewind, RewindableIterator
 from ckptwrap.snapshot.outside.contents import (
     ArrayContents,
@@ -29,10 +30,9 @@ from ckptwrap.snapshot.outside.contents import (
     SequenceContents,
     SetContents,
     VariableContents,
-    base_of,
     changed_keys,
 )
-from ckptwrap.snapshot.outside.scope import MISSING, MOST_FOLLOWED, CodeScope
+from ckptwrap.snapshot.outside.scope import MOST_FOLLOWED, CodeScope
 from ckptwrap.snapshot.walk import Walk
 
 _MOST_COPIED = 32  # small tensors, for each call
