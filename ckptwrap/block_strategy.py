@@ -17,12 +17,12 @@ class Tiles(NamedTuple):
 class BlockStrategy(NamedTuple):
     """What a block does with the tensors that its backward needs. The default replays its whole forward."""
 
-    wrapped: bool = True  # False keeps them all, as without this library
+    wrapped: bool = True  # False keeps every saved tensor, as without this library
     keep: frozenset[str] | None = None  # results to keep. With a set, even an empty one, calls are recorded
     offload: str | None = None  # the tier that inputs and kept results wait on
-    chain: int = 0  # the longest run of chained calls that this one may end; see `engine.replay.chain`
-    copy_inputs: bool = False  # for a caller that changes them in place afterwards
-    tiles: Tiles | None = None  # then `keep` is None
+    chain: int = 0  # the longest chain of calls that this call may end; see `engine.replay.chain`
+    copy_inputs: bool = False  # for a caller that changes the inputs in place afterwards
+    tiles: Tiles | None = None  # with tiles, `keep` is None
 
 
 UNWRAPPED, REPLAYED = BlockStrategy(wrapped=False), BlockStrategy()

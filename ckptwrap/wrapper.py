@@ -1,4 +1,4 @@
-"""`checkpoint_wrapper`, its inverse, and the same for a plain function."""
+"""Wraps and unwraps modules (`checkpoint_wrapper`, `remove_checkpointing`), and checkpoints plain functions."""
 
 import functools
 import os
@@ -33,7 +33,7 @@ class Wrapper:
     """The behaviour of a wrapped module: each call of its `forward` goes to the engine with `strategy`."""
 
     strategy: BlockStrategy = REPLAYED
-    path: str = ""  # the module's, in its model, for messages
+    path: str = ""  # the module's name in its model, for messages
     counts_forwards: bool = False  # fairscale's `maintain_forward_counter`
     training_only: bool = False
 
@@ -62,7 +62,7 @@ class Wrapper:
 
     @_compat.frame_skipped
     def _between_graphs(self, module: nn.Module, forward: Callable, args: tuple, kwargs: dict, is_wrapped: bool) -> Any:
-        """The call is about to be compiled on its own, so offload and chains can be put around it."""
+        """Make a call that is about to be compiled on its own, so that offload and chains can be put around it."""
         strategy = self.strategy if is_wrapped and not contexts.state.disabled else UNWRAPPED
         if not strategy.wrapped or strategy.chain:
             frame = _compat.own_frame(_in_graph, type(module))
@@ -84,7 +84,7 @@ class Wrapper:
         kwargs: dict[str, Any],
         options: CallOptions = NO_OPTIONS,
     ) -> Any:
-        """The eager half of `call`, which the compiler never enters."""
+        """Run the call as a region. This is the eager half of `call`, which the compiler never enters."""
         forward = self.in_tiles(forward)
         if must_run_unwrapped():
             if self.strategy.keep and contexts.state.recording:
@@ -96,7 +96,7 @@ class Wrapper:
         return regions.run(self.name_for(module), self.strategy, options, forward, (module, *args), kwargs, module)
 
     def in_tiles(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """`forward`, made to tell the block's submodules of its tiles, in a replay as well."""
+        """A version of `forward` that tells the block's submodules of their tiles, in a replay as well."""
         if self.strategy.tiles is None or contexts.state.disabled:
             return forward
         return functools.partial(_call_in_tiles, (self.path, self.strategy.tiles), forward)
@@ -106,7 +106,7 @@ class Wrapper:
 
 
 def wrapper_of(module: nn.Module) -> Wrapper | None:
-    """The module's wrapper, if it has one that checkpoints."""
+    """The module's `Wrapper`, or None if the module is not checkpointed."""
     behaviour = routing.behaviour_of(module)
     return behaviour if isinstance(behaviour, Wrapper) and behaviour.strategy.wrapped else None
 
@@ -147,7 +147,7 @@ def _in_graph(module: nn.Module, forward: Callable, args: tuple, kwargs: dict, w
 
 @_compat.never_compiled
 def _compiled_forward(callback: Any, frame: Callable, forward: Callable) -> Callable[..., Any]:
-    """`forward` under the compiler that is watching now, for a replay as well."""
+    """A version of `forward` that runs under the compiler that is watching now, in a replay as well."""
     return lambda module, /, *args, **kwargs: _compat.call_compiled(
         callback, frame, module, forward, args, kwargs, None
     )
@@ -211,7 +211,7 @@ def wrap(module: nn.Module, behaviour: routing.Behaviour | None) -> None:
     """Attach `behaviour`, and add or remove the forward counters to match."""
     earlier = routing.behaviour_of(module)
     if earlier is not behaviour and (close := getattr(earlier, "close", None)) is not None:
-        close()  # it may be following a step, and so stand in front of autograd's engine
+        close()  # the behaviour may be following a step, and so stand in front of autograd's engine
     counted = getattr(earlier, "counts_forwards", False)
     routing.attach(module, behaviour)
     if getattr(behaviour, "counts_forwards", False):

@@ -1,4 +1,4 @@
-"""The autograd engine."""
+"""Private calls into autograd: the running backward, saved-tensor hooks, nodes and `torch.func`."""
 
 import math
 import operator
@@ -38,7 +38,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def saved_tensor_hooks() -> Any:
-    """The pair that is in force, or None."""
+    """The pack and unpack hooks that are in force, or None."""
     return _C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -48,7 +48,7 @@ def saved_tensor_hooks_active() -> bool:
 
 @contextmanager
 def without_post_accumulate_hooks(leaves: Iterable[Tensor]) -> Iterator[None]:
-    """An optimizer that runs in backward lives in these hooks."""
+    """Switch off these leaves' post-accumulate hooks, where an optimizer that steps in backward lives."""
     tables = [(hooks, dict(hooks)) for leaf in leaves if (hooks := leaf._post_accumulate_grad_hooks)]
     try:
         for hooks, _ in tables:
@@ -64,7 +64,7 @@ no_transforms = private("torch._C:_DisableFuncTorch")
 
 
 def below_transforms(tensor: Tensor) -> Tensor:
-    """The plain tensor that one of `torch.func`'s wraps."""
+    """The plain tensor inside a tensor that `torch.func` has wrapped."""
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
@@ -80,7 +80,7 @@ def in_transform() -> bool:
     )
 
 
-set_grad_enabled = private("torch._C:_set_grad_enabled", torch.set_grad_enabled)  # which is slower
+set_grad_enabled = private("torch._C:_set_grad_enabled", torch.set_grad_enabled)  # the public one is slower
 push_saved_tensor_hooks = private("torch._C:_autograd._push_saved_tensors_default_hooks")
 pop_saved_tensor_hooks = private("torch._C:_autograd._pop_saved_tensors_default_hooks")
 
@@ -90,12 +90,12 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
-# Inside `Function.forward` this is off as well as grad, which tells that place from `no_grad`.
+# Forward-mode grad is off inside `Function.forward` but not under `no_grad`, which tells the two apart.
 forward_grad_enabled = private("torch._C:_is_fwd_grad_enabled")
 
 
 def is_in_custom_function() -> bool:
-    """For a pack hook: whether `Function.apply` is saving, whatever modes and hooks lie between."""
+    """Whether the save that a pack hook is handling comes from `Function.apply`, whatever lies between."""
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code is not _APPLY_CODE:
         frame = frame.f_back
@@ -117,7 +117,7 @@ sequence_number_of = operator.methodcaller("_sequence_nr")
 
 
 def output_elements(node: Any) -> int:
-    """Of the results of the operator that made this node."""
+    """The number of elements in the results of the operator that made this node."""
     return sum([math.prod(output.shape) for output in node._input_metadata if not output.is_nested_tensor])
 
 

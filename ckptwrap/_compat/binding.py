@@ -1,6 +1,6 @@
-"""Looks up torch's private names so that one that is gone costs the feature that uses it, and not the import.
+"""Looks up torch's private names, so that a missing name breaks only the feature that uses it.
 
-A name that is there is bound to torch's own object. Many are called for each operator, where a layer in between would
+A name that exists is bound to torch's own object. Many are called for each operator, where a layer in between would
 show in the step's time.
 """
 
@@ -15,7 +15,7 @@ from ckptwrap.errors import CheckpointError
 def private(name: str, fallback: Any = None) -> Any:
     """torch's object of this name, as in "torch._C:_len_torch_function_stack", or else `fallback`.
 
-    Without one it is a class that raises when it is called, or when a subclass is.
+    Without a fallback, the result is a class that raises an error when it or a subclass is called.
     """
     try:
         return pkgutil.resolve_name(name)

@@ -1,4 +1,4 @@
-"""What a function's bytecode says about the names that it uses. The instructions differ between Python's releases."""
+"""Reads from a function's bytecode how it uses each name. The instructions differ between Python's releases."""
 
 import dis
 import functools
@@ -24,14 +24,16 @@ class NameUses:
     """The names of globals, closure variables and attributes in some code, by what it does with them."""
 
     globals: set[str] = field(default_factory=set)
-    attributes: set[str] = field(default_factory=set)  # with the strings that `getattr` may be given
+    attributes: set[str] = field(default_factory=set)  # includes the strings that `getattr` may be given
     assigned: set[str] = field(default_factory=set)
     incremented: set[str] = field(default_factory=set)  # as in `name += 1`
-    returned: set[str] = field(default_factory=set)  # by itself or inside a container
-    appended: set[tuple[str, str]] = field(default_factory=set)  # with the name of the list
+    returned: set[str] = field(default_factory=set)  # returned alone or inside a container
+    appended: set[tuple[str, str]] = field(default_factory=set)  # each value's name, with the name of the list
     computed_with: set[str] = field(default_factory=set)  # read for anything else, other than to be appended to
-    scaled: set[str] = field(default_factory=set)  # those of them that are multiplied or divided, as by a schedule
-    accessed: set[tuple[str, str | None]] = field(default_factory=set)  # with the attribute read of it, if only one is
+    # The names in `computed_with` that are multiplied or divided, as by a schedule.
+    scaled: set[str] = field(default_factory=set)
+    # Each name, with the attribute that is read from it, if any.
+    accessed: set[tuple[str, str | None]] = field(default_factory=set)
     imported: set[str] = field(default_factory=set)  # Python modules
     data_exposed: set[str] = field(default_factory=set)  # attributes whose `.data` may be written
     writes_local_data: bool = False  # writes the `.data` of a local variable, which may be any tensor
@@ -73,7 +75,7 @@ def name_uses(code: types.CodeType) -> NameUses:
 
 
 def _consumers(instructions: Instructions, start: int) -> Iterator[int]:
-    """The position of the instruction that takes a loaded value, then of the one that takes its result, and so on."""
+    """Yield the position of the instruction that takes a loaded value, then of each that takes the result."""
     above = 0
     for index in range(start + 1, len(instructions)):
         instruction = instructions[index]

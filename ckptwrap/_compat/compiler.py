@@ -1,4 +1,4 @@
-"""torch.compile, torch.export and torch.fx."""
+"""Private calls into torch.compile, torch.export and torch.fx."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ from ckptwrap._compat.binding import exists, private
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _FRAMES = "torch._C:_dynamo.eval_frame"
-# Without these the public `torch.compiler.disable` is used, which imports the compiler and costs time on every call.
+# Without these names we use `torch.compiler.disable`, which imports the compiler and slows every call.
 _CAN_SKIP_FRAMES = exists(
     "torch:_disable_dynamo",
     *(f"{_FRAMES}.{name}" for name in ("_FrameExecStrategy", "_FrameAction.SKIP", "set_code_exec_strategy")),
@@ -25,17 +25,17 @@ _compiler_callback = private(f"{_FRAMES}.get_eval_frame_callback")  # None unles
 _set_compiler_callback = private(f"{_FRAMES}.set_eval_frame")
 _swap_full_graph_count = private(f"{_FRAMES}.set_fullgraph_compiled_frame_count", lambda _: -1)  # not in torch 2.11
 
-# True in a `frame_skipped` function that `torch.compile` has reached. What that calls next is compiled.
+# This is truthy in a `frame_skipped` function that `torch.compile` has reached, whose callees get compiled.
 compiler_callback = _compiler_callback if _CAN_SKIP_FRAMES else bool
 
 
 def is_exporting() -> bool:
-    """While torch 2.11 compiles, its public function says yes whether or not this is an export."""
+    """Whether `torch.export` is running. In torch 2.11 the public function also says yes while compiling."""
     return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 
 
 def never_compiled(function: Any) -> Any:
-    """Like `torch.compiler.disable`, but it imports the compiler only if that is at work."""
+    """Keep the compiler out of a function, like `torch.compiler.disable`, without importing the compiler."""
     if not _CAN_SKIP_FRAMES:
         return torch.compiler.disable(function)
     disabled = torch._disable_dynamo(function)
@@ -52,7 +52,7 @@ def never_compiled(function: Any) -> Any:
 def skipped_by_compiler(function: FunctionT) -> FunctionT:
     """Keep `torch.compile` out of a hook, and of the functions defined in it, at no cost per call.
 
-    Hooks also fire inside compiled submodules, where a traced one would read tensor versions wrongly.
+    Hooks also fire inside compiled submodules, where a traced hook would read tensor versions wrongly.
     """
     if not _CAN_SKIP_FRAMES:
         return torch.compiler.disable(function)
@@ -67,7 +67,7 @@ def skipped_by_compiler(function: FunctionT) -> FunctionT:
 def frame_skipped(function: FunctionT) -> FunctionT:
     """Have a function run as plain Python where `torch.compile` would begin a graph with it.
 
-    The compiler still takes up the functions that it calls, and still traces it as part of a caller's graph.
+    The compiler still takes up the functions that it calls, and still traces the function within a caller's graph.
     """
     if _CAN_SKIP_FRAMES:
         frames = private(_FRAMES)
@@ -101,14 +101,14 @@ def call_uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 def run_while_compiling(function: FunctionT) -> FunctionT:
-    """Like `torch.compiler.assume_constant_result`, which imports the compiler."""
+    """Have the compiler run a function while tracing, like `assume_constant_result` but with no import."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 @run_while_compiling
 def may_break_graph() -> bool:
-    """While compiling: False under `fullgraph=True`, and in an export."""
+    """Whether the graph being compiled may break. It may not under `fullgraph=True`, or in an export."""
     from torch._dynamo import symbolic_convert, utils
 
     translator = getattr(symbolic_convert.tls, "current_tx", None)
@@ -117,25 +117,25 @@ def may_break_graph() -> bool:
 
 @frame_skipped
 def break_graph() -> None:
-    """While compiling: the calls that led here then run as Python, and each becomes a frame of its own."""
+    """Break the graph being compiled. The calls that led here then run as Python, each in its own frame."""
     torch._dynamo.graph_break()
 
 
 def after_compiling(callback: Callable[[], object]) -> None:
-    """While compiling: have `callback` called when the compiler has finished this frame, or has given up on it."""
+    """Have `callback` called when the compiler has finished the present frame, or has given up on it."""
     from torch._dynamo import symbolic_convert
 
     symbolic_convert.tls.current_tx.output.add_cleanup_hook(callback)
 
 
 def graph_is_being_traced() -> bool:
-    """Whether the compiler is running a graph on stand-ins, as against a back end running it on real tensors."""
+    """Whether the compiler is running a graph on fake tensors, and no back end is running it on real ones."""
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
 
 
 def in_checkpointed_graph() -> bool:
-    """For a `context_fn`: whether torch's checkpoint is running a compiled graph, and not the Python that it got."""
+    """Whether torch's checkpoint, when it calls a `context_fn`, is about to run a compiled graph."""
     return fx.traceback.has_preserved_node_meta()
 
 
@@ -160,5 +160,5 @@ def fake_tensor_mode(**options: Any) -> Any:
 
 
 def copy_calling_convention(source: fx.Graph, target: fx.Graph) -> None:
-    """A graph traced with nested arguments flattens them in its generated code."""
+    """Have `target` flatten nested arguments in its generated code as `source` does."""
     target.set_codegen(copy.deepcopy(source._codegen))

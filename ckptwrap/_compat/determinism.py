@@ -1,4 +1,4 @@
-"""torch's deterministic algorithms, for the length of a block."""
+"""Switches on torch's deterministic algorithms for a block, and notes the operators that have none."""
 
 import re
 import warnings
@@ -14,9 +14,9 @@ _NEEDS_STRICT = r".* defaults to a non-deterministic algorithm"
 
 @contextmanager
 def deterministic_algorithms(*, is_strict: bool) -> Iterator[set[str]]:
-    """Gives the names of the operators that have run without a deterministic kernel. If strict, those raise instead.
+    """Yield a set that collects the operators that ran without a deterministic kernel. If strict, they raise.
 
-    Attention on CUDA is deterministic only if strict. Since torch 2.11 at the latest, cuBLAS needs no setting for it.
+    Attention on CUDA is deterministic only if strict. Since torch 2.11 at the latest, cuBLAS needs no extra setting.
     """
     operators: set[str] = set()
     show: Any = warnings.showwarning

@@ -1,4 +1,4 @@
-"""Operators, and the modes that intercept them."""
+"""Private calls for torch's operators, and for the dispatch and function modes that intercept them."""
 
 import functools
 import math
@@ -33,11 +33,11 @@ class DispatchMode(_TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # it doubles the cost per operator; regions already run under `never_compiled`
+        return False  # skipping doubles the cost per operator; regions already run under `never_compiled`
 
 
 def schema(func: Any) -> Any:
-    """None for a higher-order operator."""
+    """An operator's schema, or None for a higher-order operator."""
     return getattr(func, "_schema", None)
 
 
@@ -55,7 +55,10 @@ def without_subclass_functions() -> AbstractContextManager:
 
 
 def attention_flops(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:
-    """Of forward, without a mask. torch has no formula for the CPU's kernel, and 2.11 refuses grouped heads."""
+    """The FLOPs of attention's forward without a mask.
+
+    torch has no formula for the CPU's kernel, and torch 2.11 refuses grouped heads.
+    """
     return int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1]))
 
 
@@ -85,7 +88,10 @@ def default_devices() -> tuple | None:
 
 @contextmanager
 def without_dispatch_modes(cls: type = DispatchMode) -> Iterator[None]:
-    """By default the user's own stay, since their unwrapped model would run under those too."""
+    """Lift the dispatch modes of this class.
+
+    By default the user's own stay, since an unwrapped model runs under them.
+    """
     modes = [_pop_mode() for _ in range(_C._len_torch_dispatch_stack())][::-1]
     try:
         with ExitStack() as stack:
@@ -105,7 +111,7 @@ count_dispatch_modes = private("torch._C:_len_torch_dispatch_stack")
 def set_lowest_mode(mode: Any, leaves: Callable[[Any], bool]) -> None:
     """Take the dispatch modes that `leaves` accepts off this thread's stack, and put `mode`, if any, below the rest.
 
-    There it can stay while the user's own `with` blocks begin and end.
+    At the bottom, `mode` can stay while the user's own `with` blocks begin and end.
     """
     others = [_pop_mode() for _ in range(count_dispatch_modes())][::-1]
     for each in [mode] * (mode is not None) + [other for other in others if not leaves(other)]:
@@ -113,7 +119,10 @@ def set_lowest_mode(mode: Any, leaves: Callable[[Any], bool]) -> None:
 
 
 def may_change_modes() -> bool:
-    """False inside inference mode or a dispatch handler. Both end by restoring flags that must agree with the stack."""
+    """Whether the stack of dispatch modes may be changed now.
+
+    It may not inside inference mode or a dispatch handler. Both end by restoring flags that must agree with the stack.
+    """
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
@@ -122,7 +131,7 @@ def may_change_modes() -> bool:
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Of either kind. Unlike under `no_dispatch_modes` and `no_function_modes`, new ones work."""
+    """Lift all dispatch and function modes. New modes work inside, unlike under `no_dispatch_modes`."""
     with without_dispatch_modes(object), ExitStack() as stack:
         while _C._len_torch_function_stack():
             stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
@@ -138,31 +147,31 @@ def step_into(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def overloads_of(func: Any) -> list[Any]:
-    """For one of `torch.ops`; empty for anything else."""
+    """The overloads of an operator in `torch.ops`, or an empty list for anything else."""
     if isinstance(func, torch._ops.OpOverloadPacket):
         return [getattr(func, name) for name in func.overloads()]
     return [func] if isinstance(func, torch._ops.OpOverload) else []
 
 
 def is_torch_function(func: Any) -> bool:
-    """Whether it is torch's own function or tensor method of that name."""
+    """Whether `func` is one of torch's own functions or tensor methods, other than a collective."""
     if getattr(func, "__objclass__", None) is _C.TensorBase:
         return True
     return str(getattr(func, "__module__", "")).partition(".")[0] == "torch" and "distributed" not in func.__module__
 
 
 def is_called_by_a_collective() -> bool:
-    """For a function mode's handler, one call down."""
+    """Whether `torch.distributed` made the call that a function mode's handler is looking up."""
     return sys._getframe(3).f_globals.get("__name__") == "torch.distributed.distributed_c10d"
 
 
 def sharing_versions() -> AbstractContextManager:
-    """In a dispatch mode's handler, views and `detach` otherwise get a version counter of their own."""
+    """A context in which views made in a dispatch mode's handler share their base's version counter, as usual."""
     return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
 
 
 def can_step_into(func: Any, args: Any) -> bool:
-    """For a dispatch mode's handler: whether it is another package's CPU operator, which no other mode waits for."""
+    """Whether a handler may call this operator's CPU kernel: it is another package's, and no other mode waits."""
     if type(func) is not torch._ops.OpOverload or func.namespace == "aten" or "c10d" in func.namespace:
         return False
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
@@ -175,6 +184,6 @@ def cpu_kernel_of(func: Any) -> Callable[..., Any]:
 
 
 def modes_see_only_writes() -> bool:
-    """Whether every dispatch mode that is on says so, and can be spared a call that writes nothing."""
+    """Whether all active dispatch modes set `sees_only_writes`, and so may miss a call that writes nothing."""
     modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
     return all(getattr(mode, "sees_only_writes", False) for mode in modes)

@@ -1,7 +1,8 @@
 """A quick test of whether Python's and NumPy's global generators have moved.
 
-Asking one for its state costs more than all the rest of a small region, so the memory that holds the state is compared
-instead. That rests on their layout, which is checked on first use. If it is not as expected, every test says "moved".
+Asking a generator for its state costs more than all the rest of a small region, so the memory that holds the state is
+compared instead. That rests on their layout, which is checked on first use. If it is not as expected, every test says
+"moved".
 """
 
 import ctypes
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-_MERSENNE_BYTES = 624 * 4 + 4  # its words, and its position among them
+_MERSENNE_BYTES = 624 * 4 + 4  # the generator's words, and its position among them
 
 
 def _fields_of(instance: object, cls: type) -> Any:
@@ -50,7 +51,10 @@ def _unique() -> tuple:
 
 
 def _sees_every_change() -> bool:
-    """Tried on generators of our own. A seed changes only the words, and a second normal draw only a cached value."""
+    """Whether the fingerprint notices each kind of change, tried on generators of our own.
+
+    A seed changes only the words, and a second normal draw only a cached value.
+    """
     python, numpy = random.Random(0), np.random.RandomState(0)
     memory = _StateMemory(python, numpy)
     changes: list[Any] = [lambda: python.seed(1), python.random, python.random, *[lambda: python.gauss(0, 1)] * 2]
@@ -74,6 +78,6 @@ def _global_memory() -> _StateMemory | None:
 
 
 def interpreter_fingerprint(known: tuple | None) -> tuple:
-    """`known` itself, if Python's and NumPy's global generators are sure not to have moved since it was taken."""
+    """A fingerprint of Python's and NumPy's global generators. It is `known` itself if they have surely not moved."""
     memory = _global_memory()
     return _unique() if memory is None else memory.fingerprint(known)

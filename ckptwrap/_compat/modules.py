@@ -1,4 +1,4 @@
-"""The insides of `nn.Module`."""
+"""Private attributes of `nn.Module`, and ways to find the module that is being called."""
 
 import copyreg
 import operator
@@ -72,12 +72,12 @@ def is_compiled(module: nn.Module) -> bool:
     return compiled or compiled_call_in(vars(module)) is not None
 
 
-# Of a module's attributes: what its `compile()` has left there, if it was called.
+# Given a module's `__dict__`, this returns what the module's `compile()` has left there, or None.
 compiled_call_in = operator.methodcaller("get", "_compiled_call_impl")
 
 
 def has_output_hooks(module: nn.Module) -> bool:
-    """Apart from FSDP2's."""
+    """Whether the module has hooks, other than FSDP2's, that see its output or that output's gradient."""
     hooks = (*module._forward_hooks.values(), *module._backward_hooks.values(), *module._backward_pre_hooks.values())
     return any(not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
 

@@ -79,7 +79,7 @@ def _optimizer_hook(register: Callable[..., Any], callback: Callable[[Any], None
         callback(optimizer)
 
     def remove() -> None:
-        """A step fails if its table of hooks shrinks while it goes through that. The next undoing then tries again."""
+        """Remove the hook, unless that could fail a step that is going through the hooks. The next undoing retries."""
         if len(handles[0].hooks_dict_ref()) == 1 or not _is_any_optimizer_stepping():
             handles.pop().remove()
 
@@ -107,7 +107,7 @@ def _is_any_optimizer_stepping() -> bool:
 
 @Patch
 def parametrizing_keeps_versions(change: Change) -> None:
-    """torch sets a weight to itself when it gets a parametrization, which counts as a write though nothing changes.
+    """Stops torch from setting a weight to itself when it gets a parametrization, which counts as a write.
 
     peft does that in every forward, for LoRA on experts, and a region would have to hold a copy of them all.
     """
@@ -183,7 +183,7 @@ def _run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 @Patch
 def spectra_hidden_from_modes(change: Change) -> None:
-    """Under any dispatch mode torch computes singular values and eigenvalues with vectors, and with other rounding."""
+    """Lifts our dispatch modes for singular values and eigenvalues, which torch rounds otherwise under any mode."""
 
     def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
         with without_dispatch_modes():
@@ -284,7 +284,7 @@ def _side_effects_allowed(change: Change) -> None:
 
 @Patch
 def _context_fn_unremarked(change: Change) -> None:
-    """torch logs a warning about writes in place in any checkpoint with a `context_fn`. Ours allow for them."""
+    """Filters out torch's warning about writes in place in a checkpoint with a `context_fn`. Ours allow for them."""
 
     def accepts(record: logging.LogRecord) -> bool:
         return "context_fn is passed" not in str(record.msg)

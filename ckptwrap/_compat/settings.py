@@ -1,4 +1,4 @@
-"""Readers and writers of torch's switches. A private one that this torch lacks is left out, with a warning."""
+"""Readers and writers of torch's switches. A private switch that this torch lacks is left out, with a warning."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ def _private(getter: str, setter: str) -> list[Setting]:
 
 
 def _attribute(owner: object, attribute: str, name: str) -> Setting:
-    """A public attribute. Its private functions go first, since `disable_global_flags` forbids assigning to it."""
+    """The setting behind a public attribute. Private accessors are preferred, as `disable_global_flags` spares them."""
     return (
         private(f"torch._C:_get_{name}", functools.partial(getattr, owner, attribute)),
         private(f"torch._C:_set_{name}", functools.partial(setattr, owner, attribute)),
@@ -46,7 +46,7 @@ def _cublas_reduction(kind: str) -> Setting:
 def _precisions(backend: str, *operations: str) -> list[Setting]:
     def setting(get: Any, put: Any, operation: str) -> Setting:
         def write(value: str) -> None:
-            """The reader does not say whether a value is inherited. Where it can be, it is left so."""
+            """Set the precision, but leave it inherited if that gives the same value: the reader cannot tell."""
             put(backend, operation, "none")
             if get(backend, operation) != value:
                 put(backend, operation, value)
@@ -58,7 +58,7 @@ def _precisions(backend: str, *operations: str) -> list[Setting]:
 
 
 def _older_precision(get: Callable[[], Any], put: Callable[[Any], Any]) -> Setting:
-    """torch refuses to read one of these once it disagrees with the newer settings. It is then left alone."""
+    """A precision setting of torch's older API. It is left alone once torch refuses to read it beside the newer API."""
 
     def read() -> Any:
         try:
@@ -70,7 +70,7 @@ def _older_precision(get: Callable[[], Any], put: Callable[[Any], Any]) -> Setti
 
 
 def general_precision_settings() -> list[Setting]:
-    """Those that no kernel reads, but that change the ones in `kernel_settings`, and so are written first."""
+    """The precision settings that change those in `kernel_settings`, and so must be written first."""
     settings = [_older_precision(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)]
     if cuda.is_built():
         settings.append(_older_precision(*_attribute(cudnn, "allow_tf32", "cudnn_allow_tf32")))
@@ -82,7 +82,7 @@ CUDNN_ENABLED = _attribute(cudnn, "enabled", "cudnn_enabled")
 
 
 def _set_deterministic(on: bool) -> None:
-    """The public function also imports the compiler, to set a switch of that."""
+    """Switch deterministic algorithms without the public function, which imports the compiler."""
     write = private("torch._C:_set_deterministic_algorithms", torch.use_deterministic_algorithms)
     write(on, warn_only=torch.is_deterministic_algorithms_warn_only_enabled())
 
@@ -94,7 +94,7 @@ DETERMINISTIC: Setting = (
 
 
 def kernel_settings() -> list[Setting]:
-    """Reader and writer of each other switch that decides which bits a product or a convolution returns."""
+    """The remaining switches that decide which bits a product or a convolution returns."""
     settings = _precisions("mkldnn", "matmul", "conv")
     if cuda.is_built():
         settings += [
@@ -115,7 +115,7 @@ def global_forward_hooks() -> list[Any]:
 
 
 def _read_interceptors() -> tuple | None:
-    """Function modes, the default device among them, and global hooks. Nearly always there are none."""
+    """The function modes, the default device among them, and the global forward hooks. None if there are none."""
     if not (_C._len_torch_function_stack() or _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1]):
         return None
     return torch.overrides._get_current_function_mode_stack(), *(tuple(table.items()) for table in _GLOBAL_HOOKS)
@@ -136,11 +136,11 @@ INTERCEPTORS: Setting = _read_interceptors, _write_interceptors
 
 
 def initialise_attention_order(device: torch.device) -> None:
-    """Have torch choose an attention kernel. Its first choice moves cuDNN to the front on Hopper and Blackwell."""
+    """Have torch choose an attention kernel, since its first choice reorders them on Hopper and Blackwell."""
     with no_dispatch_modes(), no_function_modes(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         heads = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
-        with contextlib.suppress(RuntimeError):  # no enabled kernel takes these, which is found after the order is set
+        with contextlib.suppress(RuntimeError):  # torch sets the order before it finds that no kernel takes these
             private("torch:_fused_sdp_choice")(heads, heads, heads)
 
 
@@ -150,7 +150,7 @@ def _direct(public: str, binding: str) -> Callable[[], Any]:
 
 
 def attention_settings() -> list[Setting]:
-    """Reader and writer of each switch that decides which operators attention calls."""
+    """The switches that decide which operators attention calls."""
     kernels = ("flash", "math", "mem_efficient", "cudnn")
     order = _private("_get_sdp_priority_order", "_set_sdp_priority_order")
     return [

@@ -1,4 +1,4 @@
-"""Tensors and their subclasses."""
+"""Private calls for tensors: their versions, their storages, and the parts of subclasses."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ tree_map_only = private("torch.utils._pytree:tree_map_only")
 
 
 def version(tensor: Tensor) -> int:
-    """The count of in-place changes. Inference tensors have none, and cannot change outside inference mode."""
+    """A tensor's count of in-place changes. It is 0 for an inference tensor, which keeps no count."""
     try:
         return tensor._version
     except RuntimeError:
@@ -63,7 +63,7 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
 
 
 def is_shared_outside_torch(tensor: Tensor) -> bool:
-    """Whether NumPy or a buffer shares its memory, and can write it unseen."""
+    """Whether NumPy or a buffer shares the tensor's memory, and so can write it unseen."""
     return not tensor.untyped_storage().resizable() and contexts.state.dry_run is None  # none of its storages is
 
 
@@ -77,7 +77,7 @@ def window_on(tensor: Tensor) -> Any:
     return _window_maker(tensor.nbytes)(tensor.data_ptr())
 
 
-is_zero_tensor = operator.methodcaller("_is_zerotensor")  # forward-mode AD's, which has a storage without memory
+is_zero_tensor = operator.methodcaller("_is_zerotensor")  # forward-mode AD's zeros have no memory
 
 
 def negated_view(tensor: Tensor) -> Tensor:
@@ -116,13 +116,13 @@ JAGGED_VALUES = "_values"
 
 
 def with_offsets_of(jagged: Tensor) -> Callable[[Any], Tensor]:
-    """A function that gives another jagged tensor's values these offsets. torch tells lengths apart by that object."""
+    """A function that gives another jagged tensor this one's offsets, since torch tells lengths apart by identity."""
     parts, assemble = flatten_subclass(jagged)
     del parts[JAGGED_VALUES]
     return lambda other: assemble({**parts, JAGGED_VALUES: other._values.detach()})
 
 
-# A number for a tensor's storage, for as long as that lives. Unlike `untyped_storage()`, it makes no Python object.
+# This numbers a tensor's storage while the storage lives. Unlike `untyped_storage()`, it makes no Python object.
 storage_address = private("torch._C:_storage_address")
 address_of_storage = operator.attrgetter("_cdata")
 
@@ -134,7 +134,7 @@ def give_storage(tensor: Tensor, storage: torch.UntypedStorage) -> None:
 
 
 def is_batched(tensor: Any) -> bool:
-    """Whether it stands for several tensors: under `torch.vmap`, or the older one behind `is_grads_batched`."""
+    """Whether the tensor stands for a batch of tensors, under `torch.vmap` or `is_grads_batched`."""
     functorch = _C._functorch
     return isinstance(tensor, Tensor) and (
         functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)

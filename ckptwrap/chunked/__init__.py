@@ -1,4 +1,4 @@
-"""A chunk of tokens at a time: the output head with its losses, and tiled submodules."""
+"""Runs the output head with its losses, and tiled submodules, a chunk of tokens at a time."""
 
 from ckptwrap.chunked.chunking import Chunking
 from ckptwrap.chunked.finding import find_heads, find_tileable, why_not

@@ -22,12 +22,12 @@ class Chunking:
 
     @classmethod
     def of_heads(cls, parts: dict[str, nn.Module]) -> "Chunking":
-        """As they are now."""
+        """The chunking of the heads among these parts, as they are chunked now."""
         found = {name: own for name, part in parts.items() if isinstance(own := behaviour_of(part), ChunkedHead)}
         return cls(tuple(found), next((head.in_force() for head in found.values()), ChunkedHead()))
 
     def behaviours(self, parts: dict[str, nn.Module]) -> dict[int, Behaviour]:
-        """By the id of each module that needs one."""
+        """The behaviours that carry this chunking out, by the id of each module."""
         behaviours: dict[int, Behaviour] = {id(parts[name]): self.head for name in self.heads}
         for block, tiles in self.tiles.items():
             own = named_parts(parts[block])
@@ -35,6 +35,6 @@ class Chunking:
         return behaviours
 
     def with_modules(self, is_kept: Callable[[str, str], bool]) -> "Chunking":
-        """With the tiled modules that `is_kept` accepts, given their block's name and their own."""
+        """A copy with only the tiled modules that `is_kept` accepts, given their block's name and their own."""
         modules = {block: tuple(n for n in own.modules if is_kept(block, n)) for block, own in self.tiles.items()}
         return replace(self, tiles={b: Tiles(self.tiles[b].number, own) for b, own in modules.items() if own})

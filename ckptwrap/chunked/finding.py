@@ -46,7 +46,7 @@ def why_not(model: nn.Module, name: str) -> str | None:
 
 
 def find_tileable(block: nn.Module) -> dict[str, nn.Module]:
-    """The submodules, by name, that have weights and may make more than their output. Running them shows the rest."""
+    """The submodules, by name, that have weights and may make activations. Only running them shows if tiles work."""
     return {
         name: part
         for name, part in named_parts(block).items()

@@ -23,7 +23,7 @@ from ckptwrap.modules.routing import cache_of
 # More tokens gain no speed, and use up the range of fp16.
 MAX_CHUNK_TOKENS = 4096
 _MOST_PRODUCT_ROWS = 256  # enough to keep a GPU busy, and little to waste on a few tokens
-_USUAL_COPIES = 4  # of a chunk of logits, alive at once
+_USUAL_COPIES = 4  # copies of a chunk of logits that are alive at once
 _NARROW_SHARE = 4  # a result with this many times fewer columns than there are classes is computed at once
 
 
@@ -38,7 +38,7 @@ class ChunkedHead:
 
     chunk_bytes: int = 16 * 2**20
     least_tokens: int = 128
-    exact = False  # it changes the order of sums, which `verify` allows for
+    exact = False  # chunks change the order of sums, which `verify` allows for
 
     def __post_init__(self) -> None:
         for name in ("chunk_bytes", "least_tokens"):
@@ -56,7 +56,7 @@ class ChunkedHead:
         return self._defer(module, forward, args, kwargs)
 
     def in_force(self) -> "ChunkedHead":
-        """The one whose sizes hold for a call just now."""
+        """The head whose chunk sizes apply to a call just now."""
         return self
 
     @_compat.never_compiled
@@ -66,13 +66,13 @@ class ChunkedHead:
         classes = max((part.out_features for part in linears), default=0)
         if _compat.in_transform() or classes < 2 or not (is_ordinary(input) and input.dim()):
             return forward(module, *args, **kwargs)
-        # Without a backward to come, nothing says that the weight will stay as it is. So it is copied, if that is less.
+        # With no backward to come, the weight may change at any time. It is copied, if it is smaller than the logits.
         is_scoring = not torch.is_grad_enabled()
         if is_scoring and input.numel() <= input.shape[-1] ** 2:
             return forward(module, *args, **kwargs)
         scope = _HeadScope(self.in_force(), classes, input, cache_of(module).setdefault(ChunkedHead, {}))
         mode = Deferring(scope, input.shape[:-1].numel())
-        if args and not isinstance(module, nn.Linear):  # its layers then share one pass in backward
+        if args and not isinstance(module, nn.Linear):  # the head's layers then share one pass in backward
             args = mode.enter(module, input, [], is_saved=False), *args[1:]
             scope.outlasts_steps()
         try:
@@ -96,7 +96,7 @@ def _warn_of_full_graph() -> None:
 
 
 class _HeadScope(Scope):
-    """One call of a head. `history` is the head's, and outlasts the call."""
+    """The scope of one call of a head. `history` belongs to the head, and outlasts the call."""
 
     tensor_type = Logits
 
@@ -127,7 +127,7 @@ class _HeadScope(Scope):
         return node.rows == 1 or node.width <= self.narrow_width
 
     def note_result(self, needs_grad: bool, *, is_fused: bool = False) -> bool:
-        """One is about to be computed. Returns whether it is likely to be the only one that has a gradient."""
+        """Note that a result is about to be computed. Returns whether it is likely the only result with a gradient."""
         if _compat.backward_id() == -1 or contexts.state.recomputing:
             for report in self.reports:
                 report.chunked += 1
@@ -182,7 +182,7 @@ _scoring: "weakref.WeakSet[_HeadScope]" = weakref.WeakSet()
 
 
 def take_scoring_bytes() -> int:
-    """What is still held by the lazy logits that calls without gradients have made since this was last asked."""
+    """The bytes still held by lazy logits that calls without gradients have made since the last call of this."""
     nbytes = sum(held.tensor.nbytes for scope in _scoring for held in scope.held if held.is_copy)
     _scoring.clear()
     return nbytes

@@ -16,22 +16,23 @@ from ckptwrap import _compat
 
 @dataclass(eq=False)
 class Report:
-    """What became of lazy logits and of tiled modules while it was open."""
+    """What became of lazy logits and of tiled modules while this report was open."""
 
     chunked: int = 0  # losses and other results that were computed from logits in chunks
     materialised: list[str] = field(default_factory=list)  # what needed real logits or their real gradient, and where
-    chunk_tokens: int = 0  # of the chunk that took the most memory, which is `chunk_bytes`
+    chunk_tokens: int = 0  # the tokens of the chunk that took the most memory, which is `chunk_bytes`
     chunk_bytes: int = 0
-    tiled: set[tuple[str, str]] = field(default_factory=set)  # blocks and their modules
-    untiled: dict[tuple[str, str], str] = field(default_factory=dict)  # and why
-    has_given_up: bool = False  # on tiling a module that had begun to run
+    tiled: set[tuple[str, str]] = field(default_factory=set)  # the names of each tiled module's block and its own
+    # The same for modules that ran whole, with the cause.
+    untiled: dict[tuple[str, str], str] = field(default_factory=dict)
+    has_given_up: bool = False  # whether a module began in tiles and then ran whole
     untiled_bytes: int = 0  # the most that a tiled module would have taken whole
-    is_planning: bool = False  # then its reader tells the user, and there are no warnings
-    is_trying_tiles: bool = False  # the same, for tiles alone
-    # Told the bytes of real logits before they are computed, and then those of what each operator makes of them.
+    is_planning: bool = False  # if so, the planner tells the user, and there are no warnings
+    is_trying_tiles: bool = False  # if so, there are no warnings about tiles
+    # These two get the bytes of real logits before they are computed, and of what each operator makes of them.
     before_computing: Callable[[int], None] = lambda _: None
     after_reading: Callable[[int], None] = lambda _: None
-    before_chunks: Callable[[float, int], None] = lambda *_: None  # told their bytes for each token, and their tokens
+    before_chunks: Callable[[float, int], None] = lambda *_: None  # gets a chunk's bytes per token, and its tokens
 
 
 class _Watching(threading.local):
@@ -45,7 +46,7 @@ _watching = _Watching()
 
 
 def open_reports() -> list[Report]:
-    """This thread's live list. A head holds on to it, because a GPU's backward runs on another thread."""
+    """This thread's list of open reports. A head holds on to the list, as a GPU's backward runs on another thread."""
     return _watching.reports
 
 
@@ -68,7 +69,7 @@ def _is_library_file(path: str) -> bool:
 
 
 def place_of(operation: str) -> str:
-    """An operation, with the line outside torch that calls it. If that is a library's, also the user's own."""
+    """Describe an operation by the line outside torch that calls it. A library's line is followed by the user's own."""
     frames = traceback.walk_stack(_compat.current_frame())
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     lines = [each for each in lines if not each[0].startswith(_PASSED_OVER)]

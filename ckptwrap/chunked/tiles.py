@@ -1,7 +1,7 @@
 """Runs a module that acts on each token alone a tile of tokens at a time.
 
-Its forward runs once, on a lazy tensor of the full size. So a branch on the length, a counter or a random mask is what
-it would be anyway, and whether tokens meet shows on every call. If they do, the rest of that call runs whole.
+The module's forward runs once, on a lazy tensor of the full size. So a branch on the length, a counter or a random mask
+is what it would be anyway, and whether tokens meet shows on every call. If they do, the rest of that call runs whole.
 """
 
 import math
@@ -24,7 +24,7 @@ from ckptwrap.errors import CheckpointError
 from ckptwrap.modules.routing import checks_replays
 from ckptwrap.snapshot import memory
 
-_LEAST_TOKENS = 16  # in a tile
+_LEAST_TOKENS = 16  # the fewest tokens in a tile
 _LEAST_OPERATORS = 3  # with fewer, a module makes little but its output
 
 
@@ -34,7 +34,7 @@ class Tileable:
     """The behaviour of a block's submodule, which runs in tiles whenever the block's strategy lists `name`."""
 
     name: str
-    exact = False  # it changes the order of sums, which `verify` allows for
+    exact = False  # tiles change the order of sums, which `verify` allows for
 
     @_compat.frame_skipped
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -47,7 +47,8 @@ class Tileable:
         self, block: str, count: int, module: nn.Module, forward: Callable, args: tuple, kwargs: dict[str, Any]
     ) -> Any:
         tensors = memory.tensor_arguments(args, kwargs)
-        if any(isinstance(tensor, Lazy) for tensor in tensors) or _compat.in_transform():  # as in another's tiles
+        # As inside another module's tiles.
+        if any(isinstance(tensor, Lazy) for tensor in tensors) or _compat.in_transform():
             return forward(module, *args, **kwargs)
         if (obstacle := _obstacle(module, [*args, *kwargs.values()])) is not None:
             self._note_whole(block, obstacle)
@@ -116,7 +117,7 @@ def _obstacle(module: nn.Module, arguments: list[Any]) -> str | None:
 
 
 def _write_back(scope: "_TileScope", input: Tensor, lazy: Lazy, start: LazyView) -> None:
-    """If forward has changed its lazy input in place, do the same to the real one."""
+    """If forward has changed its lazy input in place, make the same change to the real input."""
     now, is_tracked = lazy.source.memory, bool(_compat.version(lazy))
     is_same = now.node is start.memory.node and (now.values is None or lazy.read("equal").equal(input))
     if is_tracked or not is_same:
@@ -141,7 +142,7 @@ def _finish(
     returned = [leaf for leaf in _compat.tree_leaves(result) if isinstance(leaf, Lazy)]
     lazies = [leaf for leaf in returned if leaf is not lazy]
     scope.depth = max((each.source.memory.node.depth for each in lazies), default=0)
-    # Another input that has no gradient would pass for a constant, though a replay may round it differently.
+    # An extra input without a gradient would pass for a constant, though a replay may round it differently.
     is_checked = scope.cause is None and all(other.requires_grad for other in others) and checks_replays(module)
     leaving = recipe.checked(lazies, lazy.source.memory.node) if is_checked else lazies
     real = dict(zip(map(id, lazies), boundary.leave(leaving))) | {id(lazy): input}
@@ -149,15 +150,15 @@ def _finish(
 
 
 class _TileScope(Scope):
-    """One call of a tiled module."""
+    """The scope of one call of a tiled module."""
 
     tensor_type = Lazy
 
     def __init__(self, name: str, device: torch.device, tokens: int, count: int) -> None:
         super().__init__(f"the activations of {name}, which runs in tiles,", device)
         self.tokens, self._count = tokens, count
-        self.cause: str | None = None  # why it runs whole after all
-        self.depth = 0  # of its result's expression
+        self.cause: str | None = None  # why the module runs whole after all
+        self.depth = 0  # the depth of the result's expression
 
     def close(self, *, copy: bool = False) -> None:
         self.tokens = None  # in backward, weights' gradients are sums over tokens

@@ -32,7 +32,7 @@ _NAME = "a compiled block"
 def checkpoint(
     function: Callable, args: tuple, strategy: BlockStrategy, block_class: str, eagerly: Callable[..., Any]
 ) -> Any:
-    """While compiling, call `function` as one region. If it has a graph break, `eagerly` is called in its place."""
+    """Call `function` as one region of the graph being compiled. After a graph break, call `eagerly` instead."""
     if contexts.state.disabled or _compat.is_exporting():
         return function(*args)
 
@@ -69,11 +69,12 @@ def _contexts(keep: frozenset[str] = frozenset(), tier: str | None = None, block
     return region.recording([]), contextlib.nullcontext()
 
 
-_contexts.cache_hash = "ckptwrap: keep nothing"  # type: ignore[attr-defined]  # or the compiler caches no such graph
+# Without it the compiler caches no such graph.
+_contexts.cache_hash = "ckptwrap: keep nothing"  # type: ignore[attr-defined]
 
 
 class _SelectivePolicy:
-    """`keep=` as a policy for torch's selective checkpointing, for one call of a block."""
+    """A policy for torch's selective checkpointing that keeps what `keep=` names, for one call of a block."""
 
     def __init__(self, keep: frozenset[str], block_class: str) -> None:
         self._policy, self._block_class = policy_for(keep), block_class
@@ -100,7 +101,7 @@ class _Saved:
 
 
 class OffloadingHooks(saved_tensors_hooks):
-    """Around a compiled call of `module`: what it saves, apart from the module's own tensors, then moves to `tier`."""
+    """Hooks that move what a compiled call of `module` saves to `tier`, except for the module's own tensors."""
 
     @_compat.never_compiled
     def __init__(self, module: nn.Module, tier: str) -> None:

@@ -13,7 +13,7 @@ _version = _compat.unchecked_version
 
 @_compat.skipped_by_compiler
 def call_counting_saves(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, int]:
-    """Its result, and the elements of the tensors that autograd saved. They are held as they would be unwatched."""
+    """Call `function`, and return its result and the number of elements that autograd saved. Nothing is dropped."""
     counts: list[int] = []
 
     def pack(tensor: Tensor) -> tuple[Tensor, int, str]:

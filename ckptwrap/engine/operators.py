@@ -13,18 +13,18 @@ from ckptwrap.snapshot import settings
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_int_mm", "_scaled_mm", "_grouped_mm"}
 
-# Their first argument gives only a shape, or is overwritten whole.
+# These operators take only a shape from their first argument, or overwrite it whole.
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("zeros", "ones", "full", "rand", "randn", "randint")}
 _SHAPE_ONLY |= {"new_zeros", "new_ones", "new_full"}
 _OVERWRITES = {"bernoulli_", "uniform_", "normal_", "exponential_", "random_", "fill_", "zero_", "copy_"}
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _MOVES = {"_to_copy", "cat", "stack", "copy_"}
 
-# The schemas of these do not say that they update their running statistics, which their results do not depend on.
+# These operators update running statistics without saying so in their schemas. No result depends on the statistics.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 _UNDECLARED_WRITES |= {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 
-# From the documentation of `torch.use_deterministic_algorithms`, and of each operator for its ties.
+# These may not repeat their bits, by the docs of `torch.use_deterministic_algorithms` or their own on ties.
 _UNREPEATABLE = {"topk", "kthvalue", "median", "nanmedian", "mode", "index_put", "put", "index_copy", "resize"}
 _UNREPEATABLE_ON_A_GPU = {"index_add", "index_reduce", "scatter", "scatter_add", "scatter_reduce", "cumsum"}
 
@@ -94,7 +94,7 @@ class Facts:
         return kwargs.get(name, self.defaults.get(name))
 
     def binding_for(self, args: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-        """The quickest way to call it, and the keywords that this needs.
+        """The quickest function that runs this operator, and the keywords to give that function.
 
         A common operator's Python binding takes half the time of `torch.ops`.
         """
@@ -127,7 +127,7 @@ class Facts:
         return not (self._stem in _UNREPEATABLE_ON_A_GPU or self.argument("transposed", args, kwargs))
 
     def depends_on_data(self, args: Any) -> bool:
-        """Whether its results' shapes, or the operators that follow, may differ for other values."""
+        """Whether the results' shapes, or the operators that follow, may differ for other values."""
         if self.name == "index":
             return any(index.dtype in (torch.bool, torch.uint8) for index in _indices(args))
         return self._depends_on_data
@@ -161,13 +161,13 @@ class _Unwatched(TorchFunctionMode):
 
 
 def notices_modes(func: Any) -> bool:
-    """Under any dispatch mode, torch computes these with the vectors that a gradient would need, and other rounding."""
+    """Whether torch rounds this call otherwise under any dispatch mode, as it then computes vectors for a gradient."""
     return getattr(func, "__name__", "").startswith("linalg_") or func in (torch.norm, torch.nuclear_norm, Tensor.norm)
 
 
 @contextlib.contextmanager
 def watching(*modes: Any) -> Iterator[None]:
-    """Enter dispatch modes for a forward whose bits count. They miss the calls that would notice them."""
+    """Enter dispatch modes for a forward whose bits count. The modes miss the calls that they would change."""
     with contextlib.ExitStack() as stack:
         for mode in (*modes, _Unwatched()):
             stack.enter_context(mode)

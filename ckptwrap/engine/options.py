@@ -8,7 +8,7 @@ class CallOptions(NamedTuple):
     """The keywords of torch's checkpoint that have an effect, and callbacks for the front ends."""
 
     early_stop: bool = True
-    around_forward: Any = None  # context managers
+    around_forward: Any = None  # this and the next are context managers
     around_replay: Any = None
     report_bytes: Callable[[int], None] | None = None  # told how much memory the call has let go of
     # Told, after forward, how many elements autograd saved, and given the region if it can still drop kept results.

@@ -1,7 +1,7 @@
 """The engine's entry point. A region is one checkpointed call, and is of one of two kinds.
 
 A `ReplayedRegion` runs its Python forward again, and a `RecordedRegion` runs single torch calls again. The strategy
-asks for one. Where that one cannot be exact, the other is taken.
+asks for one kind. Where that kind cannot be exact, the other is taken.
 """
 
 from collections.abc import Callable

@@ -23,7 +23,7 @@ def require_module(value: object, what: str) -> None:
 
 
 def is_callable(module: nn.Module) -> bool:
-    """Lists of modules are not."""
+    """Whether the module has a `forward`. A `ModuleList` has none."""
     if isinstance(module, torch.jit.ScriptModule):  # its class raises when it is asked for `forward`
         return hasattr(module, "forward")
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
@@ -50,7 +50,7 @@ def find_blocks(model: nn.Module, selector: Selector | None = None) -> dict[str,
 
 
 def named_parts(model: nn.Module) -> dict[str, nn.Module]:
-    """Like `named_modules`, with names that are the same with and without DDP, FSDP or torch.compile."""
+    """The model's modules by name, with names that are the same with and without DDP, FSDP or torch.compile."""
     parts: dict[str, nn.Module] = {}
     seen: set[int] = set()
     pending = [("", model)]
@@ -65,7 +65,7 @@ def named_parts(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.Module]:
-    """`find_blocks` for a planner. Without repeated blocks it gives a list's layers, or the model as one block."""
+    """The blocks to plan for. A model without repeated blocks gives a list's layers, or itself as one block."""
     parts = named_parts(model)
     try:
         found = list(find_blocks(model, selector).values())
@@ -82,7 +82,7 @@ def blocks_to_plan(model: nn.Module, selector: Selector | None) -> dict[str, nn.
 
 
 def enclosing_parts(parts: dict[str, nn.Module], blocks: Iterable[str]) -> dict[str, nn.Module]:
-    """Those of `named_parts` that hold one of these blocks, and can be called."""
+    """The callable parts that hold any of these blocks."""
     names = {name[:end] for name in blocks if name for end in (0, *(i for i, char in enumerate(name) if char == "."))}
     return {name: part for name, part in parts.items() if name in names and (is_callable(part) or not name)}
 
@@ -127,7 +127,7 @@ def _parts(module: nn.Module) -> list[nn.Module]:
 
 
 def _is_composite(module: nn.Module) -> bool:
-    """Whether it has activations of its own to drop. Adapters and parametrisations only dress up one layer."""
+    """Whether the module has activations of its own to drop. Adapters and parametrizations count as one layer."""
     if not is_callable(module) or hasattr(module, "base_layer"):
         return False
     if any(name != "parametrizations" for name, _ in module.named_children()):
@@ -150,7 +150,7 @@ def _holds_stack(module: nn.Module) -> bool:
 
 
 def _is_stage(module: nn.Module) -> bool:
-    """Whether it only strings blocks together. A block with a list inside has norms or activations beside it.
+    """Whether the module only strings blocks together. A block with a list inside also has norms or activations.
 
     Structure cannot tell a stage around one Sequential from a residual block around one, so there the name decides.
     """
@@ -168,13 +168,13 @@ def _may_join(part: nn.Module) -> bool:
 
 
 def _is_a_model(part: nn.Module, parent: nn.Module) -> bool:
-    """As a student and its teacher are, in one container."""
+    """Whether `part` is a whole model, as a student and its teacher are in one container."""
     is_named = isinstance(parent, nn.ModuleDict) and not any(key.isdigit() for key in parent)
     return is_named or hasattr(part, "get_output_embeddings")
 
 
 def _repeated(model: nn.Module) -> list[nn.Module]:
-    """Members of lists, and siblings of one class. One that is only a stack of such blocks gives way to them."""
+    """The members of lists and the siblings of one class. A module that only stacks such blocks gives way to them."""
     count = collections.Counter(map(_kind, model.modules()))
 
     def search(module: nn.Module) -> list[nn.Module]:

@@ -13,7 +13,7 @@ _FUNCTION = _compat.OWN_CHECKPOINT_FUNCTION
 
 
 def giving_way_to(marker: str) -> property:
-    """For the function that a module checkpoints with: it then passes over modules that have this attribute."""
+    """A property for a module's checkpoint function, which makes it skip the modules with the attribute `marker`."""
 
     @_compat.frame_skipped
     def read(module: nn.Module) -> Callable[..., Any] | None:
@@ -44,9 +44,9 @@ def has_own_checkpointing(parts: dict[str, nn.Module]) -> bool:
 
 
 def self_checkpointed_parts(parts: dict[str, nn.Module], blocks: Collection[str]) -> dict[str, nn.Module]:
-    """Inside these blocks, the modules of transformers or diffusers that can checkpoint, and what they apply that to.
+    """The modules inside these blocks that transformers or diffusers can checkpoint, and the modules that own them.
 
-    It gives way only where both have a behaviour.
+    That checkpointing gives way only where both the owner and the checkpointed module have a behaviour.
     """
     inside = {id(part) for name in blocks for part in parts[name].modules()}
     found: set[int] = set()

@@ -25,7 +25,7 @@ from ckptwrap.modules.own_checkpointing import giving_way_to
 # Pickled models hold attributes of these names, so they must stay.
 BEHAVIOUR = "_ckptwrap"
 _OWN_FORWARD = "_ckptwrap_forward"
-_UNCHECKED = "_ckptwrap_unchecked"  # there if the module's replays are not checked by value
+_UNCHECKED = "_ckptwrap_unchecked"  # present if the module's replays are not checked by value
 
 CACHE = "_ckptwrap_cache"
 
@@ -35,8 +35,8 @@ _subclasses: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictio
 class Behaviour(Protocol):
     """What runs in place of a module's `forward`. It must pickle, and must not refer to the module.
 
-    One that also has a method `around`, like `call`, runs in place of the module's `__call__`. That includes its hooks,
-    and any `forward` that another tool assigns to the module later.
+    A behaviour may also have a method `around`, with the arguments of `call`, which runs in place of the module's
+    `__call__`. It then surrounds the hooks, and any `forward` that another tool assigns to the module later.
     """
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -83,7 +83,7 @@ def set_replay_check(modules: Iterable[nn.Module], is_on: bool) -> None:
 
 @contextmanager
 def replay_check(modules: Iterable[nn.Module], is_on: bool) -> Iterator[None]:
-    """`set_replay_check` for the length of the block."""
+    """Turn the check by value on or off for these modules until the block ends."""
     changed = [module for module in modules if checks_replays(module) != bool(is_on)]
     try:
         set_replay_check(changed, is_on)
@@ -95,12 +95,12 @@ def replay_check(modules: Iterable[nn.Module], is_on: bool) -> Iterator[None]:
 class _Cache(dict):
     """What the engine has worked out about a module. Copies and pickles leave it out.
 
-    It may refer to submodules, which a table outside the module would keep alive.
+    The cache may refer to submodules, which a table outside the module would keep alive.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
-        self._use = _compat.in_use()  # the changes to torch last until the last of these is gone
+        self._use = _compat.in_use()  # the changes to torch last until the last cache is gone
 
     def __reduce__(self) -> tuple:
         return tuple, ()
@@ -131,7 +131,7 @@ def attached(behaviours: Iterable[tuple[nn.Module, Behaviour | None]]) -> Iterat
 
 @_compat.frame_skipped
 def call_in_own_frame(module: nn.Module, forward: Callable, args: tuple, kwargs: dict, variant: Hashable = None) -> Any:
-    """For a behaviour that `torch.compile` has reached: compile `forward`, with a cache for each class and variant."""
+    """Compile `forward` from a behaviour that the compiler has reached, with a cache for each class and variant."""
     return _compat.own_frame(_forward_of, (type(module), variant))(module, forward, args, kwargs)
 
 
@@ -214,9 +214,9 @@ def _subclass(base: Any) -> type:
 
 
 def _metaclass_for(base: type) -> Any:
-    """`type(self).steps += 1` must reach the user's class, and not start a second count on the generated one.
+    """A metaclass by which `type(self).steps += 1` reaches the user's class, and not the generated subclass.
 
-    Other classes keep their own metaclass, since a new one can clash with that of a mixin which is added later.
+    Other classes keep their own metaclass, since a new metaclass can clash with that of a mixin which is added later.
     """
     if not (names := _assigned_through_class(base)):
         return type(base)
@@ -260,7 +260,7 @@ def _reattaching(base: type, name: str) -> Callable[..., Any]:
 
 
 def _recompile(module: Any) -> Any:
-    """A GraphModule writes its new `forward` to its class, which must not be ours."""
+    """Recompile a GraphModule under its own class, since it writes its new `forward` to its class."""
     patched = type(module)
     module.__class__ = patched._ckptwrap_base
     try:

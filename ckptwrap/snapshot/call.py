@@ -1,4 +1,4 @@
-"""The one rule: a replay sees what its forward saw on entry, and what it changes of that is thrown away."""
+"""Takes a call's snapshot: a replay sees what its forward saw on entry, and its changes to that are thrown away."""
 
 import contextvars
 import functools
@@ -42,7 +42,7 @@ def enclosed(function: Callable) -> Iterator[Any]:
 
 
 def carried(function: Callable) -> Iterator[Any]:
-    """Those, and the ones that a partial or a bound method has as arguments or in their attributes."""
+    """The modules and generators that a function closes over, or that a partial or a bound method carries."""
     function, args, kwargs = unbind(function, (), {})
     values = [function, *args, *kwargs.values()]
     attributes = [value for own in values for value in getattr(own, "__dict__", {}).values()]
@@ -140,7 +140,7 @@ class Snapshot:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether its weights are only in place once FSDP has seen backward reach this call."""
+        """Whether the weights are in place only once FSDP has seen backward reach this call."""
         sharded = (state.sharded for state in self._changing if isinstance(state, ModuleState))
         return any(sharded) or any(map(_compat.is_moved_by_fsdp, self.shared))
 
@@ -151,7 +151,7 @@ class Snapshot:
         return inputs
 
     def read_generators_and_settings(self, *, torch_generators: bool = True) -> None:
-        """Call last before forward."""
+        """Note the generators' states and torch's settings. Call this last before forward."""
         self._sources += generators.global_sources(self.devices, of_torch=torch_generators)
         self._generator_states = generators.read_states(self._sources)
         if self.devices and _CPU not in self.devices:
@@ -163,10 +163,10 @@ class Snapshot:
         return any(state.has_displaced_weights(saved) for state in self._tensors)
 
     def check_after_forward(self) -> bool:
-        """Call after forward. False if it has destroyed something that a replay would need."""
+        """Learn what forward changed. Returns False if forward destroyed something that a replay would need."""
         history, states = self.history, self._changing
         structure = None if self._structure is None else self._structure()
-        # Later calls need no check here: the one before the replay sees the same changes.
+        # Later calls need no check here: the check before the replay sees the same changes.
         if structure is None or (self.is_first_call and not structure.is_current()):
             if structure is not None and (module := structure.module()) is not None:
                 structure.invalidate(module)
@@ -193,7 +193,7 @@ class Snapshot:
         return intact
 
     def first_change(self) -> str | None:
-        """Names a tensor whose value on entry is lost."""
+        """The name of a tensor that has changed since entry, or None."""
         for node in self._inputs:
             if node.changed is not None and node.changed():
                 return f"its input '{node.name}'"
@@ -244,7 +244,7 @@ class Snapshot:
         return functools.partial(context.run, function, *args, **kwargs)
 
     def may_stop(self) -> bool:
-        """Whether a replay may end early. Not while an unswapped object is changed: forward may yet undo that."""
+        """Whether a replay may end early. It may not while it has changed an object that forward may yet put back."""
         if not self._is_checked and self._structure is not None and (structure := self._structure()) is not None:
             self._is_checked = structure.is_current()
         return self._is_checked and (self._outside is None or self._outside.is_settled())
@@ -257,7 +257,7 @@ class Snapshot:
 def _outside_of(
     module: nn.Module | None, structure: Structure | None, walk: Walk, own_roots: int, history: History
 ) -> tuple[CodeScope, OutsideState | None]:
-    """A module's scope is kept from call to call, until one of its variables leads to code that it has not read."""
+    """The call's scope and its variables' values. A module's scope is reused until it leads to unread code."""
     if module is None or structure is None:
         scope = CodeScope(set(walk.classes), list(walk.roots), None)
     else:
@@ -266,7 +266,7 @@ def _outside_of(
     if outside is not None and outside.unread and module is not None and structure is not None:
         structure.forget_scope()
         known, scope = scope.known, structure.scope_with(module, walk, own_roots)
-        scope.known |= known | outside.unread  # even what lies too deep for it, or it would be made anew on each call
+        scope.known |= known | outside.unread  # even code that lies too deep, or each call would make a new scope
         outside = OutsideState(scope, walk, history)
     return scope, outside
 

@@ -1,7 +1,7 @@
 """Tells when autocast's cached casts of some weights are stale.
 
 Autocast casts a trained weight once, and uses that cast until its outermost context ends. If the weight changes
-meanwhile, forward goes on with the old values, and a cast that is made again for backward has the new ones.
+meanwhile, forward goes on with the old values, but a cast that is made again for backward has the new values.
 """
 
 import threading
@@ -22,7 +22,7 @@ STALE = "its weights have changed inside one autocast context, which goes on usi
 class _Sighting(NamedTuple):
     """A module's weights at one of its calls."""
 
-    history: History  # held, so that its id stays its own
+    history: History  # held, so that no other history gets the same id
     versions: list[int]
     use: _compat.Use  # so that optimizers' steps are followed until the next call
     interval: optimizers.Interval
@@ -30,7 +30,7 @@ class _Sighting(NamedTuple):
 
 
 class _AutocastCache:
-    """One lifetime of autocast's cache. No call asks torch about it, so a small tensor's cast is put in and watched."""
+    """One lifetime of autocast's cache, which ends when the cached cast of a small tensor of ours is freed."""
 
     def __init__(self) -> None:
         self.last_seen: dict[int, _Sighting | None] = {}  # by the id of each module's history; None once stale
@@ -79,7 +79,7 @@ def are_stale(history: History, weights: Iterable[Tensor]) -> bool:
 
 
 def _differs_from_its_cast(weights: list[Tensor]) -> bool:
-    """For the first matrix among them. An empty product hands over the cast that autocast has cached."""
+    """Whether the first matrix among these weights differs from its cached cast, which an empty product reveals."""
     matrices = (weight for weight in weights if weight.dim() > 1 and weight.is_leaf and memory.is_dense(weight))
     if (weight := next(matrices, None)) is None or not weight.untyped_storage().nbytes():
         return False

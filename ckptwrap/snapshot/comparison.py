@@ -21,7 +21,7 @@ _PLACEMENT = Tensor.data_ptr, operator.attrgetter("shape"), operator.attrgetter(
 
 
 class _Same:
-    """Equal to one object only, in place of a tensor or array, whose own `==` computes."""
+    """A stand-in for a tensor or array that is equal only to that object, since their own `==` computes values."""
 
     __slots__ = ("value",)
 
@@ -59,7 +59,7 @@ def _places(buffers: list[Tensor]) -> list:
 
 
 class OwnerCopy:
-    """What one owner holds now. The copy of the wrapped module, the root, does not refer to it or to its `__dict__`."""
+    """A copy of what one module or object holds now. The wrapped module's copy does not refer to that module."""
 
     def __init__(self, owner: Owner, is_root: bool) -> None:
         own = vars(owner.instance)
@@ -68,7 +68,7 @@ class OwnerCopy:
         self.dict: Any = None if is_root else own
         self.behaviour = None if is_root else own.get(routing.BEHAVIOUR)
         self._attributes = _comparable({name: value for name, value in own.items() if name not in _OURS})
-        # Most of a module's attributes are empty tables for hooks, and only a new hook can fill one.
+        # Most of a module's attributes are empty tables for hooks, which only a newly registered hook can fill.
         self.unused_hooks = [own[name] for name in own.keys() & _HOOK_TABLES if not own[name]]
         self.is_hooked = _is_hooked(own)
         internals = _compat.MODULE_INTERNALS
@@ -102,7 +102,7 @@ class Comparison:
         def joined(name: str) -> list:
             return [item for own in copies for item in getattr(own, name)]
 
-        copies = sorted(copies, key=lambda own: own.instance is None)  # the root's comes last
+        copies = sorted(copies, key=lambda own: own.instance is None)  # the wrapped module's copy comes last
         others = [own for own in copies if own.instance is not None]
         self._root_dict_id = copies[-1].dict_id if len(others) < len(copies) else None
         self._instances, self._dicts = [own.instance for own in others], [own.dict for own in others]
@@ -139,5 +139,5 @@ class Comparison:
                 and (not self._behaviours or all(own[routing.BEHAVIOUR] is how for own, how in self._behaviours))
                 and (not self._buffers or self._places == _places(self._buffers))
             )
-        except Exception:  # an attribute is gone, or something with an `==` of its own has taken its place
+        except Exception:  # an attribute is gone, or has been replaced by an object with its own `==`
             return False

@@ -14,7 +14,7 @@ EXPLICIT_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.rand
 
 
 class Source(NamedTuple):
-    """A generator. `read` returns the same object for as long as it can tell that the state is the same."""
+    """A random generator. `read` returns the same object for as long as it can tell that the state is unchanged."""
 
     name: str
     read: Callable[[], Any]
@@ -74,7 +74,7 @@ def explicit_source(name: str, generator: Any) -> Source | None:
     if isinstance(generator, torch.Generator):
         return _torch_source(name, generator.get_state, generator.set_state)
     if isinstance(generator, random.SystemRandom):
-        return None  # it has no state
+        return None  # this generator has no state
     if isinstance(generator, random.Random):
         return Source(name, generator.getstate, generator.setstate)
     if isinstance(generator, np.random.RandomState):
@@ -84,7 +84,7 @@ def explicit_source(name: str, generator: Any) -> Source | None:
 
 
 def global_sources(devices: Iterable[torch.device], *, of_torch: bool = True) -> list[Source]:
-    """The generators that a forward on these devices can reach without holding one."""
+    """The global generators that a forward on these devices can draw from."""
     if not of_torch:
         return [_INTERPRETER]
     accelerators = set()
@@ -109,7 +109,7 @@ def write_states(sources: Iterable[Source], states: list) -> None:
 
 
 def fork(device: torch.device) -> Any:
-    """The state of the device's default generator, for `resume`. The CPU's comes as a generator to draw from."""
+    """The state of the device's default generator, for `resume`. A CPU's state is a generator to draw from."""
     return torch.default_generator.clone_state() if device.type == "cpu" else default_source(device).read()
 
 

@@ -1,4 +1,4 @@
-"""What earlier calls of a module or function have shown, so that later ones copy and check only what they must."""
+"""Notes what earlier calls of a module or function did, so that later calls copy and check only what they must."""
 
 import functools
 import math
@@ -14,24 +14,25 @@ class History:
 
     audited: set[Hashable] = field(default_factory=set)  # the modes that have had the costly checks of a first call
     written: set[Hashable] = field(default_factory=set)  # the inputs, weights and buffers that forward changes
-    writes_after_saving: bool = False  # then a replay cannot stop at its last save
-    has_counters: bool = False  # ints on its modules that count replays too
+    writes_after_saving: bool = False  # if so, a replay cannot stop at its last save
+    has_counters: bool = False  # whether its modules have ints that count replays too
     set_ups: set[Hashable] = field(default_factory=set)  # lasting changes that a forward has made to settings or flags
-    logs: set[Hashable] = field(default_factory=set)  # where outside the module lie lists that forward appends to
-    warm_saves: set[Hashable] = field(default_factory=set)  # what calls have saved once their TorchScript was warm
-    # By whether it was recorded, the number and the bytes of the tensors that the last call could have had checked.
+    logs: set[Hashable] = field(default_factory=set)  # the outside lists that forward appends to
+    # The patterns of saves that TorchScript gives once it is warm.
+    warm_saves: set[Hashable] = field(default_factory=set)
+    # The number and bytes of the last call's checkable tensors, keyed by whether that call was recorded.
     checked: dict[bool, tuple[int, int]] = field(default_factory=dict)
     rounds_from: float = math.inf  # the first saved tensor that a replay has been seen to round otherwise
-    blank_from: float = math.inf  # the first one that may be left blank in part
-    # By a call's number of saved tensors, the positions of those that can be checked though they have no gradient.
+    blank_from: float = math.inf  # the first saved tensor that may be left blank in part
+    # The positions of saved tensors that can be checked though they have no gradient, by the call's number of saves.
     written_in_full: dict[int, frozenset[int]] = field(default_factory=dict)
-    backwards: int = 0  # how many have reached its calls
-    draws: bool | None = None  # from torch's generator; only looked into beside other threads
+    backwards: int = 0  # the number of backwards that have reached its calls
+    draws: bool | None = None  # whether forward draws from torch's generator; known only beside other threads
     shares_generator: bool = False  # another thread has been seen to draw during a call
     warned_of: set[str] = field(default_factory=set)
 
     def has_seen(self, change: Hashable) -> bool:
-        """Whether an earlier forward has made this change too. A new one may be a set-up that happens only once."""
+        """Whether an earlier forward made this change too. A new change may be a set-up that happens only once."""
         is_known = change in self.set_ups
         self.set_ups.add(change)
         return is_known
@@ -60,7 +61,7 @@ def history_of(owner: object) -> History:
 
 
 def share_warnings(owners: Iterable[object]) -> None:
-    """For blocks that are wrapped together, so that a cause common to all gets one warning."""
+    """Have blocks that are wrapped together give one warning for a cause that they have in common."""
     warned_of: set[str] = set()
     for owner in owners:
         history_of(owner).warned_of = warned_of

@@ -43,18 +43,18 @@ def is_data(cls: type) -> bool:
 
 
 def is_iterator(cls: type) -> bool:
-    """Whether an instance is an iterator that cannot be rewound through its attributes. A file is not."""
+    """Whether an instance is an iterator that cannot be rewound through its attributes. Files do not count."""
     is_rewindable = is_plain(cls) and not hasattr(cls, "__del__")
     return hasattr(cls, "__next__") and not (is_rewindable or issubclass(cls, io.IOBase))
 
 
 def is_for_loading(cls: type) -> bool:
-    """Whether it is a part of torch's data loading, which may hold a generator or an iterator."""
+    """Whether the class is a part of torch's data loading, and so may hold a generator or an iterator."""
     return str(cls.__module__).startswith("torch.utils.data")
 
 
 def is_source(cls: type) -> bool:
-    """Whether an instance is a generator or an iterator, or is made to hold one."""
+    """Whether an instance is a generator or an iterator, or is made to hold either."""
     return issubclass(cls, generators.EXPLICIT_TYPES) or is_iterator(cls) or is_for_loading(cls)
 
 
@@ -74,6 +74,6 @@ def is_plain(cls: Any) -> bool:
         return False
     try:
         object.__new__(cls)
-    except TypeError:  # part of it is written in C
+    except TypeError:  # part of the class is written in C
         return False
     return True

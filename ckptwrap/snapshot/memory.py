@@ -1,4 +1,4 @@
-"""A tensor's bytes, apart from autograd: views, copies, checksums and versions."""
+"""Works on a tensor's bytes, apart from autograd: views, copies, checksums and versions."""
 
 import math
 import weakref
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
 
-SMALL_BYTES = 64 * 2**10  # up to here a copy costs less than finding out whether one is needed
+SMALL_BYTES = 64 * 2**10  # up to this size, a copy costs less than finding out whether it is needed
 
-# A write through `.data` or NumPy on some steps only shows in a checksum alone. That is affordable on every call up
+# Only a checksum shows a write through `.data` or NumPy that happens on some steps. Every call can afford one up
 # to this size, on a device that need not be waited for.
 ALWAYS_AUDITED_BYTES = 16 * 2**20
 _SAMPLED_WORDS = 64
@@ -51,13 +51,13 @@ def tensor_arguments(args: tuple, kwargs: dict) -> list[Tensor]:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """A parameter or a view of one, which is what a module holds under a flattening wrapper."""
+    """Whether the tensor is a parameter or a view of a parameter, as a module holds under a flattening wrapper."""
     base = _compat.base(tensor)
     return type(base) is nn.Parameter or (type(base) is not Tensor and isinstance(base, nn.Parameter))
 
 
 def storages_of(tensor: Tensor) -> list[weakref.ref]:
-    """Weak references, which are equal for one storage and never for a later one at the same address."""
+    """Weak references to the tensor's storages. A later storage at the same address never compares equal."""
     return [weakref.ref(part.untyped_storage()) for part in _compat.inner_tensors(tensor) if is_dense(part)]
 
 
@@ -67,13 +67,13 @@ def shares_storage(tensor: Tensor, others: list[Tensor]) -> bool:
 
 
 def size_of(tensor: Tensor) -> int:
-    """The bytes that a copy of it would take."""
+    """The bytes that a copy of the tensor's storage would take."""
     return tensor.untyped_storage().nbytes() if is_dense(tensor) else tensor.numel() * tensor.element_size()
 
 
 def local_bytes(tensor: Tensor) -> int:
-    """The bytes of its elements on this rank."""
-    if nn.parameter.is_lazy(tensor):  # the first trial step refuses it by name
+    """The bytes of the tensor's elements on this rank."""
+    if nn.parameter.is_lazy(tensor):  # the first trial step refuses a lazy weight by name
         return 0
     return sum(part.numel() * part.element_size() for part in _compat.inner_tensors(tensor))
 
@@ -93,7 +93,7 @@ def with_own_storage(tensor: Tensor) -> Tensor:
 
 
 def span_of(tensor: Tensor) -> int:
-    """Elements from the first that the tensor covers to the last."""
+    """The number of elements from the first that the tensor covers in its storage to the last."""
     if tensor.numel() == 0:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
@@ -107,7 +107,7 @@ def exact_clone(tensor: Tensor) -> Tensor:
 
 
 def checksum(tensor: Tensor) -> int | None:
-    """Reveals writes that leave the version alone: through `.data`, or by a kernel from outside torch."""
+    """A checksum of the tensor's memory, which reveals writes that torch does not count, as through `.data`."""
     if not is_dense(tensor) or not tensor.untyped_storage().nbytes() or _compat.is_zero_tensor(tensor):
         return None
     if tensor.is_cpu and tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous():  # one operator would cost more
@@ -133,10 +133,10 @@ def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None 
 
 
 def checksum_on_device(tensor: Tensor) -> Tensor:
-    """Sums along both sides of its memory, folded into a square.
+    """A checksum that stays on the device: the row and column sums of the tensor's memory, folded into a square.
 
-    The side is odd, so that it does not line up with the tensor's own rows. Along those, the wrapping sums of a mask
-    are the same wherever its entries lie, and zero for 512 of them.
+    The side is odd, so that it does not line up with the tensor's own rows. Along such rows, a mask's wrapping
+    sums are the same wherever its entries lie, and are zero for 512 entries.
     """
     bits = tensor.as_strided((span_of(tensor),), (1,)).view(_INTEGERS[tensor.element_size()])
     side = math.isqrt(len(bits)) | 1
@@ -146,12 +146,12 @@ def checksum_on_device(tensor: Tensor) -> Tensor:
 
 
 def is_always_audited(buffer: Tensor) -> bool:
-    """Large buffers of other types are masks, tables of indices or packed weights."""
+    """Whether every call checksums this buffer. Large buffers of other dtypes are masks, indices or packed weights."""
     return buffer.is_cpu and buffer.is_floating_point() and size_of(buffer) <= ALWAYS_AUDITED_BYTES
 
 
 def resident_probe(tensor: Tensor, is_data: bool) -> Callable[[], bool]:
-    """`version_probe` for a tensor that stays in memory anyway. Data that NumPy can write is checksummed too."""
+    """A function that says whether a tensor that stays in memory has changed, also by a write through NumPy."""
     version = _compat.version(tensor)
     is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and _compat.is_shared_outside_torch(tensor)
     if not (is_exposed and tensor.nbytes <= ALWAYS_AUDITED_BYTES):

@@ -1,6 +1,6 @@
 """Descriptions of containers and objects as they were at one moment, from which a replay gets its own.
 
-A description holds no mutable original. One that did would close a cycle through the autograd graph, which no
+A description holds no mutable original. A description that did would close a cycle through the autograd graph, which no
 collector can see, as soon as forward stored a result in it: a key-value cache, an auxiliary loss.
 """
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Node:
-    """Stands for a value that cannot simply be held. Anything else in a description stands for itself."""
+    """The description of a value that cannot simply be held. Anything else in a description stands for itself."""
 
     __slots__ = ()
 
@@ -28,7 +28,7 @@ class Node:
 
 
 class Rewind:
-    """One return to a snapshot: it makes values from nodes, and keeps the list of what to undo afterwards.
+    """One return to a snapshot, which makes values from nodes and keeps the list of what to undo afterwards.
 
     An undo is listed before its change is made, and does no harm if it runs twice. So `close` after an interrupt at
     any moment, even within `close`, leaves nothing behind.
@@ -38,7 +38,7 @@ class Rewind:
         self._undo: list[tuple[Callable, tuple]] = []
         self.inputs, self.is_replay, self.forward_thread = inputs, is_replay, forward_thread
         self.made: dict[Node, Any] = {}
-        self.keeps_outside_state = False  # as it is now, for a forward that cannot do again what it did to that
+        self.keeps_outside_state = False  # for a forward that fails if globals and closures are rewound
         self.assigned: set[str] = set()  # the attributes that the code to be replayed may set
 
     def on_close(self, undo: Callable, *args: Any) -> None:
@@ -49,7 +49,7 @@ class Rewind:
             undo, args = self._undo[-1]
             try:
                 undo(*args)
-            except Exception:  # unlike an interrupt, it would come again
+            except Exception:  # unlike an interrupt, the error would come again on a second try
                 del self._undo[-1]
                 self.close()
                 raise
@@ -79,7 +79,7 @@ class Rewind:
 
 
 class Flat(Node):
-    """A container with nothing in it to describe."""
+    """A container that holds only numbers, strings and the like, so that a shallow copy describes it."""
 
     __slots__ = ("contents",)
 
@@ -91,7 +91,7 @@ class Flat(Node):
 
 
 class Tuple(Node):
-    """A tuple with something in it to describe."""
+    """A tuple with at least one item that needs a description."""
 
     __slots__ = ("cls", "items")
 
@@ -107,7 +107,7 @@ class Tuple(Node):
 
 
 class Container(Node):
-    """A list, deque or dict, or a subclass. Built past the subclass's own methods, which may check or convert."""
+    """A list, deque or dict. A subclass is built past its own methods, which may check or convert."""
 
     __slots__ = ("attributes", "base", "blank", "contents")
 
@@ -146,7 +146,7 @@ class Copy(Node):
 
 
 class Reference(Node):
-    """An object that keeps its identity, since hooks, closures and tables may refer to it. Blank if it is gone."""
+    """An object that keeps its identity, since hooks and closures may refer to it. A dead object is made anew."""
 
     __slots__ = ("cls", "instance")
 

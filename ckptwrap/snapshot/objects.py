@@ -15,7 +15,7 @@ FORWARD_COUNTER = "_checkpoint_fwd_counter"
 
 
 class ObjectState:
-    """A plain object. `attributes` holds nodes for those that are mutable."""
+    """The attributes of a plain object, with a node for each that is mutable."""
 
     __slots__ = ("attributes", "reference")
 
@@ -53,7 +53,7 @@ def is_managed(value: object) -> bool:
 
 
 class ModuleState:
-    """A module. Of its `attributes`, `described` are nodes and `tables` are dicts of nodes.
+    """The attributes of a module. `described` names those that are nodes, and `tables` the dicts of nodes.
 
     Three things outlast a replay: its increment of a counter, another thread's writes, and FSDP's weights.
     """
@@ -68,7 +68,7 @@ class ModuleState:
         self.counts: dict[str, int] | None = None
 
     def find_counts(self, counters: set[str]) -> bool:
-        """After forward: note which of the ints with these names it increased, and say whether there are any."""
+        """After forward, note which of the module's ints with these names it increased. Returns whether any."""
         if (module := self.reference.instance()) is not None:
             for name in counters:
                 now, before = vars(module).get(name), self.attributes.get(name, getattr(self.reference.cls, name, None))
@@ -106,7 +106,7 @@ def _keep_counts(counts: dict[str, int], swapped: dict, own: dict) -> None:
 
 def _keep_other_writes(on_entry: dict, swapped: dict, own: dict, assigned: set[str]) -> None:
     for name in set_by_other_threads(on_entry, swapped, assigned):
-        if own.get(name) is on_entry[name]:  # or forward has changed it, in code that was not read
+        if own.get(name) is on_entry[name]:  # otherwise forward has changed it, in code that was not read
             own[name] = swapped[name]
 
 
@@ -121,7 +121,7 @@ def _hand_over_weights(swapped: dict, own: dict) -> None:
 
 
 class ForeignState:
-    """A parallel wrapper or a TorchScript module. Its `__dict__` cannot be swapped, so a few attributes are set."""
+    """A few attributes of a parallel wrapper or a TorchScript module, whose `__dict__` cannot be swapped."""
 
     __slots__ = ("attributes", "module")
 

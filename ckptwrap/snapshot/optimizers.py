@@ -1,4 +1,4 @@
-"""Which weights an optimizer has updated since some moment. Fused and 8-bit optimizers leave versions as they were."""
+"""Tells which weights an optimizer has updated. Fused and 8-bit optimizers leave tensors' versions unchanged."""
 
 import weakref
 from collections.abc import Callable
@@ -12,7 +12,7 @@ class Interval:
     """The time up to the next optimizer step. It lives only while a call that began in it awaits its backward."""
 
     def __init__(self) -> None:
-        self._updated: set[weakref.ref] = set()  # storages, by the step that ended it
+        self._updated: set[weakref.ref] = set()  # the storages written by the step that ended this interval
         self.following: Interval | None = None
 
     def updated_since(self) -> set[weakref.ref]:

@@ -21,7 +21,10 @@ class Settings:
 
     @functools.cached_property
     def of_accelerators(self) -> "Settings":
-        """Without the CPU's own. A loader that pins memory leaves autograd's thread with another count of threads."""
+        """These settings without the CPU's own.
+
+        A loader that pins memory changes the thread count of autograd's thread.
+        """
         return Settings([setting for setting in self._settings if setting not in _OF_THE_CPU])
 
     def read(self) -> tuple:
@@ -31,7 +34,7 @@ class Settings:
         return _reading(self, self.read())
 
     def write(self, wanted: tuple) -> None:
-        """Some are process-wide, so equal ones are left alone. Each is read anew, since some change later ones."""
+        """Write the settings that differ, since some are process-wide. Each is read anew, as some change later ones."""
         if self.read() != wanted:
             for (read, write), value in zip(self._settings, wanted):
                 if read() != value:
@@ -39,7 +42,7 @@ class Settings:
 
 
 class Reading:
-    """Some settings' values. Equal readings are one object, which is quick to hash."""
+    """The values of some settings at one moment. Equal readings are one object, which is quick to hash."""
 
     def __init__(self, settings: Settings, values: tuple) -> None:
         self.settings, self.values = settings, values
@@ -67,8 +70,8 @@ def _select_gpu(index: int | None) -> None:
 _ACCELERATOR = torch.accelerator.current_accelerator()
 _AUTOCAST = [*_autocast("cpu"), *(_autocast(_ACCELERATOR.type) if _ACCELERATOR is not None else ())]
 _OF_THE_CPU: list[Setting] = [
-    (torch.get_num_threads, torch.set_num_threads),  # it changes the order of sums
-    _compat.ONEDNN_ENABLED,  # GELU has a kernel there
+    (torch.get_num_threads, torch.set_num_threads),  # the number of threads changes the order of sums
+    _compat.ONEDNN_ENABLED,  # oneDNN has its own kernel for GELU
 ]
 _ELEMENTWISE: list[Setting] = [(torch.get_default_dtype, torch.set_default_dtype), *_OF_THE_CPU]
 
@@ -90,7 +93,7 @@ def _of_forward() -> list[Setting]:
 
 
 AUTOCAST = Settings(_AUTOCAST)
-# Each of these three begins with the one before.
+# Each of the next three lists extends the list before it.
 OF_ELEMENTWISE = Settings(_ELEMENTWISE)
 OF_SUMS = Settings([*_ELEMENTWISE, _compat.DETERMINISTIC])
 OF_KERNELS = Settings([*_ELEMENTWISE, _compat.DETERMINISTIC, *_compat.kernel_settings()])
@@ -109,6 +112,6 @@ def initialise_lazy_ones(devices: Iterable[torch.device]) -> None:
 
 
 def clear_autocast_cache_if_outermost() -> None:
-    """Both calls are made from C, so that no interrupt can come between them."""
+    """Clear autocast's cache unless a context is open. `map` reads the depth in C, where no interrupt can land."""
     if [*map(call, (torch.autocast_increment_nesting, torch.autocast_decrement_nesting))][1] == 0:
         torch.clear_autocast_cache()

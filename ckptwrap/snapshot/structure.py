@@ -1,7 +1,7 @@
 """A wrapped module's description, made once and checked against the module in bulk on every call.
 
-Most of a block never changes, and comparing dicts in C costs a twentieth of describing them. The owners that do change,
-or that cannot be compared, are left out, and each call describes them as it does its arguments.
+Most of a block never changes, and comparing dicts in C costs a twentieth of describing them. The modules and objects
+that do change, or that cannot be compared, are left out. Each call describes those as it does its arguments.
 """
 
 import operator
@@ -36,7 +36,7 @@ class Structure:
         self.found, self.states, self.known = walk.found, walk.states, walk.seen
         self.generators, self.obstacle = walk.generators, walk.obstacle
         self._classes, self._roots = walk.classes, walk.roots
-        self._scope: tuple[CodeScope, list] | None = None  # with the roots of the call that it was found for
+        self._scope: tuple[CodeScope, list] | None = None  # the scope, and the roots of the call that it was found for
         listed = [item for item in walk.postponed.values() if item is not None]
         self._postponed = [(None if instance is module else instance, place) for instance, place in listed]
         self._copies = [OwnerCopy(owner, owner.instance is module) for owner in walk.owners]
@@ -56,7 +56,7 @@ class Structure:
         return structure
 
     def _has_moved(self) -> bool:
-        """`to(device)` leaves a module the same parameters."""
+        """Whether the module is on another device now. `to(device)` keeps the same parameter objects."""
         return bool(self.found.weights) and self.found.weights[0].device not in self.found.devices
 
     def describe_the_rest(self, module: nn.Module, walk: Walk) -> None:
@@ -64,7 +64,7 @@ class Structure:
             walk.resume(module if instance is None else instance, place)
 
     def scope_with(self, module: nn.Module, walk: Walk, own_roots: int) -> CodeScope:
-        """The scope of this and of a call's walk, whose roots after the first `own_roots` come from arguments."""
+        """The scope of the module and of a call's walk, whose roots after the first `own_roots` come from arguments."""
         scope, roots = self._scope or (None, [])
         is_same = len(roots) == len(walk.roots) and all(map(operator.is_, roots, walk.roots))
         if scope is None or not (is_same and walk.classes <= scope.classes and scope.is_current()):
@@ -84,7 +84,7 @@ class Structure:
         return [own for own in self._copies if not Comparison([own]).is_current(module)]
 
     def invalidate(self, module: nn.Module) -> None:
-        """Forward has changed it, and will again."""
+        """Note that forward has changed the module, so that later calls describe the changed parts each time."""
         self._changing.update(own.key for own in self._changed(module))
         self.is_valid = False
 

@@ -6,7 +6,7 @@ from typing import Any
 from ckptwrap.snapshot.holders import MISSING, write_entry
 from ckptwrap.snapshot.nodes import Rewind
 
-# Per object, its own attributes and then those swapped in. Replays on several threads end in any order.
+# By each object's id: its own attributes, then those swapped in. Replays on several threads end in any order.
 _swapped: dict[int, list[dict]] = {}
 _lock = threading.RLock()
 _IMMUTABLE_TYPE = 1 << 8  # among a class's flags
@@ -17,7 +17,7 @@ def any_in_force() -> bool:
 
 
 def swap_in(instance: Any, attributes: dict, rewind: Rewind) -> None:
-    """Every thread sees the swap."""
+    """Give the object these attributes, for every thread, until `rewind` closes."""
     rewind.on_close(_swap_out, instance, attributes)
     with _lock:
         _swapped.setdefault(id(instance), [instance.__dict__]).append(attributes)
@@ -34,22 +34,22 @@ def _swap_out(instance: object, attributes: dict) -> None:
 
 
 def swap_attribute(instance: Any, name: str, value: Any, rewind: Rewind) -> None:
-    """One attribute only; changes to the others stay."""
+    """Set one attribute until `rewind` closes. Changes to the other attributes stay."""
     own = vars(instance)
     rewind.on_close(write_entry, own, name, own.get(name, MISSING))
     own[name] = value
 
 
-# Per object, the thread and the stand-in of each swap.
+# By each object's id: the thread and the stand-in of each swap.
 _stand_ins: dict[int, list[tuple[int, object]]] = {}
 
-# Per class of those objects, its own methods of these names. A subclass with others would show in `type()`.
+# By class: its own methods of these names, which are replaced. Using a subclass would show in `type()`.
 _ACCESSORS = "__getattribute__", "__setattr__", "__delattr__"
 _own_accessors: dict[type, dict[str, Any]] = {}
 
 
 def swap_in_for_this_thread(instance: Any, cls: type, attributes: dict, rewind: Rewind) -> None:
-    """Other threads go on reading and writing the object's own attributes. This one's go to a stand-in."""
+    """Give the object these attributes for this thread alone. Other threads go on using the object's own."""
     if cls.__flags__ & _IMMUTABLE_TYPE:
         return swap_in(instance, attributes, rewind)
     swap: tuple[int, object] = threading.get_ident(), object.__new__(cls)

@@ -24,13 +24,13 @@ from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Node, Rewind
 
-_WEIGHTS_PER_LAYER = 2  # a walk finds them just before that layer's other tensors
+_WEIGHTS_PER_LAYER = 2  # a walk finds a layer's weights just before its other tensors
 _requires_grad = operator.attrgetter("requires_grad")
-_MOST_WEIGHTS_CHECKED = 512  # at every save of a first call, which takes time in the square of a block's size
+_MOST_WEIGHTS_CHECKED = 512  # each save of a first call checks them all, which takes quadratic time
 
 
 class StandIn(Node):
-    """A tensor whose data or history forward may replace, so the replay gets another on the same memory."""
+    """A tensor whose data or history forward may replace, so the replay gets a new tensor on the same memory."""
 
     __slots__ = ("attributes", "is_parameter", "requires_grad", "tensor")
 
@@ -48,7 +48,7 @@ class StandIn(Node):
         elif self.requires_grad:
             detached.requires_grad_()
         if self.attributes:
-            rewind.made[self] = detached  # an attribute may lead back to it
+            rewind.made[self] = detached  # an attribute may lead back to this tensor
             rewind.fill(detached.__dict__, self.attributes)
         return detached
 
@@ -67,7 +67,7 @@ class Clone(StandIn):
 
 
 class CallInput(StandIn):
-    """An activation that a call is given. The region takes `tensor` from it, and holds that until the replay."""
+    """An activation that a call is given. The region takes over `tensor`, and holds it until the replay."""
 
     __slots__ = ("changed", "identity", "is_copied", "is_recomputed", "name")
 
@@ -83,7 +83,7 @@ class CallInput(StandIn):
             self.changed = memory.version_probe(tensor)
 
     def recompute(self) -> None:
-        """It will come fresh from another call's replay, so what happens to the original does not matter."""
+        """Note that another call's replay will supply this input, so changes to the original do not matter."""
         self.is_recomputed, self.changed = True, None
 
     def make(self, rewind: Rewind) -> Tensor:
@@ -113,7 +113,7 @@ class StorageBytes:
         return [torch.cat(views) for views, _ in self._groups], _compat.versions(self._versioned)
 
     def read_to_host(self) -> tuple[list[Tensor], list[int]]:
-        """Outside torch's allocators, so that a first call has the peak of the later ones."""
+        """Copy the storages past torch's allocators, so that a first call peaks no higher than later calls."""
         copies = [torch.from_numpy(np.empty(sum(sizes), np.uint8)) for _, sizes in self._groups]
         for (views, sizes), copy in zip(self._groups, copies):
             for part, view in zip(copy.split(sizes), views):
@@ -130,7 +130,7 @@ class StorageBytes:
         _compat.set_versions(self._versioned, versions)
 
     def as_they_are(self) -> "StorageBytes":
-        """With the sizes that the storages have now: an observer's buffers grow in its first forward."""
+        """The same storages with their present sizes. A quantisation observer's buffers grow in its first forward."""
         return self if self._sizes_now() == self._sizes else StorageBytes(self._versioned)
 
 
@@ -148,10 +148,10 @@ class FoundTensors:
     def __init__(self, history: History, copy_inputs: bool = False, resident: bool = False) -> None:
         self._history, self._copy_inputs, self._resident = history, copy_inputs, resident
         self.inputs: list[CallInput] = []
-        self.originals: list[Tensor] = []  # of the inputs
+        self.originals: list[Tensor] = []  # the tensor that each input was made from
         self.shared: list[Tensor] = []
-        self.labels: list[SharedLabel] = []  # one for each of those
-        self.weights: list[Tensor] = []  # the shared ones that the replay uses as they are
+        self.labels: list[SharedLabel] = []  # one label for each shared tensor
+        self.weights: list[Tensor] = []  # the shared tensors that the replay uses as they are
         self.dense_weights: list[Tensor] = []
         self.large: list[int] = []  # the shared buffers, by index
         self.copied: list[Tensor] = []
@@ -197,7 +197,7 @@ class FoundTensors:
         return node
 
     def _lies_on_a_weight(self, tensor: Tensor) -> bool:
-        """As the `.data` that an 8-bit layer keeps of its own."""
+        """Whether the tensor shares a weight's storage, as does the `.data` that an 8-bit layer keeps."""
         return bool(self.dense_weights) and memory.shares_storage(tensor, self.dense_weights[-_WEIGHTS_PER_LAYER:])
 
     def copy(self, tensor: Tensor, name: str) -> None:
@@ -218,7 +218,7 @@ class FoundTensors:
 class TensorState:
     """The weights and buffers that a walk found, as they are at the start of one call.
 
-    `exposed` has the names of those that the code may write through `.data`, which torch does not count.
+    `exposed` has the names of the tensors that the code may write through `.data`, which torch does not count.
     """
 
     def __init__(self, found: FoundTensors, history: History, is_first_call: bool, exposed: set[str]) -> None:
@@ -260,8 +260,8 @@ class TensorState:
         return [index for index, tensor in enumerate(self.shared) if id(tensor) in moved]
 
     def has_displaced_weights(self, saved: Tensor) -> bool:
-        """In a first call: whether forward has, for now, put other values in a weight through `.data`."""
-        if len(self._weights) > _MOST_WEIGHTS_CHECKED:  # then it may have, which only costs a replay its early stop
+        """Whether forward, in a first call, has for now put other values in a weight through `.data`."""
+        if len(self._weights) > _MOST_WEIGHTS_CHECKED:  # assuming so only costs the replay its early stop
             return True
         if not memory.is_weight(base := _compat.base(saved)):
             return bool(self._moved())
@@ -269,7 +269,7 @@ class TensorState:
         return bool(self._moved()) or any(self._checksums[index] != memory.checksum(base) for index in own)
 
     def check_after_forward(self) -> bool:
-        """After forward: learn what it wrote. False if it overwrote something that was not copied."""
+        """Learn what forward wrote. Returns False if forward overwrote a tensor that was not copied."""
         changed = {*self._changed(), *self._moved()}
         if changed:
             self._history.written.update(self._labels[index].key for index in changed)
@@ -279,13 +279,16 @@ class TensorState:
             self.shared = [self.shared[index] for index in unchanged]
             self._labels = [self._labels[index] for index in unchanged]
             self._versions = [self._versions[index] for index in unchanged]
-        if self._checksums:  # not of weights, whose storage FSDP frees and refills before backward
+        if self._checksums:  # drop those of weights, whose storage FSDP frees and refills before backward
             self._checksums = {i: known for i, known in self._checksums.items() if self._labels[i].role == "buffer"}
         backups, self._backups = self._backups, {}
         return changed <= backups.keys()
 
     def first_change(self, updated: set) -> str | None:
-        """Names a tensor whose value on entry is lost. `updated` has the storages that optimizers have written."""
+        """The name of a tensor that has changed since entry, or None.
+
+        Optimizers have written the storages `updated`.
+        """
         changed = self._changed()
         if updated:
             changed += [i for i, tensor in enumerate(self.shared) if not updated.isdisjoint(memory.storages_of(tensor))]
@@ -313,7 +316,7 @@ class InputAudit:
         ]
 
     def check_after_forward(self, others: Iterable[Tensor]) -> bool:
-        """False if it overwrote one that was not copied, or that shares memory with another input or with `others`."""
+        """Returns False if forward overwrote an input that was not copied, or that shares its memory."""
         intact, tensors = True, [*others, *(tensor for _, tensor, _, _ in self._inputs)]
         for node, tensor, version, checksum in self._inputs:
             is_written = version != _compat.version(tensor) or (checksum and checksum != memory.checksum(tensor))

@@ -28,7 +28,7 @@ _NO_HOOKS = dict.fromkeys(_compat.HOOK_TABLES)
 
 
 class WalkPosition(NamedTuple):
-    """Where the walk is."""
+    """How deep in objects a walk is, and whether it is inside an argument or a sharded module."""
 
     depth: int = 0
     in_argument: bool = False
@@ -47,7 +47,7 @@ class Owner:
         self.instance = instance
         self.containers: list[Any] = []
         self.buffers: list[Tensor] = []
-        self.is_comparable = True  # whether comparing its attributes and those two shows every change
+        self.is_comparable = True  # whether comparing its attributes, containers and buffers shows every change
 
 
 class Walk:
@@ -68,12 +68,12 @@ class Walk:
         self.obstacle: str | None = None  # why this forward cannot run a second time
         self.lazy: str | None = None  # the name of a weight or buffer that has no shape yet
         self.seen: dict[int, Any] = {}
-        self.classes: set[type] = set()  # of the modules and objects
-        self.roots: list[Any] = []  # hooks and other functions, and objects that only their names can lead into
+        self.classes: set[type] = set()  # the classes of the modules and objects
+        self.roots: list[Any] = []  # hooks, other functions, and objects that are searched only by the names in code
         self.postponed: dict[int, tuple[Any, WalkPosition] | None] = {}
         self.rewinds_iterators = False  # see `RewindableIterator`
         self._known = known or {}
-        self._entered = entered  # its hooks, FSDP's among them, run outside the call
+        self._entered = entered  # the module being called, whose own hooks run outside the call
         self._owner = Owner(None)
         self._only_sources = False
 
@@ -122,12 +122,12 @@ class Walk:
         return described
 
     def _attributes(self, tensor: Tensor, place: WalkPosition) -> dict:
-        """Trainers hang their own affairs on weights: shards, gradient buffers, and functions that manage them."""
+        """Describe a tensor's attributes, but not the shards, buffers and functions that trainers hang on weights."""
         attributes = vars(tensor).copy()
         if not memory.is_weight(tensor):
             return self._items(attributes.items(), place)
         if attributes and not _compat.is_managed_by_fsdp(tensor):
-            parts = set(map(id, _compat.inner_tensors(tensor)))  # of a subclass: they are the weight
+            parts = set(map(id, _compat.inner_tensors(tensor)))  # the parts of a subclass are the weight itself
             own = [(k, v) for k, v in attributes.items() if not (callable(v) or _is_large(v) or id(v) in parts)]
             attributes.update(self._items(own, place._replace(in_argument=False)))
         return attributes
@@ -147,7 +147,7 @@ class Walk:
         )
 
     def _callable(self, function: Any, name: Any, place: WalkPosition) -> Any:
-        """It stays as it is, but the objects that it is bound to are found."""
+        """Leave a function as it is, but find the objects that it is bound to."""
         self.seen[id(function)] = function
         self.roots.append(function)
         if type(function) is types.FunctionType:
@@ -161,7 +161,7 @@ class Walk:
         return function
 
     def _holder(self, instance: Any, name: Any, place: WalkPosition) -> Any:
-        """An object that stays as it is, such as a sampler, but whose generators and iterators are found."""
+        """Leave an object such as a sampler as it is, but find its generators and iterators."""
         self.seen[id(instance)] = instance
         self._leave(instance, name, place)
         if place.depth < _OBJECT_DEPTH:
@@ -182,7 +182,7 @@ class Walk:
             self._find_sources([value], name, place)
 
     def _find_sources(self, values: list, name: Any, place: WalkPosition) -> None:
-        """Only generators and iterators. The rest of a closure is its own affair, such as a list of calls."""
+        """Find only the generators and iterators that these values lead to. The rest is left as it is."""
         if not values:
             return
         search = self if self._only_sources else Walk(FoundTensors(History()), known=self._known)
@@ -267,7 +267,7 @@ class Walk:
     def _foreign_state(self, module: nn.Module, place: WalkPosition, _: Reference) -> ForeignState:
         self._owner.is_comparable = False
         self._items(module.named_children(), place)
-        if isinstance(module, nn.parallel.DistributedDataParallel):  # this says whether forward broadcasts the buffers
+        if isinstance(module, nn.parallel.DistributedDataParallel):  # this flag says whether forward broadcasts buffers
             return ForeignState(module, {"require_forward_param_sync": module.require_forward_param_sync})
         if not isinstance(module, torch.jit.ScriptModule):
             return ForeignState(module, {})
@@ -347,7 +347,7 @@ def _describer(cls: Any) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
         return Walk._generator
     if issubclass(cls, (threading.local, torch.jit.ScriptFunction)):
         return Walk._leave
-    if kinds.is_plain(cls) and not hasattr(cls, "__del__"):  # which would run for the replay's stand-in
+    if kinds.is_plain(cls) and not hasattr(cls, "__del__"):  # `__del__` would run for the replay's stand-in
         return Walk._object
     if kinds.is_iterator(cls):
         return Walk._iterator
@@ -355,6 +355,6 @@ def _describer(cls: Any) -> Callable[[Walk, Any, Any, WalkPosition], Any]:
 
 
 def forget_classes() -> None:
-    """A parametrized module has a class of its own, which holds on to it."""
+    """Empty the caches keyed by class. A parametrized module has its own class, which keeps the module alive."""
     _describer.cache_clear()
     kinds.is_plain.cache_clear()

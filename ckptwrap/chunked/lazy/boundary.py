@@ -1,7 +1,7 @@
 """The autograd nodes between real tensors and lazy ones.
 
 Where a lazy result is computed, its gradient becomes lazy. Where real tensors come in, their lazy gradients arrive
-together and are computed in one pass. So each is returned once, and no backward runs inside another.
+together and are computed in one pass. So each gradient is returned once, and no backward runs inside another.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,9 @@ from ckptwrap.chunked.lazy.tensor import Lazy, is_ordinary, wrap
 
 
 def enter(scope: Scope, tensors: Sequence[Tensor], *, lifted: int = 0, saved: Sequence[Tensor] = ()) -> list[Any]:
-    """A lazy tensor for each of the first `lifted`, with rows along its last dimension, and an alias for each other.
+    """Return a lazy tensor for each of the first `lifted` tensors, and an alias for each of the others.
+
+    A lazy tensor's rows lie along its last dimension.
 
     `saved` are handed to autograd, so that whatever watches its saved tensors knows that backward needs them.
     """
@@ -25,7 +27,7 @@ def enter(scope: Scope, tensors: Sequence[Tensor], *, lifted: int = 0, saved: Se
 
 
 def leave(tensors: Sequence[Any]) -> list[Any]:
-    """These, with real tensors in place of the lazy ones."""
+    """The same tensors, with each lazy tensor computed."""
     lazies = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
     with _compat.without_subclass_functions():
         results = iter(_Leave.apply(*lazies) if lazies else ())
@@ -33,7 +35,7 @@ def leave(tensors: Sequence[Any]) -> list[Any]:
 
 
 def has_left(tensor: Tensor) -> bool:
-    """Whether it comes straight from `leave`."""
+    """Whether the tensor is a direct result of `leave`."""
     return hasattr(tensor.grad_fn, "layouts")
 
 
@@ -60,7 +62,7 @@ class _Enter(torch.autograd.Function):
 
 
 def _real_if_batched(gradient: Any) -> Any:
-    """A batch of gradients may have a lazy tensor inside, which `leave` cannot see."""
+    """Copy a batch of gradients, since it may have a lazy tensor inside that `leave` cannot see."""
     return gradient.new_empty(gradient.shape).copy_(gradient) if _compat.is_batched(gradient) else gradient
 
 

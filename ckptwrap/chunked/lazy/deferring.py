@@ -32,7 +32,7 @@ def written_by(func: Any, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def with_operands(func: Any, args: tuple, kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> Any:
-    """The arguments of a torch call, with a `change` to each real tensor whose gradient the call passes on."""
+    """The arguments of a torch call, with `change` applied to each real tensor that the call sends a gradient to."""
     about = _about(func)
     if not torch.is_grad_enabled() or about.effect not in (known.Effect.OPERATORS, known.Effect.VIEW):
         return args, kwargs
@@ -50,13 +50,13 @@ def _changed(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 class Deferring(TorchFunctionMode):
-    """Defers `linear`, and has gradients of weights come back to where the input came in."""
+    """A function mode that defers `linear`, and sends weights' gradients back to the node where the input entered."""
 
     def __init__(self, scope: Scope, tokens: int | None = None) -> None:
-        """Given `tokens`, a `linear` that makes logits for that many is deferred on a real tensor too."""
+        """Given `tokens`, a `linear` that makes logits for that many tokens is deferred on a real input too."""
         super().__init__()
         self._scope, self._tokens = scope, tokens
-        self._aliases: dict[int, tuple[Tensor, int]] = {}  # with the version that each was made at
+        self._aliases: dict[int, tuple[Tensor, int]] = {}  # by a tensor's id, its alias and its version at that time
         self._hooks = _compat.saved_tensor_hooks()
         self._start: int | None = None  # the number of the first autograd node inside
 
@@ -70,7 +70,7 @@ class Deferring(TorchFunctionMode):
         return lazy
 
     def _alias_of(self, has_lazy: bool, tensor: Tensor) -> Tensor:
-        if not (has_lazy or isinstance(tensor, nn.Parameter)):  # or a view of the alias could be changed in its place
+        if not (has_lazy or isinstance(tensor, nn.Parameter)):  # or a view of the alias could be written in its place
             return tensor
         alias, version = self._aliases.get(id(tensor), (None, 0))
         if alias is not None and _compat.version(tensor) == version and alias.is_set_to(tensor):
@@ -78,7 +78,7 @@ class Deferring(TorchFunctionMode):
         assert self._start is not None
         if tensor.grad_fn is not None and _compat.sequence_number_of(tensor.grad_fn) >= self._start:
             return tensor
-        return boundary.enter(self._scope, [tensor])[0]  # from a closure, say. Its gradient takes a pass of its own
+        return boundary.enter(self._scope, [tensor])[0]  # a closure's tensor, say, whose gradient takes its own pass
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}

@@ -1,4 +1,4 @@
-"""Computes expressions a chunk of rows at a time. Those that are asked for together share one pass."""
+"""Computes expressions a chunk of rows at a time. Expressions that are asked for together share one pass."""
 
 import collections
 import itertools
@@ -15,7 +15,7 @@ from ckptwrap.chunked.lazy.held import Constants
 from ckptwrap.chunked.lazy.layout import Rows, as_index
 from ckptwrap.chunked.lazy.nodes import RowCall, RowNode, Shared, Total
 
-# From the rows in all, and the bytes that each takes while it is computed: how many rows a chunk may have.
+# Given the number of rows and the bytes that each takes while it is computed, this gives a chunk's rows.
 ChunkSize = Callable[[int, float], int]
 
 _FIRST_TRY = 4096  # rows
@@ -23,19 +23,19 @@ _FIRST_TRY = 4096  # rows
 
 @contextmanager
 def computing(device: torch.device) -> Iterator[None]:
-    """Casts are part of an expression, and its gradient is the business of the autograd graph above it."""
+    """A context without autocast and autograd: an expression has its own casts, and the graph above it its gradient."""
     with torch.inference_mode(False), torch.no_grad(), _compat.no_function_modes():  # noqa: SIM117
         with torch.autocast(device.type, enabled=False):
             yield
 
 
 class _Sink:
-    """Where the rows of `node` go."""
+    """The receiver of the computed rows of `node`."""
 
     node: RowNode
 
     def allocate(self, device: torch.device) -> Tensor:
-        """The uninitialised memory that it holds from its first chunk on."""
+        """Allocate the uninitialised memory that the sink holds from its first chunk on."""
         raise NotImplementedError
 
     def take(self, rows: range, values: Any) -> None:
@@ -104,7 +104,7 @@ class _Operation(NamedTuple):
 
 
 def _schedule(sinks: Sequence[_Sink], rows: range) -> list[_Operation]:
-    """Each node is computed once for the same rows, and freed after its last use."""
+    """The operations of one chunk. Each node is computed once for the same rows, and freed after its last use."""
     lines: list[_Operation] = []
     known: dict[tuple, int] = {}
     for sink in sinks:
@@ -124,7 +124,7 @@ def _visit(node: RowNode, rows: Rows, lines: list[_Operation], known: dict[tuple
 
 
 def _peak_bytes(lines: list[_Operation]) -> int:
-    """Of what grows with the chunk."""
+    """Peak bytes of the tensors that grow with the chunk."""
     sizes = [
         len(rows) * node.row_bytes if isinstance(node, RowNode) and node.rows > 1 else 0 for node, rows, *_ in lines
     ]
@@ -136,7 +136,7 @@ def _peak_bytes(lines: list[_Operation]) -> int:
 
 
 def _chunks(sinks: Sequence[_Sink], count: int, chunk_size: ChunkSize | None) -> Iterator[list[_Operation]]:
-    """The schedule of each chunk of `count` rows. Its last line has the chunk's rows."""
+    """Yield the schedule of each chunk of `count` rows. A schedule's last line has the chunk's rows."""
     start, size = 0, count if chunk_size is None else min(count, _FIRST_TRY)
     while start < count:
         lines = _schedule(sinks, rows := range(start, min(start + size, count)))
@@ -177,7 +177,7 @@ def _run_chunk(lines: list[_Operation], constants: Constants) -> None:
 def _distinct_chunks(
     first: list[_Operation], rest: Iterator[list[_Operation]], count: int
 ) -> list[tuple[list[_Operation], int]]:
-    """One of each kind of chunk, and how many there are. They differ where a loss takes only some tokens."""
+    """One example of each kind of chunk, with the count of that kind. Chunks differ where a loss skips tokens."""
     if all(line.target.is_regular for line in first if isinstance(line.target, RowNode)):
         return [(first, -(-count // len(first[-1].rows)))]
     examples: dict[tuple, list[_Operation]] = {}
@@ -190,7 +190,10 @@ def _distinct_chunks(
 
 
 def _cast_weights(lines: list[_Operation], constants: Constants) -> None:
-    """A pass casts each once, so that is no part of the time that a chunk stands for."""
+    """Cast the chunk's weights beforehand.
+
+    A pass casts each weight once, so the casts must not count for every chunk.
+    """
     for target, rows, *_ in lines:
         for argument in target.arguments if isinstance(target, RowCall) else ():
             if isinstance(argument, Shared):
@@ -200,7 +203,7 @@ def _cast_weights(lines: list[_Operation], constants: Constants) -> None:
 def _run_for_all(
     sinks: Sequence[_Sink], kinds: list[tuple[list[_Operation], int]], device: torch.device, constants: Constants
 ) -> None:
-    """In a dry run. A chunk stands for all of its kind, beside the results and casts that earlier ones would leave."""
+    """In a dry run, let one chunk stand for all of its kind, beside the results and casts that earlier chunks leave."""
     for sink in sinks:
         if (result := sink.allocate(device)).is_floating_point():  # integers stay an assumed choice
             contexts.state.dry_run.memory.lose_values(result)
@@ -215,7 +218,7 @@ def _run_for_all(
 
 
 def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:
-    """For each node and its layout's `inner`, its values as flat memory that nothing else uses.
+    """Compute each node, given with its layout's `inner`, into flat memory that nothing else uses.
 
     Without a `chunk_size`, all rows are one chunk.
     """
@@ -230,7 +233,7 @@ def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_
     fillings = [_Filling(node, inner, is_unowned) for node, inner in wanted]
     waiting: list[_Sink] = [*fillings]
     found: set[Total] = set()
-    for sink in waiting:  # which grows meanwhile
+    for sink in waiting:  # the list grows meanwhile
         new = [total for total in sink.node.totals() if total.terms is not None and total not in found]
         found.update(new)
         waiting += map(_Summing, new)

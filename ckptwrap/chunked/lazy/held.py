@@ -1,4 +1,4 @@
-"""A real tensor that lazy values will be computed from, and the proof that it is still the same."""
+"""Holds the real tensors that lazy values will be computed from, and notices if they change."""
 
 import torch
 from torch import Tensor
@@ -12,18 +12,18 @@ _CHANGED = "changed in place, as by an optimizer's step or through NumPy or `.da
 
 
 class Held:
-    """A tensor, with enough about its present values to notice a change. `owner` names those lazy values."""
+    """A tensor, with enough about its values to notice a change. `owner` names the lazy values in messages."""
 
     def __init__(self, tensor: Tensor, owner: str) -> None:
         with _compat.sharing_versions():
             self.tensor = tensor.detach()
-        self.is_trained = self.is_copy = False  # the first is for a weight
+        self.is_trained = self.is_copy = False  # `is_trained` is set for a weight that has a gradient
         self.is_constant = not tensor.requires_grad  # unlike a weight or an activation
         self._owner, self._version = owner, _compat.version(tensor)
         self._checksum: Tensor | None = None
 
     def seal(self) -> None:
-        """Fused optimizers, FSDP, NumPy and writes through `.data` change values without bumping the version.
+        """Take a checksum, since fused optimizers, FSDP, NumPy and `.data` change values without a new version.
 
         What backward or a replay holds is used before the user's loop goes on, and needs no seal.
         """
@@ -31,7 +31,7 @@ class Held:
             self._checksum = memory.checksum_on_device(self.tensor)
 
     def copy(self) -> None:
-        """From now on, what happens to the original does not matter. If that has already changed, nothing is done."""
+        """Hold a copy from now on, so that the original may change. If it has changed already, do nothing."""
         if not self.is_copy and self._known_change() is None and not self._differs():
             self.tensor, self.is_copy, self._checksum = memory.exact_clone(self.tensor), True, None
             self._version = _compat.version(self.tensor)
@@ -49,7 +49,7 @@ class Held:
         return _CHANGED if _compat.version(self.tensor) != self._version else None
 
     def _differs(self) -> Tensor | None:
-        """Whether its values are no longer those that were sealed, as a flag on its device."""
+        """A flag on the tensor's device that says whether its values have changed since `seal`, or None if unsealed."""
         if self._checksum is None or contexts.state.dry_run is not None:
             return None
         return (memory.checksum_on_device(self.tensor) != self._checksum).any()

@@ -1,4 +1,4 @@
-"""One call of an operator that has lazy arguments: its operands, its results' layouts, and itself as a function."""
+"""Describes one call of an operator with lazy arguments: its operands, its results' layouts and its function."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def _replaced(value: Any, replace: Any) -> Any:
 
 
 class Bound:
-    """An operator with all its arguments but the tensors. It changes none of those, even if it works in place."""
+    """An operator with all its arguments but the tensors. It never writes the tensors, even if it works in place."""
 
     def __init__(self, facts: operators.Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.facts, self.kwargs = facts, kwargs
@@ -45,7 +45,7 @@ class Bound:
 
 
 class Invocation:
-    """An operator and its arguments, of which the lazy ones are views. `name` is that of its functional form."""
+    """An operator and its arguments, with a `LazyView` for each lazy tensor. `name` lacks any trailing underscore."""
 
     def __init__(self, scope: Scope, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.scope, self.facts, self.args, self.kwargs = scope, operators.facts_of(operator), args, kwargs
@@ -61,7 +61,7 @@ class Invocation:
         return Invocation(self.scope, self.facts.operator, args, self.kwargs)
 
     def operands(self, shared: Sequence[Any] = ()) -> list[Any]:
-        """Its tensors, in the order in which `function` takes them."""
+        """The call's tensors, in the order in which `function` takes them."""
         found: list[Any] = []
         _replaced(self.args, found.append)
         return [Shared(self.scope.hold(each)) if any(each is other for other in shared) else each for each in found]

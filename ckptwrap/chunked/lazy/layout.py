@@ -1,4 +1,4 @@
-"""Memory seen as rows, one for each token, and which rows a view of it shows.
+"""Treats memory as rows, one for each token, and works out which rows a view of it shows.
 
 Memory is a dense [outer, width, inner] block, in which row (i, j) has the number `i * inner + j`. A view needs no
 record: its strides say which of its dimensions run over rows and which within one. Row numbers are NumPy's, so that no
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Rows = range | np.ndarray  # a range, with a step of 1, wherever one will do
+Rows = range | np.ndarray  # row numbers, as a range with a step of 1 wherever that is possible
 
 
 def as_rows(numbers: np.ndarray) -> Rows:
@@ -31,7 +31,7 @@ def as_index(rows: Rows, device: torch.device) -> slice | Tensor:
 
 
 class RowMap:
-    """An affine function of the position in a grid of `sizes`, from that position's number."""
+    """Maps a position's number in a grid of `sizes` to a row number, by an affine function of the position."""
 
     def __init__(self, sizes: Sequence[int], steps: Sequence[int], first: int = 0) -> None:
         self.first, self._dims = first, list[tuple[int, int]]()
@@ -39,7 +39,7 @@ class RowMap:
             if self._dims and self._dims[-1][1] == size * step:
                 size *= self._dims.pop()[0]
             self._dims.append((size, step))
-        # What each next position adds, if that is always the same.
+        # `step` is what each next position adds to the row number, if that is always the same.
         self.step = None if len(self._dims) > 1 else self._dims[0][1] if self._dims else 0
         self.is_one_to_one = all(step for _, step in self._dims)  # unless a view's strides overlap
 
@@ -51,7 +51,7 @@ class RowMap:
         return result
 
     def __call__(self, rows: Rows) -> Rows:
-        """A single row if all are the same."""
+        """The mapped rows. If all map to the same row, the result is that single row."""
         if self.step == 0:
             return range(self.first, self.first + 1)
         if self.step == 1 and isinstance(rows, range):
@@ -60,7 +60,7 @@ class RowMap:
 
 
 class Window(NamedTuple):
-    """A view's dimensions over rows and within a row, each with its step. One of size 1 or stride 0 is neither."""
+    """A view's dimensions over rows and within a row, with their steps. Size 1 or stride 0 counts as neither."""
 
     tokens: dict[int, int]
     features: dict[int, int]
@@ -69,7 +69,7 @@ class Window(NamedTuple):
 
 
 def window(like: Tensor, width: int, inner: int) -> Window | None:
-    """None if one of its dimensions runs from one row into the next."""
+    """The window of the view `like`, or None if one of its dimensions runs from one row into the next."""
     span, tokens, features = width * inner, {}, {}
     outer, rest = divmod(int(like.storage_offset()), span)
     first_feature, first_inner = last_feature, last_inner = divmod(rest, inner)
@@ -100,7 +100,7 @@ class RowLayout(NamedTuple):
 
 
 def layout_of(like: Tensor, tokens: Collection[int]) -> RowLayout | None:
-    """None unless the other dimensions lie together in memory."""
+    """The layout of `like` with rows over the dimensions `tokens`, or None if the others do not lie together."""
     shape = like.shape
     order = sorted((dim for dim in range(like.dim()) if shape[dim] > 1), key=like.stride, reverse=True)
     features = tuple(dim for dim in order if dim not in tokens)
@@ -112,7 +112,7 @@ def layout_of(like: Tensor, tokens: Collection[int]) -> RowLayout | None:
 
 
 def is_dense(like: Tensor) -> bool:
-    """Whether it shows a stretch of memory, each element once."""
+    """Whether the view shows one stretch of memory, each element once."""
     expected = 1
     for stride, size in sorted(zip(like.stride(), like.shape)):
         if size > 1:

@@ -1,4 +1,4 @@
-"""`F.linear` on a lazy input, as one node.
+"""Defers `F.linear` on a lazy input, as one node.
 
 Taken apart into operators it would give the same values. But autocast's copy of the weight would be held for as long
 as the result, a FLOP counter would count products that are only recorded, and a fused loss could not find it.
@@ -47,7 +47,7 @@ def _project(source: LazyView, weight: Tensor, bias: Tensor | None, dtype: torch
 
 
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> torch.dtype | None:
-    """The dtype of `F.linear`'s result, or None if it cannot be deferred. With wrong arguments, torch raises then."""
+    """The dtype of `F.linear`'s result, or None if the call cannot be deferred, as with wrong arguments."""
     weights = [weight] if bias is None else [weight, bias]
     if not all(is_ordinary(tensor) and tensor.device == input.device for tensor in weights):
         return None
@@ -64,7 +64,7 @@ def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def linear(input: Lazy, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """None if it cannot be deferred."""
+    """The lazy result of `F.linear`, or None if the call cannot be deferred."""
     with _compat.without_subclass_functions():
         if not input.is_deferring() or (dtype := product_dtype(input, weight, bias)) is None:
             return None
@@ -95,7 +95,7 @@ class _Linear(torch.autograd.Function):
         if is_lazy and (known := ctx.scope.known_gradients(ctx.key, gradient.source)) is not None:
             return *known, None
         (input, weight), needs, results = ctx.saved_tensors, ctx.needs_input_grad, list[Any]([None] * 4)
-        with _compat.without_subclass_functions():  # not before: opening saved tensors may replay the user's code
+        with _compat.without_subclass_functions():  # only now, since opening saved tensors may replay the user's code
             if needs[0]:
                 view = is_lazy and _project(gradient.source, weight, None, ctx.dtype, True)
                 results[0] = wrap(view) if view else gradient @ weight.to(ctx.dtype)
@@ -109,7 +109,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _operand(tensor: Tensor) -> LazyView | Tensor:
-    if not isinstance(tensor, Lazy):  # a saved-tensor hook has read it
+    if not isinstance(tensor, Lazy):  # a saved-tensor hook has computed the lazy tensor
         return tensor
     return tensor.source if tensor.source.memory.values is None else tensor.read("linear")
 

@@ -1,6 +1,6 @@
 """Makes the nodes for operators that move whole rows, and for writing to a part of lazy memory.
 
-Each of these returns None or False if the layouts do not allow it. Then the real values are needed.
+Each function returns None or False if the layouts do not allow it. Then the real values are needed.
 """
 
 import math
@@ -23,7 +23,9 @@ def moved(
     like: Tensor,
     feature: int | None,
 ) -> LazyView | None:
-    """The rows of `pieces`, each given with the dimension that runs within a row, as the result's `feature` does.
+    """A view of the rearranged rows of `pieces`. Each piece comes with its dimension within a row.
+
+    `feature` is the result's dimension within a row.
 
     `arrange` does to tensors that hold a number for each row what the operator does to the rows. 0 stands for zeros.
     """
@@ -54,7 +56,7 @@ def moved(
 
 
 def flat_rows(scope: Scope, operand: LazyView | Tensor, feature: int | None) -> LazyView | None:
-    """The same values, in memory that has one row after another, in the order of the other dimensions."""
+    """The operand's values in memory that has one row after another, in the order of the other dimensions."""
     whole = like_of(operand)
     tokens = [dim for dim in range(whole.dim()) if dim != feature]
     strides, stride = [1] * whole.dim(), 1 if feature is None else whole.shape[feature]
@@ -64,7 +66,7 @@ def flat_rows(scope: Scope, operand: LazyView | Tensor, feature: int | None) -> 
 
 
 def write(target: LazyView, values: LazyView) -> bool:
-    """Put `values` in the memory that `target` shows. They cover their own, with dimensions in the same order."""
+    """Put `values` in the memory that `target` shows. `values` must cover its memory, in `target`'s dimension order."""
     memory, new, like = target.memory, values.memory.node, target.like
     if target.covers_memory():
         memory.node, memory.inner = new, values.memory.inner
@@ -72,7 +74,7 @@ def write(target: LazyView, values: LazyView) -> bool:
     if (given := values.window()) is None or any(size > 1 and not like.stride(d) for d, size in enumerate(like.shape)):
         return False
     old, width, inner = memory.node, memory.node.width, memory.inner
-    if old.is_uniform:  # it takes its rows from what is written
+    if old.is_uniform:  # uniform memory takes its row layout from what is written
         width, inner = new.width, min(map(like.stride, given.features), default=1)
         if width != memory.scope.classes or memory.size % (width * inner):
             return False
@@ -100,7 +102,7 @@ def write(target: LazyView, values: LazyView) -> bool:
 def _patched(
     old: RowNode, new: RowNode, width: int, places: layout.RowMap, like: Tensor, window: layout.Window
 ) -> RowNode:
-    """The rows of `old` that a window shows, with those of `new` in the part of them that it shows."""
+    """A node for the rows of `old` that a window shows, with the shown columns replaced by the rows of `new`."""
     features = sorted(window.features, key=window.features.__getitem__, reverse=True)
     sizes, steps = [like.shape[dim] for dim in features], [window.features[dim] for dim in features]
 

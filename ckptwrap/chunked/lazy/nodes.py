@@ -1,4 +1,4 @@
-"""The nodes of an expression that can be computed a few rows at a time. None of them changes once it is made.
+"""The nodes of an expression that can be computed a few rows at a time. A node never changes once it is made.
 
 A chunk of a tensor has the tensor's rank. Its rows lie along the first of the token dimensions, and the others have
 size 1. So an operator's `dim` and its broadcasting mean on a chunk what they mean on the whole.
@@ -27,31 +27,31 @@ class RowNode:
 
     @property
     def is_uniform(self) -> bool:
-        """Then its one value stands for every element of its memory, whatever the size of that."""
+        """Whether the node has a single value, which stands for every element of its memory."""
         return self.rows == self.width == 1
 
     def totals(self) -> tuple["Total", ...]:
-        """Those that must be summed before any of its rows can be computed."""
+        """The totals that must be summed before any of this node's rows can be computed."""
         return self._totals
 
     def row_maps(self) -> list[RowMap]:
-        """From its rows to those of each operand."""
+        """The maps from this node's rows to the rows of each operand."""
         return []
 
     @property
     def is_regular(self) -> bool:
-        """Whether any two ranges of as many rows take the same work."""
+        """Whether any two ranges of the same number of rows take the same work."""
         return all(row_map.step is not None for row_map in self.row_maps())
 
     def work(self, rows: Rows) -> tuple:
-        """Equal for rows that take the same time and memory. Rows that are no range are gathered into a copy."""
+        """A key that is equal for rows that take the same time and memory. Rows that are no range need a copy."""
         return len(rows), *(isinstance(row_map(rows), range) for row_map in self.row_maps())
 
     def needs(self, rows: Rows) -> list[tuple["RowNode", Rows]]:
         raise NotImplementedError
 
     def compute(self, rows: Rows, needed: list[Any], constants: Constants) -> Any:
-        """Those rows, from what `needs` has named. It must change none of that."""
+        """Compute `rows` from the values that `needs` named, without changing those values."""
         raise NotImplementedError
 
 
@@ -69,7 +69,7 @@ class _Chunked:
             shape[self._lead], strides[self._lead] = count, row_stride
         spanned = 1
         for dim in reversed(range(len(shape))):
-            if shape[dim] == 1:  # any stride is right here, but with an unusual one oneDNN takes its slowest kernel
+            if shape[dim] == 1:  # any stride is right here, but an unusual stride gets oneDNN's slowest kernel
                 strides[dim] = spanned
             spanned = shape[dim] * strides[dim]
         return source.as_strided(shape, strides, source.storage_offset() + offset)
@@ -133,7 +133,7 @@ def _flattening(layout: RowLayout, rank: int) -> Callable[[Tensor], Tensor]:
 
 
 class RowCall(RowNode):
-    """A function of chunks. With a `layout`, its result has that of `like`. Otherwise it is left as it is."""
+    """A node that applies a function to chunks. Given a `layout`, each result is flattened to rows by that layout."""
 
     def __init__(
         self, function: Callable, arguments: list[Argument], rows: int, like: Tensor, layout: RowLayout | None
@@ -160,7 +160,7 @@ class RowCall(RowNode):
 
 
 class Output(RowNode):
-    """One of the results of a call that has several. `row_map` leads from its rows to the call's."""
+    """One result of a call that has several. `row_map` leads from this result's rows to the call's."""
 
     def __init__(self, call: RowCall, index: int, like: Tensor, layout: RowLayout, row_map: RowMap) -> None:
         super().__init__(layout.rows, layout.width, like.dtype, [call])
@@ -212,11 +212,11 @@ class Moved(RowNode):
 
 
 class Total(RowNode):
-    """A sum over all the rows of `terms`, such as a weight's gradient. `add` adds one chunk's to the sum so far."""
+    """A sum over all the rows of `terms`, such as a weight's gradient. `add` adds one chunk to the sum so far."""
 
     def __init__(self, terms: RowCall, add: Callable[..., object], like: Tensor) -> None:
         super().__init__(1, like.numel(), like.dtype, [])
-        self.terms: RowCall | None = terms  # until it has been summed
+        self.terms: RowCall | None = terms  # None once the total has been summed
         self.add, self.shape = add, like.shape
         self.value: Tensor | None = None
 

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def _feature_of(shape: Sequence[int], tokens: set[int] | None) -> tuple[bool, int | None]:
-    """Whether rows can be moved, which takes at most one dimension within a row, and that dimension."""
+    """Whether rows can be moved, and the dimension within a row. Moving allows at most one such dimension."""
     features = [dim for dim, size in enumerate(shape) if size > 1 and dim not in (tokens or ())]
     return tokens is not None and len(features) <= 1, next(iter(features), None)
 
@@ -25,7 +25,7 @@ def _feature_of(shape: Sequence[int], tokens: set[int] | None) -> tuple[bool, in
 def _along_or_across(
     call: Invocation, dims: Sequence[int], arrange: Callable[..., Any], shared: Sequence[Any] = ()
 ) -> Any:
-    """For an operator that rearranges these dimensions, within rows or across them."""
+    """The result of an operator that rearranges the dimensions `dims`, within rows or across them."""
     if not isinstance(like := call.likes(), Tensor) or any(isinstance(each, LazyView) for each in shared):
         return None
     pieces = [each for each in call.operands() if not any(each is other for other in shared)]
@@ -111,7 +111,7 @@ def _fill_columns(call: Invocation) -> Any:
 
 @rule_for("index_add")
 def _add_selected(call: Invocation) -> Any:
-    """The backward of `index_select`."""
+    """The rule for `index_add`, as the backward of `index_select` calls it."""
     _, dim, index, _ = call.args
 
     def arrange(zeros: Tensor, numbers: Tensor) -> Tensor | None:
@@ -123,7 +123,7 @@ def _add_selected(call: Invocation) -> Any:
 
 @rule_for("index index_put _index_put_impl")
 def _index(call: Invocation) -> Any:
-    """With tensors as indices, either of tokens alone or of the last dimension alone."""
+    """The rule for indexing with tensors, either over tokens alone or along the last dimension alone."""
     scope, source, indices = call.scope, call.args[0], call.args[1]
     given = [index for index in indices if index is not None]
     if call.name != "index" and len(indices) == 1 and like_of(call.args[2]).numel() == 1:

@@ -23,8 +23,8 @@ from ckptwrap.snapshot import memory
 
 
 def checked(results: Sequence[Lazy], source: RowNode) -> list[Lazy]:
-    """These, with a backward that raises if a replay has made them from `source` in another way than this call."""
-    if not (results and torch.is_grad_enabled() and _compat.saved_tensor_hooks_active()):  # nothing will replay it
+    """Return `results` with a backward that raises if a replay has computed them from `source` in another way."""
+    if not (results and torch.is_grad_enabled() and _compat.saved_tensor_hooks_active()):  # no replay will come
         return [*results]
     scope = results[0].source.memory.scope
     with evaluation.computing(scope.device):
@@ -37,7 +37,7 @@ def checked(results: Sequence[Lazy], source: RowNode) -> list[Lazy]:
 def _recipe_of(nodes: list[RowNode], source: RowNode, device: torch.device) -> Tensor:
     """Bytes that depend on the expression's operators, numbers and constant tensors."""
     steps, checksums, seen = list[Any](), [], {source}
-    for node in nodes:  # which grows meanwhile
+    for node in nodes:  # the list grows meanwhile
         if node in seen:
             continue
         seen.add(node)
@@ -58,7 +58,7 @@ def _recipe_of(nodes: list[RowNode], source: RowNode, device: torch.device) -> T
 
 
 class _Checked(torch.autograd.Function):
-    """It keeps forward's recipe and also saves it. What backward gets for the saved one is the replay's."""
+    """A node that both keeps forward's recipe and saves it. The saved recipe comes back as the replay's."""
 
     @staticmethod
     def forward(ctx: Any, result: Lazy, recipe: Tensor, owner: str) -> Tensor:

@@ -1,6 +1,6 @@
 """Makes the nodes for a function that acts on each row alone, and for a sum over rows.
 
-Each of these returns None if the layouts do not allow it. Then the real values are needed.
+Each function returns None if the layouts do not allow it. Then the real values are needed.
 """
 
 import math
@@ -19,7 +19,7 @@ Operand = LazyView | Tensor | Shared
 
 _DEEPEST = 200  # a longer expression, as from a loop, is cheaper to compute than to schedule for every chunk
 _SMALL_SHARE = 8  # a real operand that is this much smaller than the call is copied, so its owner may change it
-_LEAST_BLOCK = 2**17  # elements of a product; smaller ones cost more in calls than they save in memory
+_LEAST_BLOCK = 2**17  # elements of a product; smaller blocks cost more in calls than they save in memory
 
 
 def meta(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
@@ -30,7 +30,7 @@ def meta(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None
 
 
 def dense_like(tensor: Tensor) -> Tensor:
-    """A meta tensor of its shape and dtype, with its dimensions in the same order in memory."""
+    """A dense meta tensor with the shape, dtype and order of dimensions in memory that `tensor` has."""
     order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     strides, stride = [0] * len(order), 1
     for dim in reversed(order if 0 not in tensor.stride() else range(len(order))):
@@ -48,7 +48,7 @@ def alias(chunk: Tensor) -> Tensor:
 
 
 def token_dims(scope: Scope, shape: Sequence[int], operands: Sequence, along: Collection[int] = ()) -> set[int] | None:
-    """The dimensions of `shape` that run over rows, in a call that works `along` others. None if they overlap."""
+    """The dimensions of `shape` that run over rows, or None if the call works along any of them."""
     tokens, features = set(), set(along)
     for view in operands:
         if isinstance(view, LazyView):
@@ -59,7 +59,7 @@ def token_dims(scope: Scope, shape: Sequence[int], operands: Sequence, along: Co
             features |= {dim + added for dim in window.features}
     if tokens & features:
         return None
-    # Those that every lazy operand is broadcast along. Either choice is right, and the usual layout is the likely one.
+    # Every lazy operand is broadcast along these dimensions. Either choice is right, so take the usual layout.
     free = [dim for dim, size in enumerate(shape) if size > 1 and dim not in tokens and dim not in features]
     if free and not features:
         after_tokens = [dim for dim in free if dim > min(tokens, default=-1)]
@@ -69,7 +69,7 @@ def token_dims(scope: Scope, shape: Sequence[int], operands: Sequence, along: Co
 
 
 def _arguments(scope: Scope, operands: Sequence[Operand], shape: Sequence[int], tokens: Sequence[int]) -> Any:
-    """`tokens` are in the order of the call's rows."""
+    """The arguments of a row-wise call, or None. `tokens` are its dimensions over rows, in the order of its rows."""
     rank, sizes, arguments = len(shape), [shape[dim] for dim in tokens], list[Argument]()
     for operand in operands:
         if isinstance(operand, Shared):
@@ -90,7 +90,7 @@ def _arguments(scope: Scope, operands: Sequence[Operand], shape: Sequence[int], 
             continue
         is_small = _SMALL_SHARE * operand.untyped_storage().nbytes() <= operand.itemsize * math.prod(shape)
         held = scope.hold(operand, copy=is_small)
-        # One without dimensions keeps none, or it would take part in choosing the result's dtype.
+        # A tensor without dimensions must stay so, or it would take part in choosing the result's dtype.
         arguments.append(FromTensor(held, rank, tokens, sizes) if own else Shared(held))
     return arguments if _is_allowed(scope, arguments, math.prod(sizes)) else None
 
@@ -110,7 +110,7 @@ def as_view(scope: Scope, node: RowNode, inner: int, like: Tensor) -> LazyView:
 
 
 def call(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor, tokens: Any) -> LazyView | None:
-    """For a function with one result, which has the operands' rank. `like` is dense."""
+    """The lazy result of a row-wise function with one result of the operands' rank. `like` is dense."""
     results = calls(scope, function, operands, like, like.shape, tokens)
     return results and results[0]
 
@@ -124,7 +124,7 @@ def calls(
     tokens: Collection[int] | None,
     along: Collection[int] = (),
 ) -> Any:
-    """A view for each of `likes`. Operands broadcast to `shape`. A result of lower rank lacks those `along`."""
+    """A lazy view for each of `likes`. Operands broadcast to `shape`. A reduced result lacks the dimensions `along`."""
     if tokens is None:
         return None
     tokens, layouts, orders = [dim for dim in tokens if shape[dim] > 1], [], []
@@ -151,7 +151,7 @@ def calls(
 
 
 def uniform(scope: Scope, function: Callable, operands: Sequence[Operand], like: Tensor) -> LazyView:
-    """For a result whose elements are all the same, as are those of each operand."""
+    """The lazy result of a function whose operands, and so its result, each have one value in all their elements."""
     one = meta([1] * like.dim(), like.dtype)
     ones = [
         LazyView(each.memory, meta([1] * each.like.dim(), each.like.dtype)) if isinstance(each, LazyView) else each
@@ -181,12 +181,12 @@ def is_zero(operand: Operand) -> bool:
 
 
 def lifted(scope: Scope, tensor: Tensor, tokens: Collection[int], like: Tensor | None = None) -> LazyView | None:
-    """A real tensor, as a lazy one."""
+    """A lazy view of a real tensor's values."""
     return call(scope, alias, [tensor], dense_like(tensor) if like is None else like, tokens)
 
 
 def covering(view: LazyView) -> LazyView | None:
-    """The same values, in a view that covers its memory."""
+    """A view with the same values that covers its own memory."""
     if view.covers_memory():
         return view
     scope, like = view.memory.scope, dense_like(view.like)
@@ -196,13 +196,15 @@ def covering(view: LazyView) -> LazyView | None:
 def total(
     scope: Scope, add: Callable, operands: Sequence[Operand], shape: Sequence[int], tokens: Any, like: Tensor
 ) -> LazyView | None:
-    """A sum over rows. `add` takes the sum so far, shaped as the contiguous `like`, and a chunk of each operand."""
+    """A lazy sum over rows.
+
+    `add` takes the sum so far, shaped as the contiguous `like`, and a chunk of each operand.
+    """
     if tokens is None or scope.tokens is not None:
         return None
     tokens = [dim for dim in sorted(tokens) if shape[dim] > 1]
-    if first := next(
-        (each for each in operands if isinstance(each, LazyView)), None
-    ):  # so that chunks line up with others
+    # The first lazy operand's order makes these chunks line up with those of other expressions.
+    if first := next((each for each in operands if isinstance(each, LazyView)), None):
         tokens.sort(key=first.like.stride().__getitem__, reverse=True)
     if (arguments := _arguments(scope, operands, shape, tokens)) is None:
         return None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ckptwrap.chunked.lazy import (
     moving,
-    rearranging,  # noqa: F401  it adds its rules
+    rearranging,  # noqa: F401  importing it adds its rules
     rowwise,
 )
 from ckptwrap.chunked.lazy.invocation import Invocation
@@ -46,7 +46,7 @@ def apply(call: Invocation) -> Any:
     return result
 
 
-# Those that torch does not tag as pointwise.
+# These are pointwise, though torch does not tag them so.
 @rule_for("""
     _to_copy clone copy fill zero masked_fill where floor_divide rsub native_dropout_backward
     gelu gelu_backward silu_backward mish mish_backward softplus softplus_backward elu elu_backward celu
@@ -78,7 +78,7 @@ def _constant(call: Invocation) -> Any:
 
 @rule_for("native_dropout")
 def _dropout(call: Invocation) -> Any:
-    """A GPU's fused kernel. Its mask depends on the layout alone, so it is drawn whole, as it would have been."""
+    """The rule for a GPU's fused dropout. Its mask depends on the layout alone, so the mask is drawn whole."""
     source, probability, is_training = call.args
     like = rowwise.dense_like(source.like)
     if (tokens := token_dims(call.scope, like.shape, [source])) is None or is_training is False or probability == 1:
@@ -109,7 +109,7 @@ def _along_dims(call: Invocation) -> Any:
 
 @rule_for("sum mean nansum amax amin max min any all logsumexp linalg_vector_norm")
 def _reduction(call: Invocation) -> Any:
-    """Over tokens too, each of these is a sum of its chunks' results, or the same reduction of its rows' results."""
+    """The rule for reductions. Over tokens, the result is a sum over chunks or a reduction of each row's result."""
     if (
         len(call.operands()) > 1
         or not isinstance(source := call.args[0], LazyView)
@@ -118,7 +118,7 @@ def _reduction(call: Invocation) -> Any:
         return None
     scope, shape, likes = call.scope, source.like.shape, call.likes()
     along = dims_of(call, len(shape))
-    if call.name in ("any", "all") and call.argument("dim") == []:  # for these that means none, not all
+    if call.name in ("any", "all") and call.argument("dim") == []:  # for these two, an empty list means no dimension
         return None
     if window.tokens.keys().isdisjoint(along):
         return by_rows(call, shape, along)
@@ -147,7 +147,7 @@ def _reduction(call: Invocation) -> Any:
 
 
 def _across_stacked(call: Invocation, source: LazyView, dim: int, like: Tensor) -> Any:
-    """As in a mixture of a few distributions. Each of them is an operand."""
+    """Reduce over a short dimension of stacked tensors, as in a mixture of distributions. Each becomes an operand."""
     parts = [rowwise.reshaped(source, lambda t, i=i: t.narrow(dim, i, 1)) for i in range(source.like.shape[dim])]  # type: ignore[misc]
     function, shape = call.function(), parts[0].like.shape
     tokens = token_dims(call.scope, shape, parts, [dim])
@@ -168,7 +168,7 @@ def _norm(call: Invocation) -> Any:
     along = range(len(shape) - len(call.argument("normalized_shape")), len(shape))
     weights = [each for each in call.args[2:] if isinstance(each, Tensor | LazyView)]
     if (likes := call.likes()) is not None and call.scope.device.type == "cpu" and call.name == "native_layer_norm":
-        dtype = like_of([*weights, call.args[0]][0]).dtype  # there, statistics are as precise as the weights
+        dtype = like_of([*weights, call.args[0]][0]).dtype  # on a CPU, statistics are as precise as the weights
         call.known_likes = likes[0], *(meta(like.shape, dtype) for like in likes[1:])
     return by_rows(call, shape, along, weights)
 

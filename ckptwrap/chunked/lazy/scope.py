@@ -1,4 +1,4 @@
-"""One call of a module on lazy tensors, and the memory that those tensors share with their views."""
+"""The scope of one call of a module on lazy tensors, and the memory that those tensors share with their views."""
 
 import weakref
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Scope:
     tensor_type: Any
     classes = 0  # the size of a dimension that is known not to run over tokens
     tokens: int | None = None  # if set, a result is lazy only if it has this many rows, each made from its own token
-    # If set, every product has this many rows. Their bits depend on that, and one pass may be compared with another.
+    # If set, every product has this many rows. A product's bits depend on its rows, and passes may be compared.
     product_rows: int | None = None
 
     def __init__(self, owner: str, device: torch.device) -> None:
@@ -40,27 +40,27 @@ class Scope:
         return held
 
     def close(self, *, copy: bool = False) -> None:
-        """With `copy`, its values can be computed whatever then happens to the module's weights and inputs."""
+        """End the module's forward. With `copy`, later changes to the module's weights and inputs do not matter."""
         self.is_open = False
         with evaluation.computing(self.device):
             for held in list(self.held):
                 held.copy() if copy else held.seal()
 
     def defers(self) -> bool:
-        """Whether an operator on its tensors may stay lazy just now."""
+        """Whether an operator on this scope's tensors may stay lazy just now."""
         return True
 
     def chunk_size(self, rows: int, row_bytes: float) -> int:
         raise NotImplementedError
 
     def before_reading(self, memory: "Memory", operation: str) -> None:
-        """All of that memory is about to be computed."""
+        """Called before all of `memory` is computed."""
 
     def before_allocating(self, memory: "Memory", operation: str) -> None:
-        """A real tensor of that memory's size is about to be made."""
+        """Called before a real tensor of the size of `memory` is made."""
 
     def before_writing(self, tensors: list[Tensor]) -> None:
-        """These real tensors may be about to change."""
+        """Copy the held tensors that share a storage with these, which may be about to change."""
         storages = set(map(_compat.storage_address, tensors))
         for held in [held for held in self.held if _compat.storage_address(held.tensor) in storages]:
             with evaluation.computing(self.device):
@@ -71,13 +71,13 @@ class Scope:
         return False
 
     def known_gradients(self, key: object, gradient: "LazyView") -> list[Tensor | None] | None:
-        """Those of the operands of the linear map with this key, if they have been worked out already."""
+        """The gradients of the operands of the linear map with this key, if they have been worked out already."""
         return None
 
 
 @dataclass(eq=False)
 class Memory:
-    """What a lazy tensor shares with its views: `size` elements. Once `values` exist, they are the truth."""
+    """The `size` elements that a lazy tensor shares with its views. Once computed, `values` replaces `node`."""
 
     scope: Scope
     node: RowNode
@@ -91,7 +91,7 @@ class Memory:
             (values,) = evaluation.evaluate([(self.node, self.inner)], self.scope.device, None)
             with evaluation.computing(self.scope.device):
                 values = values.expand(self.size).contiguous()
-                # Its storage may be handed out, so that holds nothing else.
+                # The storage may be handed out, so it must hold nothing else.
                 self.values = values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
         return self.values
 
@@ -122,7 +122,7 @@ def like_of(operand: LazyView | Tensor) -> Tensor:
 
 
 def values_of(views: Sequence[LazyView]) -> list[Tensor]:
-    """Fresh tensors, computed in chunks and in one pass. Each view must cover its memory."""
+    """Compute the views into fresh tensors, in chunks and in one pass. Each view must cover its memory."""
     scope = views[0].memory.scope
     wanted = [(view.memory.node, view.memory.inner) for view in views]
     results = evaluation.evaluate(wanted, scope.device, scope.chunk_size)

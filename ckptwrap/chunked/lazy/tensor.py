@@ -1,6 +1,6 @@
 """A tensor that records row-wise operators, and computes all its values only for any other operator.
 
-It works below autograd, so the graph, views, in-place checks, hooks and custom Functions are the ordinary ones. A lazy
+It works below autograd, so the graph, views, in-place checks, hooks and custom Functions work as usual. A lazy
 gradient goes back through that graph as a lazy tensor went forward, and is computed where `boundary` says.
 """
 
@@ -20,7 +20,7 @@ from ckptwrap.snapshot import memory
 
 aten = torch.ops.aten
 
-# These reach for the memory without calling an operator. The first keep nothing of it.
+# These methods reach for the memory without calling an operator. The copiers keep no reference to it.
 _COPIERS = frozenset({"tolist", "item", "__float__", "__int__", "__bool__", "__index__", "__repr__", "__format__"})
 _READERS = _COPIERS | {"numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
 _READERS |= {"const_data_ptr", "untyped_storage", "storage", "apply_", "map_", "map2_", "share_memory_"}
@@ -33,13 +33,13 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class Lazy(Tensor):
     """A tensor with a size but no storage, whose `source` says how to compute it."""
 
-    computes_on_demand = True  # so a meter looks at the operators that it runs, not at those that run on it
+    computes_on_demand = True  # a meter then counts the operators that compute it, not those that it records
     source: LazyView
     _use: _compat.Use
 
     def __new__(cls, source: LazyView) -> "Lazy":
         self = _compat.storageless(cls, source.like, source.memory.scope.device)
-        self.source, self._use = source, _compat.in_use(_STORAGE_GIVEN)  # it may outlive the model
+        self.source, self._use = source, _compat.in_use(_STORAGE_GIVEN)  # a lazy tensor may outlive its model
         return self
 
     def is_deferring(self) -> bool:
@@ -54,7 +54,7 @@ class Lazy(Tensor):
         return viewed(source.memory.read(operation), source.like)
 
     def _view(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """None if the view is more than another layout of the same elements, as a complex or a jagged one is."""
+        """The lazy view that `op` makes, or None if that is more than another layout, as a complex view is."""
         # Under inference mode `reshape` and `to` arrive whole, and they may copy.
         if (result := op.decompose(self, *args, **kwargs)) is not NotImplemented:
             return result
@@ -104,13 +104,13 @@ class Lazy(Tensor):
 
 
 def _is_laid_out_alone(view: Tensor, base: Tensor) -> bool:
-    """Whether its sizes and strides say all that tells it from its base."""
+    """Whether `view` differs from `base` only in its sizes and strides."""
     is_plain = view.layout is torch.strided and not (view.is_nested or view.is_neg() or view.is_conj())
     return is_plain and view.dtype == base.dtype
 
 
 def _before_taking_storage(target: Tensor, source: Tensor) -> None:
-    """A real tensor is about to take a lazy one's storage, so that must hold the values."""
+    """Give a lazy `source` its values, since a real tensor is about to take its storage."""
     if isinstance(source, Lazy) and not isinstance(target, Lazy):
         _compat.give_storage(source, source.source.memory.read("data").untyped_storage())
 
@@ -161,7 +161,7 @@ def _dispatch(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _blank_for(lazy: Lazy, op: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-    """For an operator that takes only a tensor's layout."""
+    """Run an operator that takes only the layout of its lazy argument, without computing that argument."""
     like, memory = lazy.source.like, lazy.source.memory
     if op is not aten.new_empty.default and not memory.scope.may_read_a_part(lazy.source):
         memory.scope.before_allocating(memory, op.overloadpacket.__name__)
@@ -212,12 +212,12 @@ def wrap(view: LazyView) -> Lazy:
 
 
 def is_lazy(tensor: Any) -> bool:
-    """Whether this stands in for a tensor that has not been computed. It has a size but no storage of its own."""
+    """Whether the tensor is lazy: it has a size but no storage, and is computed on demand."""
     return isinstance(tensor, Lazy)
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether this is a dense floating-point tensor with values, and not a quantised or distributed stand-in."""
+    """Whether the value is a dense floating-point tensor with elements, and no quantised or distributed stand-in."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.dtype in FLOATS

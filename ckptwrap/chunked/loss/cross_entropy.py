@@ -29,7 +29,7 @@ class LossKeywords(NamedTuple):
 
 
 def cross_entropy(logits: Lazy, target: Tensor, options: LossKeywords) -> Tensor | None:
-    """None if the arguments are of another kind, or wrong."""
+    """The cross-entropy of lazy logits, or None if the arguments are wrong or of a kind that is not covered."""
     axis = min(1, logits.dim() - 1)
     if not (logits.is_deferring() and covers(logits, target, options)):
         return None
@@ -76,7 +76,7 @@ def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
 
 
 class Loss:
-    """One cross-entropy: its value, its gradient for the logits and, if it is fused with a head, for that."""
+    """One cross-entropy: its value, the logits' gradient and, if it is fused with a head, the head's gradients."""
 
     def __init__(self, rows: LazyView, axis: int, target: Tensor, options: LossKeywords, dtype: torch.dtype) -> None:
         self.scope: Any = rows.memory.scope
@@ -139,7 +139,7 @@ class Loss:
         return LazyView(self._moved(kept.memory.node, sources, numbers).memory, self.like)
 
     def head_gradients(self, upstream: Tensor) -> list[Tensor | None]:
-        # Given away, so that they are scaled and accumulated without a copy. A second backward runs the loop again.
+        # The sums are given away, to be scaled and accumulated without a copy. A second backward runs the loop again.
         sums, self.sums = self.sums, None
         if self.options.reduction == "none":
             sums, upstream = self._run_fused(self._factors(upstream))[1], upstream.new_ones(())
@@ -199,7 +199,7 @@ class LossGradient:
 
 
 def fused_gradients(key: object, gradient: LazyView) -> list[Tensor | None] | None:
-    """Those of the head with this key, if `gradient` is that of one loss and has only passed back to that head."""
+    """The gradients of the head with this key, if `gradient` came untouched from one fused loss."""
     if (flat := moving.flat_rows(gradient.memory.scope, gradient, gradient.like.dim() - 1)) is None:
         return None
     found = fusing.origin_of(flat.memory.node)

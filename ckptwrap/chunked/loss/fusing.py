@@ -1,9 +1,9 @@
 """Finds out whether a cross-entropy can run in one loop with its head, and whether backward can use that loop's sums.
 
 The gradient that the loss sends back is lazy. If it reaches the head having passed exactly the backward of each step
-that the logits took, the head takes the gradients that the loop worked out. If anything else touches it on the way (a
-hook, a second use of the logits), it is computed like any other. Wiring the loss straight to the weight would be
-shorter, but would silently skip those.
+that the logits took, the head takes the gradients that the loop worked out. If anything else touches the gradient on
+the way (a hook, a second use of the logits), it is computed like any lazy tensor. Wiring the loss straight to the
+weight would be shorter, but would silently skip such hooks and uses.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from ckptwrap.chunked.loss.kernel import Elementwise
 
 
 class Origin(NamedTuple):
-    """Where some rows come from: `rows` of `node`, after `steps`. `places` are those that are not just zeros."""
+    """The source of some rows: `rows` of `node`, after `steps`. `places` are the rows that are not just zeros."""
 
     node: Any
     rows: np.ndarray
@@ -26,7 +26,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(node: RowNode) -> Origin:
-    """Goes back through moves, copies and elementwise steps, from all the rows of `node`."""
+    """Trace all the rows of `node` back through moves, copies and elementwise steps."""
     rows = places = np.arange(node.rows)
     steps: list[Elementwise] = []
     while True:
@@ -63,7 +63,10 @@ def _step_of(node: RowCall) -> tuple[FromNode, list[Elementwise]] | None:
 
 
 def mirrors(backward: tuple[Elementwise, ...], forward: tuple[Elementwise, ...]) -> bool:
-    """Whether a gradient that took the one has passed the backward of the other. Casts only round."""
+    """Whether the steps `backward` are exactly the backward of the steps `forward`.
+
+    Casts only round, and are skipped.
+    """
     expected = [
         Elementwise("tanh_backward", forward[: place + 1]) if step.name == "tanh" else step
         for place, step in enumerate(forward)

@@ -1,4 +1,4 @@
-"""The fused loop: for each chunk of tokens, its logits, its loss and its share of the head's gradients."""
+"""The fused loop, which computes each chunk's logits, its loss and its share of the head's gradients."""
 
 import math
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Criterion:
     dtype: torch.dtype
 
     def apply_(self, logits: Tensor, labels: Tensor, factors: Tensor | None) -> Tensor:
-        """Each row's loss. Given `factors`, `logits` is left holding the gradient of the losses times them."""
+        """Return each row's loss. Given `factors`, `logits` is overwritten with the gradient of the weighted losses."""
         weights, classes, labels = self.class_weights, logits.shape[1], labels[:, None]
         spread = self.smoothing / classes
         own = logits.new_full(labels.shape, 1 - self.smoothing)
@@ -72,7 +72,7 @@ def run(
     labels: Tensor,
     factors: Tensor | None,
 ) -> tuple[Tensor, Sums | None]:
-    """The loss of each of `tokens` and, given `factors`, the gradients of the sum of the losses times them."""
+    """Return the loss of each of `tokens` and, given `factors`, the gradients of the losses' weighted sum."""
     hidden, weight, bias = operands = head[:3]
     flat, size = hidden.reshape(-1, hidden.shape[-1]), max(1, min(head.chunk_tokens, len(tokens)))
     losses = flat.new_empty(len(tokens), dtype=criterion.dtype)
@@ -98,7 +98,7 @@ def run(
             logits *= slope
         if d_bias is not None:
             d_bias.add_(logits.sum(0))
-        gradient = out.copy_(logits)  # free when they are one tensor, as in fp32
+        gradient = out.copy_(logits)  # no copy if both are one tensor, as in fp32
         del logits, slope
         if d_hidden is not None:
             d_hidden.view(flat.shape).index_add_(0, tokens[chunk], (gradient @ weight).to(criterion.dtype))
@@ -136,8 +136,8 @@ def _half_scales(
 ) -> tuple[Tensor, Tensor]:
     """Powers of two for the logits' gradient and for each input column, which keep fp16 products in range.
 
-    The loss scale arrives only in backward, too late to save small probabilities from underflow. These bound both
-    products by 2**15, since an overflow here would be one that no smaller loss scale could cure.
+    The loss scale arrives only in backward, too late to save small probabilities from underflow. The powers bound both
+    products by 2**15, since no smaller loss scale could cure an overflow here.
     """
 
     def largest(tensor: Tensor, dim: int | tuple[()] = ()) -> Tensor:

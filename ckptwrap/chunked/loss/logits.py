@@ -18,7 +18,7 @@ from ckptwrap.snapshot import memory
 
 
 class Logits(Lazy):
-    """What a chunked head returns, what row-wise calls make of that, and their gradients."""
+    """The lazy tensors of a chunked head: its logits, the results of row-wise calls on them, and their gradients."""
 
     @classmethod
     @_compat.never_compiled
@@ -41,7 +41,8 @@ class Logits(Lazy):
             narrow = [part for part, new in zip(parts, is_new) if new and scope.is_narrow(part.source)]
             if not narrow:
                 if earlier is not None and not torch.is_grad_enabled() and _compat.backward_id() == -1:
-                    scope.before_writing([held.tensor for held in set(scope.held) - earlier])  # nothing forbids that
+                    # The caller may now write these.
+                    scope.before_writing([held.tensor for held in set(scope.held) - earlier])
                 return result
             scope.note_result(any(part.requires_grad for part in narrow))
             real = dict(zip(map(id, narrow), boundary.leave(narrow)))
@@ -49,13 +50,17 @@ class Logits(Lazy):
 
 
 def _entered(scope: Any, tensor: Tensor) -> Tensor:
-    """So that its lazy gradient goes no further. One that came from logits, such as their maximum, takes it back in."""
-    is_broadcast = tensor.grad_fn is not None and tensor.grad_fn.name() == "ExpandBackward0"  # so it is summed first
+    """Pass a real operand through the boundary, where its lazy gradient is computed.
+
+    An operand that came from logits, such as their maximum, is left alone, since it makes its gradient lazy again.
+    """
+    # Its gradient is summed first.
+    is_broadcast = tensor.grad_fn is not None and tensor.grad_fn.name() == "ExpandBackward0"
     return tensor if is_broadcast or boundary.has_left(tensor) else boundary.enter(scope, [tensor])[0]
 
 
 def _computed_if_small(scope: Any, value: Any) -> Any:
-    """For a part of the logits that goes into a real tensor, so that its gradient is lazy all the same."""
+    """Compute a small part of the logits that goes into a real tensor, in a way that keeps its gradient lazy."""
     if not (isinstance(value, Lazy) and value.is_deferring() and scope.may_read_a_part(value.source)):
         return value
     scope.note_result(value.requires_grad and torch.is_grad_enabled())
@@ -63,7 +68,7 @@ def _computed_if_small(scope: Any, value: Any) -> Any:
 
 
 def _lifted(scope: Any, tensor: Any) -> Any:
-    """A target with the size of the logits, so that what a loss computes from it alone is computed in chunks too."""
+    """Make a target of the logits' size lazy, so that what a loss computes from the target alone is chunked too."""
     is_wide = is_ordinary(tensor) and tensor.dim() > 1 and tensor.shape[-1] > scope.narrow_width
     return boundary.enter(scope, [tensor], lifted=1)[0] if is_wide else tensor
 
@@ -115,7 +120,7 @@ def _binary_cross_entropy(_scope: Any, input: Tensor, target: Tensor, **options:
 
 
 def _pick(_scope: Any, logits: Tensor, index: Any) -> Tensor | None:
-    """As in `logits[torch.arange(n), labels]`, or with a mask that leaves no token."""
+    """Rewrite indexing such as `logits[torch.arange(n), labels]`, or by a mask that leaves no token."""
     if not isinstance(logits, Lazy):
         return None
     if type(index) is Tensor and index.dtype == torch.bool and index.shape == logits.shape[:-1] and not index.any():
@@ -133,7 +138,7 @@ def _pick(_scope: Any, logits: Tensor, index: Any) -> Tensor | None:
     return logits[tuple(tokens)].gather(-1, labels.unsqueeze(-1)).squeeze(-1)
 
 
-# Each returns None to leave the call to torch.
+# Each rewrite returns None to leave the call to torch.
 _REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     F.cross_entropy: _cross_entropy,
     F.nll_loss: _nll_loss,

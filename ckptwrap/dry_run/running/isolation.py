@@ -1,4 +1,4 @@
-"""Keeps dry runs apart from the real process: what they change of it is undone, and what they leave cannot be used."""
+"""Keeps dry runs apart from the real process: their changes are undone, and tensors that they leave raise."""
 
 import functools
 import gc
@@ -51,21 +51,21 @@ def _address(tensor: Tensor) -> int | None:
 
 
 def _instances(objects: list[Any], cls: type) -> list[Any]:
-    """By type, since `isinstance` would wake lazy proxies."""
+    """The objects of this class, found by type, since `isinstance` would wake lazy proxies."""
     kinds = {kind for kind in {*map(type, objects)} if issubclass(kind, cls)}
     return [item for item in objects if type(item) in kinds]
 
 
 class Isolation:
-    """The context of all the dry runs behind one answer. They tell it what they are about to change."""
+    """The context of all the dry runs behind one answer. Each run reports what it is about to change."""
 
     def __init__(self, build: Callable[..., Any]) -> None:
         self._build, self._undo = build, ExitStack()
         self._memories: list[DryMemory] = []
         self._copied: set[int] = set()  # the real storages whose contents will be put back
-        self._noted: set[int] = set()  # the ids of the real tensors whose layout and version will be
+        self._noted: set[int] = set()  # the ids of real tensors whose layout and version will be put back
         self._reached: set[int | None] = set()  # the real storages of weights that were changed by no kernel
-        self.left_bytes = 0  # afterwards: of the tensors without values that something still holds
+        self.left_bytes = 0  # set on exit: bytes of the tensors without values that something still holds
 
     def __enter__(self) -> "Isolation":
         objects = gc.get_objects()
@@ -139,7 +139,7 @@ class Isolation:
         return any(self._holds_dry(item, depth - 1, in_models=in_models) for item in items)
 
     def _put_namespaces_back(self, used: set[int]) -> None:
-        """Those that a dry run has reached. Another thread may be at work on the rest."""
+        """Put back the namespaces that a dry run has reached. Another thread may be at work on the rest."""
         if not (changed := [(each, changes) for each in self._namespaces if (changes := each.changes())]):
             return
         models = (model for model in self._modules if _is_built(model))
@@ -169,7 +169,7 @@ class Isolation:
 
 
 def _is_built(module: nn.Module) -> bool:
-    """A module whose `__init__` has failed or is yet to run has no tables."""
+    """Whether the module has its tables, which it lacks if its `__init__` has failed or is yet to run."""
     return "training" in vars(module)
 
 
@@ -182,7 +182,8 @@ def _write(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
 
 
 def _reset(tensor: Tensor, data: Tensor, requires_grad: bool, version: int) -> None:
-    if tensor.requires_grad and not requires_grad and _compat.base(tensor) is tensor:  # it joined a dry run's graph
+    # The tensor joined a dry run's graph.
+    if tensor.requires_grad and not requires_grad and _compat.base(tensor) is tensor:
         tensor.detach_()
     tensor.data = data
     _compat.set_versions([tensor], [version])

@@ -28,7 +28,7 @@ def _is_short(container: Any) -> bool:
 class Namespace:
     """One object's attributes, one file's globals or one closure, with the containers in it, as they are now.
 
-    It is put back as a whole, since a cached table and the length that it was made for belong together.
+    A namespace is put back as a whole, since a cached table and the length that it was made for belong together.
     """
 
     def __init__(self, owner: Any, holders: Iterable[Any], seen: set[int]) -> None:
@@ -65,7 +65,7 @@ def _new_values(holder: Any, before: dict[Any, Any]) -> list[Any]:
 
 
 def namespaces_around(build: Callable[..., Any], modules: list[nn.Module]) -> list[Namespace]:
-    """Those of these modules, of the user's own files, and of the objects and functions that they and `build` reach."""
+    """The namespaces of these modules, of the user's own files, and of all that they and `build` reach."""
     files = [module for name, module in [*sys.modules.items()] if _is_the_users(name)]
     pending: list[Any] = [build, *files, *modules]
     is_the_users = functools.cache(_is_the_users)

@@ -1,4 +1,4 @@
-"""Tells whether two samples of a tensor differ by more than rounding explains. In doubt, they do not."""
+"""Tells whether two samples of a tensor differ by more than rounding explains. In doubt, they count as equal."""
 
 import numpy as np
 import torch
@@ -8,22 +8,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 _TOLERANCES = {torch.float64: 2**-26, torch.float32: 2**-12, torch.float16: 2**-5, torch.bfloat16: 2**-3}
 
 _LEAST_UNTOUCHED = 0.1
-_GROSS = 0.4  # of the norm
-_LEAST_DIFFERING_COLUMNS = 2  # of a row, for it to differ: tokens may lie along the columns
+_GROSS = 0.4  # a gross difference, as a share of the norm
+_LEAST_DIFFERING_COLUMNS = 2  # for a row to count as different: tokens may lie along the columns
 _LEAST_DIFFERING_ROWS = 1 / 3  # a few tokens may have gone to another expert
 
 
 def tolerance_of(dtypes: set[torch.dtype], device: torch.device) -> float:
-    """For a call that saved tensors of these dtypes, any of which may have been computed from the coarsest."""
+    """The tolerance for a call that saved tensors of these dtypes. Any may have been computed from the coarsest."""
     if device.type != "cpu" and torch.float32 in dtypes:
         dtypes = {*dtypes, torch.float16}  # TensorFloat-32 is as coarse
     return max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
 
 
 def differ(forward: np.ndarray, replay: np.ndarray, tolerance: float) -> bool:
-    """For two arrays of runs, rows and columns. Values that are not finite agree with any."""
+    """Whether two samples (arrays of runs, rows and columns) differ. A value that is not finite agrees with any."""
     is_known = np.isfinite(forward) & (forward != 0)
-    # Rounding leaves many values as they were. So these were rounded, maybe in a dtype that nothing was saved in.
+    # Rounding leaves many values as they were. So this difference is rounding, maybe in a dtype that was never saved.
     if is_known.any() and (forward == replay)[is_known].mean() >= _LEAST_UNTOUCHED:
         tolerance = max(tolerance, _TOLERANCES[torch.bfloat16])
     allowed = tolerance * np.maximum(np.abs(forward), np.median(np.abs(forward[is_known])) if is_known.any() else 0)
@@ -38,7 +38,7 @@ def differ(forward: np.ndarray, replay: np.ndarray, tolerance: float) -> bool:
 
 
 def differ_grossly(forward: np.ndarray, replay: np.ndarray) -> bool:
-    """For a tensor that was computed from one with rounding errors. A statistic may be nothing but those errors."""
+    """Whether samples differ even for a tensor downstream of rounding errors. A statistic may be all error."""
     is_known = np.isfinite(forward) & np.isfinite(replay)
     gap, size = (np.linalg.norm(each[is_known]) for each in (np.nan_to_num(forward) - np.nan_to_num(replay), forward))
     is_statistic = np.array_equal(forward[..., 0], forward[..., -1], equal_nan=True)
@@ -60,7 +60,7 @@ def _moved_rows(agree: np.ndarray, differs: np.ndarray, streak: int) -> np.ndarr
     for shift in range(streak - len(agree), len(agree) - streak + 1):
         first, along = max(-shift, 0), agree.diagonal(shift)
         for start in np.flatnonzero(sliding_window_view(along, streak).all(1)) + first:
-            if differs[start : start + streak].sum() > streak // 2:  # or they may only be all alike
+            if differs[start : start + streak].sum() > streak // 2:  # otherwise the rows may just be all alike
                 has_moved[start : start + streak] = True
-                has_moved[:first] = has_moved[first + len(along) :] = True  # these have left the run
+                has_moved[:first] = has_moved[first + len(along) :] = True  # these rows have left the run
     return has_moved

@@ -18,7 +18,7 @@ _sample_in_host_memory = sampling.sample_in_host_memory
 class Fingerprint:
     """Samples of some tensors on one device, which a call has saved.
 
-    `positions` are theirs among its saved tensors, in order. `metadata` has the dtype of each saved tensor first.
+    `positions` are their places among the call's saved tensors. Each entry of `metadata` starts with a saved dtype.
     """
 
     __slots__ = ("history", "metadata", "name", "positions", "samples")
@@ -49,7 +49,7 @@ class Fingerprint:
         self._compare(forward, replay, [dtype for dtype, _ in layouts], device)
 
     def _compare(self, forward: list[bytes], replay: list[bytes], dtypes: list, device: torch.device) -> None:
-        """Once one tensor has been rounded otherwise, later ones may differ by much more, as a softmax of it does."""
+        """Raise if the samples differ. After one tensor is rounded otherwise, later tensors may differ by much more."""
         history = self.history or History()
         tolerance = comparison.tolerance_of({*dtypes, *(own[0] for own in self.metadata if own is not None)}, device)
         for position, dtype, *samples in zip(self.positions, dtypes, forward, replay):

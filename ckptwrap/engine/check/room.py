@@ -13,7 +13,7 @@ _ALIGNMENT = 16
 
 
 class Lease:
-    """The use of one page, which is free again once nothing holds this."""
+    """The use of one page. The page is free again once nothing holds the lease."""
 
     __slots__ = ("__weakref__", "page", "used_bytes")
 
@@ -27,7 +27,10 @@ _lock = threading.Lock()
 
 
 def take(device: torch.device, nbytes: int) -> tuple[Lease, int]:
-    """A lease and the offset in its page of this many bytes, which are the caller's for as long as it holds that."""
+    """Take `nbytes` of a page, and return its lease and their offset.
+
+    They are the caller's while it holds the lease.
+    """
     _compat.in_use(_PAGES_KEPT)
     with _lock:
         pages = _pages.setdefault(device, [])

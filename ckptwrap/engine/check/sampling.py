@@ -20,7 +20,7 @@ from ckptwrap.engine.check import room
 RUNS, MOST_ROWS, COLUMNS = 4, 32, 8
 DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 
-# One tensor is sampled for each of these that a call saves, so the check's launches hide behind the call's kernels.
+# One tensor is sampled per this many saved bytes, so the check's launches hide behind the call's kernels.
 _BYTES_PER_SAMPLE = 32 * 2**20
 _MOST_SAMPLES = 16
 
@@ -28,7 +28,7 @@ _turns = itertools.count()
 
 
 def is_possible(tensor: Tensor) -> bool:
-    """False where tensors have no values now, or reading them would compile a graph."""
+    """Whether samples can be read here. They cannot where tensors have no values, or reading compiles a graph."""
     if contexts.state.dry_run is not None:
         return False
     if tensor.is_cpu or tensor.is_cuda:
@@ -37,10 +37,10 @@ def is_possible(tensor: Tensor) -> bool:
 
 
 def spacing(checked: tuple[int, int] | None, least: float = 1) -> tuple[int, int]:
-    """The first of the eligible tensors to sample in this call, and the distance to each next one.
+    """The first eligible tensor to sample in this call, and the distance from each sampled tensor to the next.
 
     A first call has all its tensors sampled. Later calls take turns, so that a lasting fault is soon found.
-    `checked` has the number and the bytes of the last call's, and `least` is how many a small call samples on average.
+    `checked` has the number and bytes of the last call's tensors. A small call samples `least` tensors on average.
     """
     if checked is None:
         return 0, 1
@@ -52,7 +52,7 @@ def spacing(checked: tuple[int, int] | None, least: float = 1) -> tuple[int, int
 
 def can_sample(tensor: Tensor) -> bool:
     is_plain = type(tensor) is Tensor and tensor.dtype in DTYPES and tensor.layout is torch.strided
-    return is_plain and not tensor.is_nested and tensor.data_ptr() != 0  # as that of an empty or freed tensor is
+    return is_plain and not tensor.is_nested and tensor.data_ptr() != 0  # an empty or freed tensor has a null address
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,7 +61,7 @@ def _places(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int
     dimensions = [*zip(shape, strides)]
     width, across = dimensions.pop() if len(shape) > 1 else (1, 0)
     *outer, (height, down) = [(1, 0), *(dimension for dimension in dimensions if dimension[0] != 1)]
-    while outer and outer[-1][1] == height * down:  # its rows go on from one index of the batch to the next
+    while outer and outer[-1][1] == height * down:  # the rows go on from one index of the batch to the next
         height *= outer.pop()[0]
     rows, half = min(height, MOST_ROWS), COLUMNS // 2
     # The columns are taken in two halves, which overlap in a narrow tensor.
@@ -110,7 +110,7 @@ def split(joined: np.ndarray, layouts: list[tuple[torch.dtype, int]]) -> list[by
 
 
 def values_of(sample: bytes, dtype: torch.dtype) -> np.ndarray:
-    """A sample's runs, rows and columns."""
+    """A sample's values, as an array of runs, rows and columns."""
     with _compat.no_dispatch_modes(), _compat.no_function_modes():
         return torch.frombuffer(bytearray(sample), dtype=dtype).double().view(RUNS, -1, COLUMNS).numpy()
 
@@ -127,4 +127,4 @@ def _places_in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize:
     return sizes, np.dtype(f"i{itemsize}"), offset * itemsize, tuple(step * itemsize for step in steps)
 
 
-_ANY_MEMORY: Any = ctypes.c_char * 2**46  # only its address counts, since a sample lies within its tensor
+_ANY_MEMORY: Any = ctypes.c_char * 2**46  # any size will do, since a sample lies within its tensor

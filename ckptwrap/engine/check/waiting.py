@@ -16,7 +16,7 @@ from ckptwrap.snapshot import memory
 
 
 class _Pair(NamedTuple):
-    """Two contiguous tensors with one byte for each element, and what to call with their bytes if those differ."""
+    """Two contiguous tensors of bytes, and the function to call with their contents if they differ."""
 
     expected: Tensor
     found: Tensor
@@ -24,7 +24,10 @@ class _Pair(NamedTuple):
 
 
 class _Waiting:
-    """The pairs of one backward. Only its callback holds this, so a backward that fails leaves nothing behind."""
+    """The pairs of one backward.
+
+    Only autograd's callback holds them, so a backward that fails leaves nothing behind.
+    """
 
     def __init__(self) -> None:
         self.pairs: list[_Pair] = []
@@ -39,7 +42,7 @@ _waiting: "weakref.WeakValueDictionary[int, _Waiting]" = weakref.WeakValueDictio
 
 
 def is_queued(tensor: Tensor) -> bool:
-    """Whether the host would have to wait to read it."""
+    """Whether the host would have to wait for a device to read the tensor."""
     return not tensor.is_cpu
 
 
@@ -83,7 +86,7 @@ def _compare(pairs: list[_Pair]) -> None:
 
 
 def read(tensors: list[Tensor]) -> list[np.ndarray]:
-    """The one wait for each device. Its last copy blocks, and the others are queued before that."""
+    """Copy tensors to the host with one wait for each device: only a device's last copy blocks."""
     last = {tensor.device: tensor for tensor in tensors}
     copies = [tensor.to("cpu", non_blocking=tensor is not last[tensor.device]) for tensor in tensors]
     return [copy.numpy() for copy in copies]

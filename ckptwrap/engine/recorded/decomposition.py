@@ -1,4 +1,4 @@
-"""Learns a template by watching one call's operators. It is the only dispatch mode in recording, and rarely on."""
+"""Learns a template by watching one call's operators. Only a signature's first call runs under this dispatch mode."""
 
 import weakref
 from collections.abc import Collection
@@ -44,20 +44,20 @@ class Decomposer(_compat.DispatchMode):
         template.is_reusable = sources is not None
         for slot, tensor in enumerate(self._arguments):
             if (first := self._slots.setdefault(weakref.ref(tensor.untyped_storage()), slot)) != slot:
-                # The signature says so only of those that have one value.
+                # The signature shows that arguments share a storage only if they have the same value.
                 template.is_reusable &= self.values[slot] is self.values[first] is not None
-        self.states: dict[TemplateOperator, Any] = {}  # of the generator, before each operator that draws
+        self.states: dict[TemplateOperator, Any] = {}  # the generator's state before each operator that draws
         self.overwrites_held = False
         self._unread = {slot for slot in self._slots.values() if _may_be_a_number(self._arguments[slot])}
         self._retained: dict[int, Tensor] = {}
         self._written: dict[weakref.ref, tuple[int, Tensor]] = {}  # by storage: the source's slot, and a tensor on it
-        self._is_foreign = False  # then a kernel that torch cannot see may add to what an operator has made
+        self._is_foreign = False  # if so, a kernel that torch cannot see may add to what an operator has made
 
     @_compat.skipped_by_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(hasattr(cls, "__tensor_flatten__") for cls in types):
             self._is_foreign |= not all(cls.__module__.startswith("torch.") for cls in types)
-            return NotImplemented  # it comes back as operators on plain tensors
+            return NotImplemented  # the call comes back as operators on plain tensors
         facts, kwargs = operators.facts_of(func), kwargs or {}
         if facts.is_view:
             return func(*args, **kwargs)
@@ -124,7 +124,7 @@ class Decomposer(_compat.DispatchMode):
 
     def _slot_of(self, tensor: Tensor) -> int:
         if (slot := self._slots.get(key := weakref.ref(tensor.untyped_storage()))) is None:
-            value = self._storages.entry_for(tensor, key)[0]  # no argument: a part of one, or autocast's cached cast
+            value = self._storages.entry_for(tensor, key)[0]  # a part of an argument, or autocast's cached cast
             self.template.is_reusable = False
             slot = self._new_slot(tensor, value)
         return slot
@@ -187,7 +187,7 @@ class Decomposer(_compat.DispatchMode):
         outputs: list[tuple[int | None, Any]] = [(i, tensors[i]) for i in range(len(self._arguments), first_saved)]
         for slot, tensor in self._written.values():
             outputs.append((slot, tensors[slot]) if slot < len(self._arguments) else (None, tensor))
-        if not template.operators:  # it only made views, unless dispatch modes were switched off
+        if not template.operators:  # the call only made views, unless dispatch modes were switched off
             template.is_reusable &= all(
                 key in self._slots for _, t in outputs if isinstance(t, Tensor) for key in memory.storages_of(t)
             )

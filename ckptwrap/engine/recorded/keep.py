@@ -1,4 +1,4 @@
-"""Which operator results `keep=` means.
+"""Decides which results of operators a `keep=` argument names.
 
 An operator is named by the submodule that calls it and its number among those of its name there, `mlp.up_proj:mm#0`.
 One of several results has a suffix, `norm:native_layer_norm#0.1`. No shape is involved, so a name holds for any batch.
@@ -15,7 +15,7 @@ from ckptwrap.modules.blocks import suggest
 
 KINDS = ("attention", "matmul", "convolution", "random")
 _FUSED_ATTENTION = "_scaled_dot_product_"
-_MOST_RESULTS = 16  # of one operator that can be named singly
+_MOST_RESULTS = 16  # the most results of one operator that can be named singly
 
 OperatorKey = tuple[str, str, int]  # submodule, operator, count
 
@@ -59,7 +59,7 @@ class KeepPolicy:
         self.names_modules = not entries.issubset(KINDS)
 
     def kept_results(self, key: OperatorKey, kind: str) -> int:
-        """A bit for each of the operator's results that is kept; -1 has them all."""
+        """A mask with a bit for each of the operator's results that is kept. -1 keeps them all."""
         if (decided := self._decided.get(key)) is None:
             name = name_of(key)
             is_whole = not self.entries.isdisjoint((kind, name)) or any(
@@ -71,7 +71,7 @@ class KeepPolicy:
         return decided
 
     def _names_another_kernel(self, key: OperatorKey) -> bool:
-        """Devices differ in their fused attention, and a plan may have been made for another than this one."""
+        """Whether an entry names another device's fused attention in this place, as a plan made elsewhere does."""
         path, operator, count = key
         pattern = rf"{re.escape(path)}:(?!{operator}#){_FUSED_ATTENTION}\w+#{count}(\.0)?"
         return operator.startswith(_FUSED_ATTENTION) and any(re.fullmatch(pattern, entry) for entry in self.entries)

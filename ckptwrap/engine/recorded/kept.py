@@ -1,4 +1,4 @@
-"""How a recorded call's kept results were made, so that they can be dropped after all when memory runs short."""
+"""Notes how a recorded call's kept results were made, so that they can still be dropped when memory runs short."""
 
 import weakref
 from typing import Any
@@ -21,8 +21,8 @@ _KeptCall = tuple[Template, list[Any], int]
 class KeptResults:
     """The torch calls of one region that have kept results.
 
-    It refers to their values weakly, so it holds no memory. A result can be dropped if backward needs what it was made
-    from anyway, as it does the inputs of products and of attention.
+    Their values are referred to weakly, so no memory is held. A result can be dropped if backward needs its inputs
+    anyway, as backward does for products and for attention.
     """
 
     def __init__(self) -> None:
@@ -36,11 +36,11 @@ class KeptResults:
         known: list[Any] = [value and _ref(value) for value in slots]
         for slot in template.sources:
             if known[slot] is None:
-                known[slot] = tensors[slot].detach(), _version(tensors[slot])  # its `.data` may be replaced
+                known[slot] = tensors[slot].detach(), _version(tensors[slot])  # a weight's `.data` may be replaced
         self._calls.append((template, known, order))
 
     def drop(self, weights: list[weakref.ref]) -> int:
-        """Returns the bytes that are freed, and adds the storages of the weights that backward now reads."""
+        """Drop the results that can be recomputed, and return their bytes. Adds the storages now read to `weights`."""
         return sum(self._drop(own.without_keeping, slots, order, weights) for own, slots, order in self._calls)
 
     def _drop(self, again: Any, known_slots: list[Any], order: int, weights: list[weakref.ref]) -> int:
@@ -51,7 +51,7 @@ class KeptResults:
         if not (kept and all(map(self._is_unchanged, (*kept, *sources)))):
             return 0
         storages = [value.tensor.untyped_storage() for value in kept]
-        if any(_compat.tensors_on(storage) > 1 for storage in storages):  # dropping it would free nothing
+        if any(_compat.tensors_on(storage) > 1 for storage in storages):  # dropping them would free nothing
             return 0
         for position, (operator, slots) in enumerate(again.recomputed):
             reads = [values[slot] for slot in operator.reads]

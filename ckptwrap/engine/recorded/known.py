@@ -1,4 +1,4 @@
-"""Which torch calls the recorder knows, and what each can do to its arguments.
+"""Lists the torch calls that the recorder knows, and what each can do to its arguments.
 
 A call is known if it is listed or pointwise. Any other is taken to write all its tensors, and never runs again.
 """
@@ -21,9 +21,9 @@ class Effect(enum.Enum):
 
     NONE = enum.auto()  # tells or sets something about a tensor, other than its contents
     VIEW = enum.auto()
-    OPERATORS = enum.auto()  # does nothing but call torch's operators, which its signature decides
+    OPERATORS = enum.auto()  # only calls torch's operators, which its signature decides
     READS = enum.auto()  # writes nothing, but cannot be taken apart
-    ALLOCATES = enum.auto()  # a blank tensor, for anything to fill
+    ALLOCATES = enum.auto()  # makes a blank tensor, for anything to fill
     CUSTOM = enum.auto()  # another package's operator that declares no writes
     ADDRESS = enum.auto()
     EXPORTS = enum.auto()  # shares its memory with another library for good
@@ -36,9 +36,8 @@ class Effect(enum.Enum):
 class KnownCall:
     """What the recorder knows of one torch function.
 
-    `may_write`: even without `inplace=True`. `is_view` tells from the arguments that a call needs no record.
-
-    `readers` give what else decides a call's operators, after the first four, which are the same for all calls.
+    `may_write` says that the function may write even without `inplace=True`. `is_view` tells from the arguments that a
+    call needs no record. `readers` return the settings that decide a call's operators, the first four for all calls.
     """
 
     def __init__(self, effect: Effect, may_write: bool = False, readers: Sequence = (), is_view: Any = None) -> None:
@@ -185,6 +184,6 @@ def _of_attribute(name: str, is_set: bool) -> Effect:
 
 
 def _is_pointwise(name: str) -> bool:
-    """As torch's own tags say."""
+    """Whether torch tags an operator of this name as pointwise."""
     overloads = _compat.overloads_of(getattr(torch.ops.aten, name, None)) if name.isidentifier() else []
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)

@@ -1,4 +1,4 @@
-"""How a tensor lies on its storage. Equal layouts are one object, so they hash and compare by identity."""
+"""Describes how a tensor lies on its storage. Equal layouts are one object, so they compare by identity."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Tensors of zeros and ones, such as dropout masks, stored as one bit per element."""
+"""Stores tensors of zeros and ones, such as dropout masks, as one bit per element."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_GATHER_BITS = 0x0102040810204080  # times eight bytes of 0 or 1, it leaves those eight bits in the top byte
+_GATHER_BITS = 0x0102040810204080  # multiplying eight bytes of 0 or 1 by this gathers them in the top byte
 _BITS_OF_BYTE = torch.from_numpy((np.arange(256)[:, None] >> np.arange(8) & 1).astype(np.float32))
 
 
@@ -21,10 +21,10 @@ def pack(flat: Tensor) -> Tensor:
 class Packed(NamedTuple):
     """A mask as bits, which unpacks when it is called."""
 
-    bits: Any  # a tensor, or the ticket of one that is offloaded
+    bits: Any  # a tensor, or the ticket of an offloaded tensor
     dtype: torch.dtype
 
     def __call__(self) -> Tensor:
-        """The values, padded to a multiple of eight."""
+        """The mask's values, padded to a multiple of eight."""
         bits = self.bits if isinstance(self.bits, Tensor) else self.bits.get()
         return _BITS_OF_BYTE.to(bits.device, self.dtype).index_select(0, bits.int()).view(-1)

@@ -42,8 +42,8 @@ _transforms_are_active = _compat.transforms_are_active
 class Recorder(CallRunner):
     """The function mode that notes each torch call of one forward.
 
-    `paths` has each submodule's path by its id. In a compiled graph, whose nodes know theirs, it is the name of the
-    block's class. `region` goes into what autograd holds, and `kept` is told how each kept result was made.
+    `paths` has each submodule's path by its id. In a compiled graph, whose nodes know their paths, it is the name of
+    the block's class. `region` goes into what autograd holds, and `kept` is told how each kept result was made.
     `spacing` says which of the saved tensors that are to be recomputed get a fingerprint: the first, and how far apart.
     """
 
@@ -99,7 +99,7 @@ class Recorder(CallRunner):
             signature.append(_compat.default_devices())
         try:
             tensors, slots = (storages := self.storages).read(args, kwargs, signature)
-            if about.may_write:  # whether it overwrites a whole storage
+            if about.may_write:  # the size tells whether the call overwrites a whole storage
                 signature.append(tensors[0].untyped_storage().nbytes())
             if signature[2] and (
                 self.has_stale_casts
@@ -121,7 +121,7 @@ class Recorder(CallRunner):
         if selection.hidden or (selection.settings and not selection.settings.is_in_force()):
             if not selection.hidden:
                 _templates.pop(key, None)
-            elif kept is None and func in known.COMPOSITES:  # one of the calls inside it returns that result
+            elif kept is None and func in known.COMPOSITES:  # a call inside the composite returns that result
                 with self:
                     return _compat.step_into(func, args, kwargs or {})
             return self._decompose(
@@ -143,7 +143,7 @@ class Recorder(CallRunner):
                 tensors += [saved.tensor for saved in saves]
             self._note(template, selection, slots + template.blank_slots, tensors, saves, state)
         else:
-            if is_recorded and saves:  # it was learnt under the saved-tensor hooks of other code
+            if is_recorded and saves:  # the template was learnt under other code's saved-tensor hooks
                 _templates.pop(key, None)
             self._bind_unrecorded(saves, by_custom_function=False)
         return result
@@ -151,7 +151,10 @@ class Recorder(CallRunner):
     _template_for = _templates.get
 
     def _before_writes(self, template: Template, tensors: list[Tensor], slots: list[Value | None]) -> bool:
-        """False if the call overwrites held contents. Then its results are held too, which saves a copy."""
+        """Prepare for a call's writes.
+
+        Returns False if it overwrites held contents: holding its results saves a copy.
+        """
         is_recorded = True
         for slot, is_statistic in template.writes:
             if is_statistic or slots[slot] is None or not self.storages.before_write(tensors[slot]):
@@ -194,7 +197,7 @@ class Recorder(CallRunner):
         return result
 
     def _kept(self, template: Template) -> int:
-        """A bit for each slot that the policy keeps."""
+        """A mask with a bit for each slot that the policy keeps."""
         policy, kept = self._policy, 0
         if policy.names_modules:
             paths, counts = self._paths, self._counts
@@ -213,7 +216,7 @@ class Recorder(CallRunner):
     def _note(
         self, template: Template, selection: Selection, slots: list, tensors: list, saves: list[SavedTensor], state: Any
     ) -> None:
-        """Give each slot that matters its value. `state` is the generator's, or one for each operator that draws."""
+        """Give each slot that matters its value. `state` is the generator's state, or a dict of states by operator."""
         storages = self.storages
         for slot, position, layout in selection.held:
             slots[slot] = storages.hold(tensors[position], layout)
@@ -267,7 +270,7 @@ class Recorder(CallRunner):
                 storages.hold_saved(saved)
 
     def _sample(self, saved: SavedTensor, tensor: Tensor) -> None:
-        """Give a saved tensor a fingerprint. If it may not be written in full, the next one gets its turn."""
+        """Give a saved tensor a fingerprint. If it may not be written in full, the next saved tensor is tried."""
         with _compat.no_function_modes():
             if tensor.requires_grad and sampling.can_sample(tensor) and sampling.is_possible(tensor):
                 saved.extra = Fingerprint(self._name, [self.recomputed_saves - 1], [tensor])

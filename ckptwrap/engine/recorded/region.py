@@ -34,7 +34,7 @@ _version, _backward_id = _compat.unchecked_version, _compat.backward_id
 
 @_compat.skipped_by_compiler
 def _open(saved: SavedTensor) -> Tensor:
-    """The unpack hook: the saved tensor, recomputed if it was dropped."""
+    """Return the saved tensor, recomputed if it was dropped. This is the unpack hook."""
     region = saved.region
     if region.backward != _backward_id():
         return region.open_first(saved)
@@ -59,7 +59,7 @@ def _open(saved: SavedTensor) -> Tensor:
     if value.layout is saved.layout:
         return value.tensor
     view = saved.layout.on_storage_of(value.tensor)
-    if value.version is None:  # the next to ask often wants the same, as attention's three projections do
+    if value.version is None:  # the next reader often wants this layout, as attention's three projections do
         value.tensor, value.layout = view, saved.layout
     return view
 
@@ -92,12 +92,12 @@ class RecordedRegion:
         self.has_stale_casts = self.frees_on_opening = False
         self.name, self._strategy, self._on_done, self._on_saved = name, strategy, options.on_done, options.on_saved
         self._policy, self._paths = policy, paths
-        self.backward: int | None = None  # the one that `recomputation` is for
+        self.backward: int | None = None  # the backward that `recomputation` is for
         self.recomputation: Recomputation
         self._cached: list[Value] = []
         self._use = _compat.in_use(_compat.parametrizing_keeps_versions)
         self._interval = optimizers.now()
-        self._weights: list[weakref.ref] = []  # the storages of those that dropped values are computed from
+        self._weights: list[weakref.ref] = []  # the storages of weights that dropped values come from
         self._kept = KeptResults() if self._on_saved is not None and strategy.keep and not strategy.offload else None
         self.holds_results = False
 
@@ -107,7 +107,7 @@ class RecordedRegion:
 
     @contextmanager
     def recording(self, arguments: list[Tensor]) -> Iterator[None]:
-        """Around forward, which has these tensors for arguments."""
+        """Record the forward that runs in this block, whose tensor arguments are `arguments`."""
         storages, state = Storages(arguments), contexts.state
         self._is_on_an_accelerator = bool(arguments) and memory.is_on_an_accelerator(arguments[0])
         spacing = (sampling.spacing(self._history.checked.get(True)),) if self._is_checked else ()
@@ -158,7 +158,7 @@ class RecordedRegion:
             if (tensor := value.tensor) is None or not (value.readers or value.is_saved):
                 continue
             is_weight = not value.is_activation and memory.is_weight(tensor)
-            if value.version is None:  # it is a copy already
+            if value.version is None:  # the value is a copy already
                 continue
             if is_weight:
                 self._weights.append(key)
@@ -168,7 +168,7 @@ class RecordedRegion:
                 elif tier is None and tensor.is_cpu and _compat.is_shared_outside_torch(tensor):
                     value.changed = memory.resident_probe(tensor.detach(), True)
             elif not value.is_activation:
-                # The next forward may update it, and small ones are not worth an error if the caller does.
+                # The next forward may update this buffer. A small buffer is copied too, in case the caller changes it.
                 if key in storages.written or (not is_weight and memory.size_of(tensor) <= memory.SMALL_BYTES):
                     value.make_private()
                 continue
@@ -180,7 +180,7 @@ class RecordedRegion:
             _offload([alive for reference in movable[::-1] if (alive := reference()) is not None], tier)
 
     def open_first(self, saved: SavedTensor) -> Tensor:
-        """The first saved tensor that a backward asks for, or one that is asked for outside any."""
+        """Open the first saved tensor that a backward asks for, or a tensor that is asked for outside any backward."""
         self._notify_done()
         self._kept = None
         self._history.backwards += 1
@@ -189,7 +189,7 @@ class RecordedRegion:
         backward = _backward_id()
         is_retained = backward == -1 or _compat.backward_retains_graph() or contexts.state.recording
         self.backward, self.recomputation = backward, Recomputation(self.name, self._cached if is_retained else None)
-        # Else a value dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
+        # Otherwise a value dies with its node, only after the sum for a bias, which on a GPU takes much scratch.
         self.frees_on_opening = not is_retained and self._is_on_an_accelerator
         if backward != -1:
             if is_retained:
@@ -202,7 +202,7 @@ class RecordedRegion:
             self._drop_cached()
 
     def protect_readers(self, still_read: "list[weakref.ref[Value]]") -> None:
-        """A custom Function's backward may overwrite what it saved, so values still to be read move off it first."""
+        """Copy the values that are still to be read, since a custom Function's backward may overwrite what it saved."""
         for reference in still_read:
             if (value := reference()) is not None and value.readers:
                 if value.tensor is None:
@@ -233,7 +233,7 @@ def _drop_cached(reference: "weakref.ref[RecordedRegion]") -> None:
 
 
 def _offload(held: list[Value], tier: str) -> None:
-    # A view, so that it has the tensor's version, by which the store tells whether it has these bytes already.
+    # A view shares the tensor's version, by which the store tells whether it has these bytes already.
     whole = [(v, v.stored.bits if v.tensor is None else memory.whole_storage(v.tensor)) for v in held]
     moving = [
         (value, tensor) for value, tensor in whole if offload.would_move(tensor, tier) and not value.has_changed()

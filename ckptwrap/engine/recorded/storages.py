@@ -1,8 +1,8 @@
-"""Which value each storage holds while a forward is recorded, and what becomes of it when something else may write.
+"""Tracks which value each storage holds while a forward is recorded, and protects values from unseen writes.
 
-The rules look at structure only, on every call. A storage that the recorder has not made is held as it is. One that
-is about to be written unseen is forgotten: earlier readers keep the old contents, by their operator or by a copy, and
-the storage counts as new from then on.
+The rules look at structure only, on every call. A storage that the recorder has not made is held as it is. A storage
+that is about to be written unseen is forgotten: earlier readers keep the old contents, by their operator or by a copy,
+and the storage counts as new from then on.
 """
 
 import operator
@@ -20,7 +20,7 @@ from ckptwrap.engine.recorded.templates import Parts
 from ckptwrap.engine.recorded.values import Value
 from ckptwrap.snapshot import memory
 
-Key = weakref.ref  # to a storage: equal for one storage, and never for a later one at the same address
+Key = weakref.ref  # refers to a storage, and never equals the key of a later storage at the same address
 # 0: a storage's value. 1: a weak reference to the last tensor seen on it. 2 and 3: that tensor's layout and version.
 Entry = tuple[Value, Callable[[], Any], Layout, int | None]
 
@@ -37,7 +37,7 @@ class NoSignature(Exception):
 
 
 class CallArguments(NamedTuple):
-    """A call's signature, its tensors, and their values. A parameter gets one only when something reads it."""
+    """A call's signature, its tensors, and their values. A parameter gets a value only when something reads it."""
 
     signature: tuple
     tensors: list[Tensor]
@@ -64,15 +64,15 @@ class Storages:
     def __init__(self, arguments: Iterable[Tensor]) -> None:
         self.entries: dict[Key, Entry] = {}
         self.saves: list[SavedTensor] = []
-        self.held: list[Value] = []  # results
+        self.held: list[Value] = []  # the values of held results
         self.found: list[tuple[Value, Key]] = []  # the values of storages that were not made by a recorded call
         self.arguments = {
             key for tensor in arguments if not memory.is_weight(tensor) for key in memory.storages_of(tensor)
         }
-        self.activations = set(self.arguments)  # the storages that are known to be, whatever their tensors look like
+        self.activations = set(self.arguments)  # storages known to be activations, whatever their tensors look like
         self.written: set[Key] = set()
         self.exported: set[Key] = set()
-        self.aliased: set[Key] = set()  # through `.data`, so that their tensors' versions say nothing
+        self.aliased: set[Key] = set()  # storages reached through `.data`, whose tensors' versions say nothing
         self._read_by_storage: dict[Key, list[weakref.ref[Value]]] = {}
         self._watched: list[Key] = []
 
@@ -117,7 +117,7 @@ class Storages:
         return self.entry_for(weight, _ref(weight.untyped_storage()))[0]
 
     def has_changed_a_weight(self, tensors: list[Tensor]) -> bool:
-        """Whether this forward may have, among these."""
+        """Whether this forward may have changed any weight among these tensors."""
         for tensor in tensors:
             if type(tensor) is _Parameter and (
                 (key := _ref(tensor.untyped_storage())) in self.written or key in self.aliased
@@ -126,10 +126,7 @@ class Storages:
         return False
 
     def entry_for(self, tensor: Tensor, key: Key) -> Entry:
-        """The storage's entry, made anew if it is unknown or was written.
-
-        For a tensor whose contents are about to be relied on.
-        """
+        """The entry of a storage whose contents are about to be relied on. It is made anew if unknown or written."""
         version = _compat.version(tensor)
         if (entry := self.entries.get(key)) is not None:
             if entry[3] == version or key in self.aliased:
@@ -148,7 +145,7 @@ class Storages:
         if type(tensor) is nn.Parameter or memory.is_weight(tensor):
             value.is_activation = False
         elif key in self.exported or (_compat.is_shared_outside_torch(tensor) and key not in self.arguments):
-            # Another library can write it at any moment, so each reader needs its own copy, or else a checksum.
+            # Another library can write this storage at any moment, so each reader needs its own copy or a checksum.
             value.is_activation = False
             if tensor.untyped_storage().nbytes() <= memory.SMALL_BYTES:
                 value.tensor = memory.with_own_storage(tensor)
@@ -172,7 +169,7 @@ class Storages:
         return value
 
     def before_write(self, tensor: Tensor) -> bool:
-        """Before a recorded write. False if its contents are held, for then so must the new ones be."""
+        """Prepare for a recorded write. Returns False if the old contents are held, for then the new must be too."""
         if (entry := self.entries.get(key := _ref(tensor.untyped_storage()))) is None or entry[0].operator is None:
             return False
         if entry[0].is_saved:
@@ -181,7 +178,7 @@ class Storages:
         return True
 
     def before_unseen_write(self, tensor: Tensor, *, writes: bool = True, for_good: bool = False) -> None:
-        """Before something that the recorder cannot follow may change `tensor`. `for_good`: also at any later time."""
+        """Prepare for a write to `tensor` that the recorder cannot follow. With `for_good`, it may come at any time."""
         for part in _compat.inner_tensors(tensor):
             if memory.is_dense(part):
                 key = self.before_unseen_dense_write(part, writes or not memory.is_weight(part))
@@ -198,7 +195,7 @@ class Storages:
         return key
 
     def drop_operator(self, tensor: Tensor) -> None:
-        """After something that the recorder cannot follow may have changed `tensor`."""
+        """Forget how `tensor` was computed, since something that the recorder cannot follow may have changed it."""
         for key in memory.storages_of(tensor):
             if (entry := self.entries.get(key)) is not None and entry[0].operator is not None:
                 storage: Any = key()
@@ -213,11 +210,11 @@ class Storages:
         if value.is_saved:
             self._move_saves(value, tensor, version)
         if value.tensor is not None and value.readers:
-            value.tensor = value.tensor.detach()  # its own layout may be about to change
+            value.tensor = value.tensor.detach()  # the tensor's own layout may be about to change
         return value
 
     def _move_saves(self, value: Value, tensor: Tensor, version: int | None) -> None:
-        """What autograd saved is the storage, so that is held, and any write is treated as autograd would."""
+        """Point the saves of `value` at the storage itself, so that a write to it counts as in plain autograd."""
         held = self.hold(tensor.detach(), layout_of(tensor))
         held.version, held.is_saved, value.is_saved = version, True, False
         for saved in self.saves:
@@ -227,14 +224,17 @@ class Storages:
                     saved.extra = None
 
     def alias(self, tensor: Tensor) -> None:
-        """`.data` makes a view whose writes the recorder sees, and torch does not count."""
+        """Note that `.data` has made a view of the tensor.
+
+        The recorder sees writes to that view, but torch counts none.
+        """
         if memory.is_dense(tensor):
             self.aliased.add(key := _ref(tensor.untyped_storage()))
             if (entry := self.entries.get(key)) is not None and entry[0].is_saved:
                 self._move_saves(entry[0], tensor, _compat.version(tensor))
 
     def before_new_data(self, tensor: Tensor) -> bool:
-        """False if it is an activation that has been saved: autograd follows some of those, and not others."""
+        """Prepare for `tensor.data = ...`. Returns False for a saved activation, where autograd's result varies."""
         keys = memory.storages_of(tensor)
         is_saved = any(entry[0].is_saved for key in keys if (entry := self.entries.get(key)) is not None)
         is_saved = is_saved or any(
@@ -263,12 +263,12 @@ class Storages:
 
     @staticmethod
     def hold_saved(saved: SavedTensor) -> None:
-        """Detached: an output held by its own node is a cycle that the collector cannot see."""
+        """Hold a saved tensor as it is, but detached: an output held by its own node is a cycle that gc cannot see."""
         if saved.tensor.requires_grad and not memory.is_weight(saved.tensor):
             saved.tensor = saved.tensor.detach()
 
     def bind_unrecorded(self, saved: SavedTensor, *, by_custom_function: bool) -> None:
-        """For a tensor that no recorded call has saved."""
+        """Decide how to hold a tensor that was saved outside any recorded call."""
         tensor = saved.tensor
         if memory.is_weight(tensor) or _version(tensor) != saved.version:
             return self.hold_saved(saved)
@@ -300,7 +300,10 @@ class Storages:
             storage.__class__ = _WatchedStorage
 
     def close(self) -> None:
-        """Detaches what stays held: a result held by its own node is a cycle that the collector cannot see."""
+        """End the recording.
+
+        Held results are detached, since a result held by its own node is a cycle that gc cannot see.
+        """
         for value in (*self.held, *(value for value, _ in self.found)):
             if value.tensor is not None and (value.readers or value.is_saved):
                 value.tensor = value.tensor.detach()

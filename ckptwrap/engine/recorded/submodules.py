@@ -1,4 +1,4 @@
-"""Whether a module's calls can be recorded, and the paths by which `keep=` names its submodules."""
+"""Tells whether a module's calls can be recorded, and finds the paths by which `keep=` names its submodules."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class Submodules:
         self.weights = list(module.parameters())
         self._own = _compat.children_of(module)
         tables = (_compat.children_of(part) for _, part in named)
-        self._tables = [table for table in tables if isinstance(table, dict) and table]  # not TorchScript's
+        self._tables = [table for table in tables if isinstance(table, dict) and table]  # TorchScript's are no dicts
         self._known = [table.copy() for table in self._tables]
         self._attention = [part for _, part in named[1:] if isinstance(part, nn.MultiheadAttention)]
         self._modes = self._modes_now(module)
@@ -62,7 +62,7 @@ def _obstacle(part: nn.Module, block: nn.Module) -> str | None:
 
 
 def takes_fast_path(part: nn.Module, block: nn.Module) -> bool:
-    """torch's fused attention layer runs where no gradient is needed, unless a function mode is on."""
+    """Whether `part` is an attention layer that would take torch's fused path, which a function mode switches off."""
     if not isinstance(part, nn.MultiheadAttention) or part.training or not part.batch_first:
         return False
     return block.training or not any(weight.requires_grad for weight in part.parameters())

@@ -1,4 +1,4 @@
-"""The operators that a torch call consists of, and which of them must be ready to run again.
+"""Describes the operators that a torch call consists of, and which of them must be ready to run again.
 
 A template is learnt once per signature: the function, and its arguments' layouts and constants. Its slots number the
 contents of storages, first those that the call is given and then those that its operators make or overwrite. Views
@@ -61,19 +61,19 @@ class TemplateOperator:
         self.is_repeatable = True
         self.draws_on: torch.device | None = None
         # For the common case, in which every tensor is a positional `Read`, and nothing is drawn.
-        self.plain_reads: list[tuple[int, int, Layout]] | None = None  # where, and which read
-        self.has_one_result = False  # and returns just that
+        self.plain_reads: list[tuple[int, int, Layout]] | None = None  # each argument's position, read and layout
+        self.has_one_result = False  # whether the operator fills one slot and returns just that tensor
 
 
 class SlotSource(NamedTuple):
-    """Where a slot's contents can be had after the call."""
+    """The tensor in which a slot's contents can be found after the call."""
 
-    position: int  # among its sources, then its outputs, what it saved, and what was retained for it
+    position: int  # among the call's sources, then its outputs, its saves, and what was retained
     layout: Layout
 
 
 class Parts(NamedTuple):
-    """A saved tensor subclass. Each part is a slot and a layout, more `Parts`, or None for one to hold as it is."""
+    """A saved tensor subclass. Each part is a slot and a layout, more `Parts`, or None if it is held as it is."""
 
     parts: dict[str, Any]
     assemble: Callable[[dict[str, Any]], Tensor]
@@ -83,12 +83,12 @@ class Parts(NamedTuple):
 class Selection:
     """What one choice of kept results means for a template."""
 
-    held: list[tuple[int, int, Layout]]  # slot, and its place
-    masks: list[tuple[int, int, Layout]]  # the same, for those that are held as bits
-    recomputed: list[tuple[TemplateOperator, list[int]]]  # with the slots that each is needed for
-    hidden: frozenset[int]  # kept, but only to be had by watching the call's operators
+    held: list[tuple[int, int, Layout]]  # each held slot, with its tensor's position and layout
+    masks: list[tuple[int, int, Layout]]  # the same for slots that are held as bits
+    recomputed: list[tuple[TemplateOperator, list[int]]]  # each operator, with the slots that it is needed for
+    hidden: frozenset[int]  # kept slots that can be reached only by watching the call's operators
     holds_saved: bool
-    settings: Reading | None  # that those were learnt under, if they may differ from call to call
+    settings: Reading | None  # the settings that the operators were learnt under, if they may differ between calls
 
 
 class Template:
@@ -98,10 +98,10 @@ class Template:
         self.operators: list[TemplateOperator] = []
         self.nbytes: list[int] = []  # by slot
         self.makers: dict[int, TemplateOperator] = {}  # by slot; a source has none
-        self.places: dict[int, SlotSource] = {}  # of the slots that the call returns, writes for its caller, or saves
-        self.retained: dict[int, SlotSource] = {}  # of others, in the one run that this template was learnt from
+        self.places: dict[int, SlotSource] = {}  # for the slots that the call returns, writes for its caller, or saves
+        self.retained: dict[int, SlotSource] = {}  # for other slots, in the run that this template was learnt from
         self.outputs: list[tuple[int, int, Layout]] = []  # position, slot, layout
-        self.saves: list[Any] = []  # each a slot and a layout, `Parts`, or None for one to hold as it is
+        self.saves: list[Any] = []  # each a slot and a layout, `Parts`, or None for a tensor held as it is
         self.writes: list[tuple[int, bool]] = []  # sources, and whether each is a statistic that no result depends on
         self.draws_on: torch.device | None = None
         self.is_reusable = True  # for another call with the same signature
@@ -113,7 +113,8 @@ class Template:
         self.first_saved, self.sources = first_saved, range(sources)
         self.blank_slots = [None] * (len(self.nbytes) - sources)
         self.has_plain_saves = all(type(how) is tuple for how in self.saves)
-        self.leaves_blanks = any("grouped_mm" in operator.facts.name for operator in self.operators)  # in spare rows
+        # In its spare rows.
+        self.leaves_blanks = any("grouped_mm" in operator.facts.name for operator in self.operators)
         self.names: list[tuple[str, str, int, int]] = []  # per operator: name, kind, first slot, a bit per result
         self.kinds: dict[str, int] = {}  # a bit per slot
         self.drawn = 0
@@ -125,7 +126,10 @@ class Template:
 
     @functools.cached_property
     def without_keeping(self) -> Selection | None:
-        """How its results can be made again after they were kept. None if that is not worth it, or not safe."""
+        """The selection that recomputes the call's results after they were kept.
+
+        None if that gains little or is unsafe.
+        """
         is_costly = not self.kinds.keys().isdisjoint(("attention", "convolution", "matmul"))
         again = self.selection(0) if is_costly and not (self.writes or self.draws_on) else None
         return None if again is None or again.held else again
@@ -134,7 +138,7 @@ class Template:
         return self._selections.get(kept) or self._selections.setdefault(kept, self.select(kept))
 
     def select(self, kept: int, has_retained: bool = False) -> Selection | None:
-        """`kept` has a bit for each slot. None if the call's results can neither be held nor computed again."""
+        """The selection for `kept`, a mask of slots. None if the results can neither be held nor computed again."""
         places = self.places | self.retained if has_retained else self.places
         wanted = {slot for slot, maker in self.makers.items() if kept >> slot & 1 or not maker.is_repeatable}
         masks = {slot: noise for slot in wanted if (noise := self.noise_of(slot)) is not None and noise not in wanted}
@@ -178,7 +182,7 @@ class Template:
         return noise if fills and noise in self.places else None
 
     def _visible_after(self, slot: int) -> int:
-        """Attention's scores are out of reach, but their softmax is saved, and holding that does at least as well."""
+        """The slot to hold in place of a hidden slot. Attention's scores are hidden, but their saved softmax serves."""
         later = slot
         while later not in self.places:
             reader = self._only_reader(later)

@@ -26,7 +26,7 @@ class CallRunner(TorchFunctionMode):
 
     @_compat.skipped_by_compiler
     def save(self, tensor: Tensor) -> SavedTensor:
-        saved = SavedTensor()  # without an `__init__`, which would double the cost of this hook
+        saved = SavedTensor()  # an `__init__` would double the cost of this hook
         saved.region, saved.tensor, saved.version = self._region, tensor, _version(tensor)
         saved.value = saved.extra = None
         self.saved_elements = (self.saved_elements or 0) + tensor.numel()
@@ -37,7 +37,7 @@ class CallRunner(TorchFunctionMode):
         return saved
 
     def close(self) -> None:
-        """Autograd holds on to `save`, and so to this object."""
+        """Let go of everything, since autograd holds on to `save` and so to this object."""
         vars(self).clear()
 
     def _run_collecting_saves(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[SavedTensor]]:
@@ -93,7 +93,7 @@ class CallRunner(TorchFunctionMode):
         return result
 
     def _in_transform(self, about: KnownCall, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Nothing is recorded under `torch.func`, whose tensors stand for others of another shape."""
+        """Run a call under `torch.func` unrecorded, since its tensors stand for others of another shape."""
         is_read = about.effect in (Effect.OPERATORS, Effect.VIEW, Effect.READS, Effect.ALLOCATES)
         if not is_read or about.may_write or kwargs.get("inplace") or kwargs.get("out") is not None:
             with _compat.no_function_modes(), _compat.no_transforms():
@@ -105,7 +105,7 @@ class CallRunner(TorchFunctionMode):
         return result
 
     def _in_custom_function(self, about: KnownCall, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Nothing is recorded here: a kernel that torch cannot see may write any tensor that the Function has."""
+        """Run a call inside a custom Function unrecorded, since an unseen kernel may write any of its tensors."""
         effect = about.effect
         if effect is Effect.OPERATORS and not (about.may_write or kwargs.get("inplace")):
             effect = Effect.READS
@@ -120,10 +120,10 @@ class CallRunner(TorchFunctionMode):
         return result
 
     def after_custom_function(self) -> None:
-        """Hold the storages that it has returned views of. Call it when forward ends, too."""
+        """Hold the storages that a custom Function has returned views of. Call this when forward ends, too."""
         seen, self._seen_in_function = self._seen_in_function, []
         with _compat.no_function_modes():
             for tensor in seen:
-                # Without a gradient, nothing tells whether the Function has returned it.
+                # Without a gradient, nothing tells whether the Function has returned this view.
                 if not tensor.requires_grad or _compat.comes_from_custom_function(tensor):
                     self.storages.drop_operator(tensor)

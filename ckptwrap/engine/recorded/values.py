@@ -1,7 +1,7 @@
 """The contents of storages, and how one that was dropped is computed again.
 
-A write in place makes a new value. Ownership does the bookkeeping: saved tensors own values, and values own those
-that they are computed from, so whatever backward can no longer need is freed at once.
+A write in place makes a new value. Ownership does the bookkeeping: saved tensors own values, and each value owns
+the values that it is computed from, so whatever backward can no longer need is freed at once.
 """
 
 import functools
@@ -32,28 +32,28 @@ _order = builtin.attrgetter("order")
 class Value:
     """The contents of one storage between two writes: held, stored elsewhere, or to be recomputed.
 
-    It comes from the first that it has of `tensor`, `stored` and `operator`.
+    The contents come from `tensor` if that is set, else from `stored`, else from `operator`.
     """
 
     __slots__ = (
         *("__weakref__", "changed", "is_activation", "is_saved", "layout", "operator", "order", "readers", "reads"),
         *("siblings", "state", "stored", "tensor", "version"),
     )
-    siblings: "dict[int, weakref.ref[Value]]"  # by slot, if its operator has several results
-    state: Any  # of the generator, if its operator draws
-    stored: Any  # a ticket's `get` or a `masks.Packed`, if it has neither a tensor nor an operator
+    siblings: "dict[int, weakref.ref[Value]]"  # by slot, the other results of its operator, if that has several
+    state: Any  # the generator's state, if its operator draws
+    stored: Any  # a ticket's `get` or a `masks.Packed`, for a value with no tensor and no operator
 
     def __init__(
         self, operator: TemplateOperator | None = None, reads: "list[Value]" = _NOTHING, order: float = 0
     ) -> None:
-        self.operator, self.reads, self.order = operator, reads, order  # that is its operator's place in forward
+        self.operator, self.reads, self.order = operator, reads, order  # `order` is the operator's place in forward
         self.tensor: Any = None  # any tensor on its storage
-        self.layout: Layout | None = None  # of that tensor
-        self.version: int | None = None  # of that tensor, if others can write it
-        self.changed: Callable[[], bool] | None = None  # a further check for that
+        self.layout: Layout | None = None  # the layout of `tensor`
+        self.version: int | None = None  # the version of `tensor`, if others can write it
+        self.changed: Callable[[], bool] | None = None  # a further check for such writes
         self.readers = 0
         self.is_saved = False
-        self.is_activation = True  # as against a weight or buffer, which stays in memory anyway
+        self.is_activation = True  # False for a weight or buffer, which stays in memory anyway
 
     def has_changed(self) -> bool:
         if self.version is not None and self.tensor is not None and _version(self.tensor) != self.version:
@@ -61,7 +61,7 @@ class Value:
         return self.changed is not None and self.changed()
 
     def make_private(self) -> None:
-        """Move a held value to a storage of its own, before another's write. One that has changed stays so."""
+        """Move a held value to a storage of its own before a write. A value that has already changed stays changed."""
         if self.tensor is not None and not self.has_changed():
             self.tensor = memory.with_own_storage(self.tensor)
             self.version = self.changed = None
@@ -70,7 +70,7 @@ class Value:
 class Recomputation:
     """One backward's work of bringing values back. It runs only the operators between them and what is at hand.
 
-    If the graph is retained, values keep their operators, and `cached` collects the ones to let go of afterwards.
+    If the graph is retained, values keep their operators, and `cached` collects the values to let go of afterwards.
     """
 
     def __init__(self, name: str, cached: list[Value] | None) -> None:
@@ -96,7 +96,7 @@ class Recomputation:
     def _run_all(self, pending: list[Value]) -> None:
         is_final, in_force = self._cached is None, self._in_force
         while pending:
-            if (value := pending.pop()).tensor is not None:  # a sibling's run has made it
+            if (value := pending.pop()).tensor is not None:  # a sibling's run has made this value
                 continue
             operator: Any = value.operator
             for read in (reads := value.reads):
@@ -155,7 +155,7 @@ class Recomputation:
             self._cached.append(value)
 
     def _run_generally(self, operator: TemplateOperator, value: Value) -> tuple[Any, list[Tensor]]:
-        """What it returns, and what it writes."""
+        """Run any operator, and return its result and the tensors that it wrote."""
         reads = value.reads
         tensors: list[Any] = [read.tensor for read in reads]
         for target in operator.writes:
@@ -183,7 +183,7 @@ class Recomputation:
 
 
 def _missing(value: Value) -> list[Value]:
-    """It and the dropped values that it depends on, last to first."""
+    """This value and the dropped values that it depends on, last to first."""
     pending, seen = [value], set()
     for wanted in pending:
         for read in wanted.reads:
@@ -223,7 +223,7 @@ def _run_as_in_forward(operator: TemplateOperator, state: Any, args: list, kwarg
 
 
 def packed(tensor: Tensor, layout: Layout) -> Value:
-    """A value of zeros and ones wherever `tensor`, which fills its storage, has zeros and other numbers."""
+    """A packed mask, with a one wherever `tensor` is not zero. The tensor must fill its storage."""
     value, bits = Value(), masks.pack(memory.whole_storage(tensor.detach()))
     value.stored = masks.Packed(bits, layout.dtype)
     return value

@@ -18,11 +18,11 @@ _FILLS_A_PART = ("CopySlices", "IndexPut", "IndexCopy", "ScatterBackward", "Mask
 class SaveAudit:
     """Checksums of what a first call saves.
 
-    A forward that writes a tensor after saving it has to be replayed to its end, and this finds out if it does.
+    A forward that writes a tensor after saving it has to be replayed to its end, and the audit finds such writes.
 
-    It also finds which tensors the check of values may read. Of those without a gradient, these are the ones that
-    torch's own operators save in the shape of an input: a custom Function or a fused kernel may save blank ones. After
-    an operator that may leave a part of its result blank, there are none.
+    It also finds which tensors the check of values may read. A tensor without a gradient may be read only if one of
+    torch's own operators saved it in the shape of an input, since a custom Function or a fused kernel may save blank
+    tensors. Nothing may be read after an operator that can leave a part of its result blank.
     """
 
     def __init__(self, name: str, snapshot: Snapshot, inputs: list[Tensor]) -> None:
@@ -61,10 +61,10 @@ class SaveAudit:
 
 
 def _first_to_leave_blanks(outputs: list[Tensor], first: int) -> int | None:
-    """The number of the earliest such node behind these outputs, among those numbered from `first`."""
+    """The number of the earliest node, from `first` on, that may leave a part of its result blank. None if none may."""
     nodes: list[Any] = [output.grad_fn for output in outputs]
     seen, found = set(), []
-    for node in nodes:  # which grows meanwhile
+    for node in nodes:  # the list grows meanwhile
         if node is None or node in seen or (number := _compat.sequence_number_of(node)) < first:
             continue
         seen.add(node)

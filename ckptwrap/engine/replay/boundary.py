@@ -1,4 +1,4 @@
-"""The owner of a call's inputs between forward and replay."""
+"""Holds a call's inputs between forward and replay: in place, in an autograd node, or on a tier."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +9,14 @@ from torch import Tensor
 from ckptwrap import _compat, offload
 
 with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # without it, frozen inputs would get no node
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # without an anchor, frozen inputs get no node
 
 
 class _Boundary(torch.autograd.Function):
     """An autograd node that saves the inputs the way any operator does.
 
-    The node stands beside the model's graph, not in it. In it, it would change the order in which gradients are
-    summed, and with that their bits.
+    The node stands beside the model's graph. Inside the graph it would change the order in which gradients are summed,
+    and so their bits.
     """
 
     @staticmethod
@@ -42,7 +42,7 @@ class InGraph:
 
 
 class Resident:
-    """Inputs that no enclosing region or hook is waiting to take over, so that a node would do nothing."""
+    """Inputs that are simply held, since no enclosing region or hook is waiting to take them over."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
         self._inputs = inputs

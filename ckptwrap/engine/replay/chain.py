@@ -1,4 +1,4 @@
-"""Chained calls: a call whose input is the previous call's output drops it, and replays that call to get it back.
+"""Chains calls: a call drops an input that the previous call made, and replays that call to get the input back.
 
 A run of k such calls holds one input, not k. It is a segment in the sense of Chen et al. (arXiv 1604.06174), made
 without touching the loop that calls the modules.
@@ -31,7 +31,7 @@ class Link(NamedTuple):
     previous: Replayable
     position: int  # among the previous call's outputs
     node: CallInput
-    length: int  # of the run, this call included
+    length: int  # the number of calls in the chain, this call included
 
 
 class _Output(NamedTuple):
@@ -62,7 +62,7 @@ def register_outputs(region: Replayable, result: Any, snapshot: Snapshot) -> Non
 
 
 def find_link(inputs: dict[CallInput, Tensor], arguments: Iterable[Any], longest: int) -> Link | None:
-    """Take out of `inputs` the one that the previous call can recompute."""
+    """Take out of `inputs` the input that the previous call can recompute, and return the link to that call."""
     for argument in arguments:
         if not isinstance(argument, Tensor) or (found := _registered.pop(argument, None)) is None:
             continue

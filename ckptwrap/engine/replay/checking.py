@@ -12,12 +12,12 @@ def fingerprint_of(name: str, saved: list, metadata: list, history: History, is_
     """Samples some of a call's saved tensors, or returns None if none can be checked.
 
     `saved` has None where a tensor is not needed, and `metadata` has each one's dtype, shape and device.
-    What goes wrong anywhere mostly shows in the last tensor too, so that is always among them.
+    What goes wrong anywhere mostly shows in the last tensor too, so the last tensor is always sampled.
     """
     known, count = history.written_in_full.get(len(saved), ()), int(min(len(saved), history.blank_from))
 
     def first_eligible(positions: range) -> int | None:
-        """Only tensors that are written in full can be compared: those with a gradient, and those known to be."""
+        """The first of these positions whose tensor is surely written in full, as one with a gradient is."""
         for index in positions:
             tensor = saved[index]
             is_written = tensor is not None and (tensor.requires_grad or index in known)

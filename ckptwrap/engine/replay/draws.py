@@ -1,4 +1,4 @@
-"""A forward's random numbers beside other threads, whose draws may come between its own."""
+"""Replays a forward's random numbers beside other threads, whose draws may come between the forward's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ _CPU = torch.device("cpu")
 def precautions(name: str, snapshot: Snapshot) -> tuple["Draws | None", "GeneratorCheck | None"]:
     """The guards against other threads' draws that this call needs.
 
-    Neither, nearly always. A thread that runs no checkpointed call, such as a loader's, draws on the CPU only.
+    Nearly always both are None. A thread that runs no checkpointed call, such as a loader's, draws on the CPU only.
     """
     history, device = snapshot.history, next(iter(snapshot.devices), _CPU)
     if threads.share_generator(device):

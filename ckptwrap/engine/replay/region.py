@@ -1,7 +1,7 @@
 """A checkpointed call that is brought back by running its Python forward again.
 
 Forward runs once with grad enabled, under hooks that put a handle in place of each saved tensor, so the autograd
-graph is the ordinary one. The first handle that backward opens starts the replay, which fills them all.
+graph is unchanged. The first handle that backward opens starts the replay, which fills all the handles.
 
 Handles let go of their tensors when forward ends, not before. The replay needs that much memory anyway, and a
 forward that turns out to have destroyed its own input can then simply keep them.
@@ -31,7 +31,7 @@ from ckptwrap.snapshot.nodes import Rewind
 from ckptwrap.snapshot.settings import call
 from ckptwrap.snapshot.tensors import CallInput
 
-_STALE = -1  # for a version: forward changed the tensor in place after saving it
+_STALE = -1  # the version of a tensor that forward changed in place after saving it
 _version = _compat.unchecked_version
 
 
@@ -40,13 +40,13 @@ class Handle:
 
     __slots__ = ("__weakref__", "region", "tensor", "version")
     region: "ReplayedRegion"
-    tensor: Any  # None while it is dropped
+    tensor: Any  # None while the tensor is dropped
     version: int
 
 
 @_compat.skipped_by_compiler
 def open_handle(handle: Handle) -> Tensor:
-    """The unpack hook: the saved tensor, after a replay if it was dropped."""
+    """Return the saved tensor, after a replay if it was dropped. This is the unpack hook."""
     if handle.tensor is None:
         handle.region.opened_in.pop(id(handle), None)
         chain.replay(handle.region)
@@ -61,7 +61,7 @@ def open_handle(handle: Handle) -> Tensor:
 class ReplayedRegion:
     """A checkpointed call whose saved tensors are brought back by running its Python forward again.
 
-    Making one takes the snapshot. Unless `snapshot.obstacle` or `snapshot.is_lazy` is set, `run` may follow.
+    The constructor takes the snapshot. Unless `snapshot.obstacle` or `snapshot.is_lazy` is set, `run` may follow.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class ReplayedRegion:
         self._saved_metadata: list[tuple | None] = []  # None where the handle died during forward
         self._fingerprint: Fingerprint | None = None
         self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
-        self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken its tensor
+        self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken the handle's tensor
         self._inputs: list[CallInput] = []
         self._holder: boundary.InGraph | boundary.Resident | boundary.Offloaded | None = None
         self._draws: draws.Draws | None = None
@@ -92,7 +92,7 @@ class ReplayedRegion:
         self.link: chain.Link | None = None
 
     def run(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Run forward, and drop what it saved. `function` is the one that the snapshot has, or calls it."""
+        """Run forward, and drop what it saved. `function` is the snapshot's function, or a function that calls it."""
         try:
             result = self._forward(function, args, kwargs)
             self.is_dropped = self._finish(result, (*args, *kwargs.values()))
@@ -105,7 +105,7 @@ class ReplayedRegion:
 
     def _forward(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         strategy, snapshot, state = self._strategy, self.snapshot, contexts.state
-        if nested := state.checkpointing:  # then the enclosing region takes the inputs over
+        if nested := state.checkpointing:  # the enclosing region takes the inputs over
             strategy = self._strategy = strategy._replace(chain=0, offload=None)
         inputs = snapshot.take_inputs()
         if strategy.chain:
@@ -164,7 +164,10 @@ class ReplayedRegion:
         return True
 
     def _may_end_in_rrelu(self) -> bool:
-        """It saves its noise and its input before drawing, and may be on a path that the first call did not take."""
+        """Whether the last two saves may be RReLU's, which saves its noise before drawing it.
+
+        RReLU may be on a path that the first call did not take.
+        """
         if len(self._handles) < 2:
             return False
         noise, values = (getattr(reference(), "tensor", None) for reference in self._handles[-2:])
@@ -196,7 +199,7 @@ class ReplayedRegion:
         return True
 
     def _torchscript_was_warm(self, saved: list, arguments: tuple) -> bool:
-        """TorchScript's first runs save other tensors than its later ones, and only a replay on trial can tell."""
+        """Whether TorchScript has stopped changing what it saves from run to run. Only a replay on trial can tell."""
         pattern, history = (*(tensor is not None and tensor.requires_grad for tensor in saved),), self.snapshot.history
         if pattern not in history.warm_saves:
             identity = None if self.link is None else self.link.node.identity
@@ -212,7 +215,7 @@ class ReplayedRegion:
     def _keep_activations(self) -> None:
         """Give up checkpointing this call.
 
-        Detached: an output held by its own node is a cycle that the collector cannot see.
+        The tensors are detached, since an output held by its own node is a cycle that the collector cannot see.
         """
         for handle in self._alive():
             if handle.tensor is not None and not memory.is_weight(handle.tensor):
@@ -233,7 +236,7 @@ class ReplayedRegion:
     def opened(self, handle: Handle, tensor: Tensor) -> None:
         if (backward := _compat.backward_id()) == -1:
             self._forget()
-        # Else the handle dies with its node. That is after the sum for a bias, which on a GPU takes much scratch.
+        # Otherwise the handle dies with its node, only after the sum for a bias, which on a GPU takes much scratch.
         elif _compat.backward_retains_graph() or (memory.is_on_an_accelerator(tensor) and _compat.node_unpacks_once()):
             handle.tensor, self.opened_in[id(handle)] = None, backward
 

@@ -16,14 +16,14 @@ from ckptwrap.snapshot.outside.scope import CodeScope, attributes_of
 
 Items = dict[Any, Any]
 
-_LONGEST_LIST, _LONGEST_LOG = 4096, 64  # of a longer one, only the end is followed
+_LONGEST_LIST, _LONGEST_LOG = 4096, 64  # of a longer list, only the end is followed
 _END_OF_A_LIST, _END_OF_A_LOG = 64, 4
 
 
 class Contents:
     """What one mutable thing held on entry, by key. A subclass says how that kind of thing is read and written.
 
-    It does not hold the thing itself, in which forward may store a result, and so close a cycle through the graph.
+    The thing itself is not held, since forward may store a result in it, and so close a cycle through the graph.
     """
 
     def __init__(self, live: Any) -> None:
@@ -31,7 +31,7 @@ class Contents:
         self.cls: Any = type(live)
         self.items: Items = {}
         self.written: set[Any] = set()  # the keys that forward changed
-        self.attributes: Contents | None = None  # of a container whose class is the user's
+        self.attributes: Contents | None = None  # a container's attributes, if its class is the user's
 
     def read(self, live: Any) -> Items:
         raise NotImplementedError
@@ -40,14 +40,14 @@ class Contents:
         raise NotImplementedError
 
     def stand_in(self) -> Any:
-        """An empty one, for when the original has left its place. MISSING if none will do."""
+        """An empty replacement, for when the original has left its place. MISSING if no replacement will do."""
         return MISSING
 
     def is_counter(self, key: Any) -> bool:
         return False
 
     def merged(self, present: Items, on_entry: Items, at_the_end: Items, keys: set[Any]) -> Items:
-        """`present`, with the changes to these keys that a replay made to `on_entry`."""
+        """The items of `present`, with the changes that a replay made to these keys of `on_entry`."""
         result = dict(present)
         for key in keys:
             now, before, after = (items.get(key, MISSING) for items in (present, on_entry, at_the_end))
@@ -56,7 +56,7 @@ class Contents:
 
 
 class VariableContents(Contents):
-    """A scope's variables."""
+    """The values of a scope's variables."""
 
     def __init__(self, scope: CodeScope) -> None:
         super().__init__(None)
@@ -75,7 +75,7 @@ class VariableContents(Contents):
 
 
 class ContainerContents(Contents):
-    """A container, which is read and written past the methods of a subclass, since those may check or convert."""
+    """The items of a container. They are read and written past a subclass's methods, which may check or convert."""
 
     def __init__(self, live: Any) -> None:
         super().__init__(live)
@@ -87,7 +87,7 @@ class ContainerContents(Contents):
 
 
 class DictContents(ContainerContents):
-    """A dict."""
+    """The items of a dict."""
 
     def read(self, live: Any) -> Items:
         return dict(self._base.items(live))
@@ -101,7 +101,7 @@ class DictContents(ContainerContents):
 
 
 class SetContents(ContainerContents):
-    """A set."""
+    """The members of a set."""
 
     def read(self, live: Any) -> Items:
         return dict.fromkeys(set.__iter__(live))
@@ -112,7 +112,7 @@ class SetContents(ContainerContents):
 
 
 class SequenceContents(ContainerContents):
-    """A list or deque, or the end of a long one. A tuple can only hold things that change."""
+    """The items of a tuple, list or deque, or only the last items of a long list."""
 
     def __init__(self, live: Any, is_log: bool) -> None:
         super().__init__(live)
@@ -145,7 +145,7 @@ class SequenceContents(ContainerContents):
 
 
 class ArrayContents(Contents):
-    """A small NumPy array."""
+    """The bytes of a small NumPy array."""
 
     def __init__(self, live: np.ndarray) -> None:
         super().__init__(live)
@@ -162,7 +162,7 @@ class ArrayContents(Contents):
 
 
 class ObjectContents(Contents):
-    """Those of an object's attributes that the code names. Of a `threading.local`, those of the present thread."""
+    """The attributes of an object that the code names. A `threading.local` gives those of the present thread."""
 
     def __init__(self, live: Any, names: set[str]) -> None:
         super().__init__(live)

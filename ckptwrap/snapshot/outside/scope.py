@@ -57,14 +57,14 @@ class CodeScope:
         self.classes = classes
         self.variables: dict[Hashable, Variable] = {}
         self.uses = _compat.NameUses(attributes={"forward", "__call__"})
-        self.assigned: set[str] = set()  # by the code that forward is sure to reach
+        self.assigned: set[str] = set()  # the names assigned by code that forward is sure to reach
         self.has_torchscript = False
-        self.enclosing: set[int] = set()  # by id, the modules in variables that hold the entered one
+        self.enclosing: set[int] = set()  # the ids of modules in variables that contain the entered module
         self.known: set[Any] = set()  # the classes and the code objects that have been read
-        self._readers: list[Callable[[], Any]] = []  # of the variables that hold the user's functions
+        self._readers: list[Callable[[], Any]] = []  # readers of the variables that hold the user's functions
         self._functions: list[Any] = []
         self._entered, self._seen = entered, set[int]()
-        self._owners: list[tuple[Any, set[str]]] = []  # of attributes, each with the names that have been looked up
+        self._owners: list[tuple[Any, set[str]]] = []  # things with attributes, and the names already looked up
         homes = [base.__module__ for cls in classes for base in cls.__mro__] + [*map(_home_of, roots)]
         self._homes = {home for home in homes if not kinds.is_shared_package(home)}
         for cls in sorted(classes, key=str):
@@ -83,7 +83,7 @@ class CodeScope:
         return uses.computed_with | {name for name, target in uses.appended if target in uses.computed_with}
 
     def is_current(self) -> bool:
-        """False if a variable holds another function than the one that was read."""
+        """Whether each variable still holds the function whose code was read."""
         return not self._readers or all(map(operator.is_, map(call, self._readers), self._functions))
 
     def is_only_read_for_settings(self, name: str, module: nn.Module) -> bool:
@@ -142,7 +142,7 @@ class CodeScope:
         self.assigned = self.assigned | uses.assigned
         is_entered = any(vars(cls).get("forward") is function for cls in type(self._entered).__mro__)
         if code.co_name != "forward" or not is_entered:
-            self.uses.computed_with |= uses.returned  # by its caller, for all that is known
+            self.uses.computed_with |= uses.returned  # its caller may compute with the result
         if is_users:
             self._owners.append((function, set()))
             for name in sorted(uses.imported):
@@ -178,12 +178,12 @@ class CodeScope:
                     self._follow(value, "a hook", is_users=True)
 
     def _look_up_new_names(self) -> bool:
-        """Look for the attributes that the code names in each class, Python module and object. False if none is new."""
+        """Look for the attributes that the code names in each class, module and object. Returns whether any was new."""
         has_found = False
         for owner, known in self._owners:
             attributes = vars(owner) if isinstance(owner, _CODE) else attributes_of(owner)
             names = attributes.keys() & self.uses.attributes
-            if isinstance(owner, type) and not is_installed(owner.__module__):  # it may shadow a base's count
+            if isinstance(owner, type) and not is_installed(owner.__module__):  # the class may shadow a base's count
                 names |= {name for name in self.uses.incremented if type(getattr(owner, name, None)) is int}
             for name in sorted(names - known):
                 known.add(name)
@@ -235,7 +235,7 @@ def _scope_of_model(entered: nn.Module | None) -> CodeScope:
 
 
 def _scaled_by_callers() -> set[str]:
-    """The names by which the user's loop or loss scales something. A test that only compares a count has none."""
+    """The names by which the user's loop or loss scales something. Comparing a count is not scaling."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     own = (frame.f_code for frame in frames if not is_installed(str(frame.f_globals.get("__name__"))))
     return {name for code in own for name in _compat.name_uses(code).scaled}

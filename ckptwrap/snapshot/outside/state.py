@@ -35,7 +35,7 @@ from ckptwrap.snapshot.outside.contents import (
 from ckptwrap.snapshot.outside.scope import MOST_FOLLOWED, CodeScope
 from ckptwrap.snapshot.walk import Walk
 
-_MOST_COPIED = 32  # small tensors, for each call
+_MOST_COPIED = 32  # the most small tensors that one call copies
 _MOST_ITEMS = 4096  # a larger dict or set is a table, and is left alone
 _LARGEST_ARRAY_BYTES = 2**20
 _DEEPEST = 6
@@ -89,14 +89,14 @@ _changed_by_others = _ChangedByOthers()
 
 
 class OutsideState:
-    """A scope's variables as they are now. The modules, generators and small tensors in them go to `described`."""
+    """The present values of a scope's variables. Their modules, generators and small tensors go to `described`."""
 
     def __init__(self, scope: CodeScope, described: Walk, history: History | None) -> None:
         self._scope, self._walk, self._history = scope, described, history
         self._seen: dict[int, Any] = {}
         self._copied = 0
         self._lists: dict[Contents, Hashable] = {}  # each with its variable's name and its depth in that
-        self.unread: set[Any] = set()  # the classes and code objects that it has met, and the scope has not
+        self.unread: set[Any] = set()  # classes and code objects met here that the scope has not read
         self.is_written = False
         self._during_forward: list[tuple[Contents, Any, Items]] = []  # each with its original and what that held
         self._tensors: list[tuple[Hashable, Tensor, int]] = []
@@ -186,7 +186,10 @@ class OutsideState:
         return held
 
     def check_after_forward(self) -> bool:
-        """Learn what forward changed. False if it overwrote a tensor that was not copied, or set something up."""
+        """Learn what forward changed.
+
+        Returns False if it overwrote a tensor that was not copied, or set something up.
+        """
         assert self._history is not None
         variables, _, on_entry = self._during_forward[0]
         for contents, live, before in self._during_forward:
@@ -226,7 +229,7 @@ class OutsideState:
                         self._bring_back(held, inner, rewind, made)
                 held = made[held]
             elif self._history is None and isinstance(held, Iterator) and kinds.is_source(type(held)):
-                held = RewindableIterator(present, key)  # what a trial takes from it is put back
+                held = RewindableIterator(present, key)  # what a trial takes from the iterator is put back
             wanted[key] = rewind(held) if isinstance(held, Node) else held
         if (ignored := _changed_by_others.now()) and not contents.written and contents.identity in ignored:
             wanted = present
@@ -239,7 +242,7 @@ class OutsideState:
             rewind.on_close(_keep_other_changes, contents, live, present, wanted, final)
 
     def is_settled(self) -> bool:
-        """In a replay: False while something is changed that forward left as it found it, and so will put back."""
+        """Whether the replay has put back everything that forward changed only for a while."""
         return all(
             changed_keys(wanted, contents.read(live)) <= contents.written
             for contents, live, wanted in self._during_replay
