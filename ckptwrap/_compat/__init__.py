@@ -85,7 +85,6 @@ from ckptwrap._compat.dispatch import (
     without_modes,
     without_subclass_functions,
 )
-from ckptwrap._compat.generators import interpreter_fingerprint
 from ckptwrap._compat.holding import Hold, Patch, Use, in_use
 from ckptwrap._compat.kernels import (
     KernelTable,
@@ -159,7 +158,8 @@ from ckptwrap._compat.patches import (
     spectra_hidden_from_modes,
     surrounded_backward,
 )
-from ckptwrap._compat.settings import (
+from ckptwrap._compat.random_state import interpreter_fingerprint
+from ckptwrap._compat.switches import (
     CUDNN_ENABLED,
     DETERMINISTIC,
     INTERCEPTORS,

@@ -10,9 +10,9 @@ import weakref
 from torch import nn
 
 from ckptwrap.modules import routing
-from ckptwrap.snapshot.comparison import Comparison, OwnerCopy
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.outside.scope import CodeScope
+from ckptwrap.snapshot.owner_copies import Comparison, OwnerCopy
 from ckptwrap.snapshot.tensors import FoundTensors
 from ckptwrap.snapshot.walk import Walk
 

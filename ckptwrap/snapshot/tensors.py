@@ -2,7 +2,7 @@
 
 | Kind   | What                                      | In the replay                                        |
 |--------|-------------------------------------------|------------------------------------------------------|
-| input  | arguments, and others that require grad   | as handed back by the boundary                       |
+| input  | arguments, and others that require grad   | as handed back by the region                         |
 | shared | weights, large buffers that never change  | the tensor itself; a change is an error              |
 | copied | small buffers, and what forward writes to | the tensor itself, holding its bytes of entry for now |
 """

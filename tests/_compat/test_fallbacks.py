@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ckptwrap
-from ckptwrap._compat import generators
+from ckptwrap._compat import random_state
 
 WITHOUT = """
 import sys, torch
@@ -47,10 +47,10 @@ def test_names_that_can_be_done_without_are_not_missed():
 
 
 def test_the_generators_memory_is_read_where_its_layout_is_known():
-    known = generators.interpreter_fingerprint(None)
-    assert generators.interpreter_fingerprint(known) is known
+    known = random_state.interpreter_fingerprint(None)
+    assert random_state.interpreter_fingerprint(known) is known
     random.random()
-    assert generators.interpreter_fingerprint(known) is not known
+    assert random_state.interpreter_fingerprint(known) is not known
 
 
 class Noisy(nn.Linear):
@@ -59,10 +59,10 @@ class Noisy(nn.Linear):
 
 
 def test_with_another_layout_the_generators_are_asked(monkeypatch, request):
-    monkeypatch.setattr(generators, "_fields_of", lambda *_: ctypes.create_string_buffer(8))
-    generators._global_memory.cache_clear()
-    request.addfinalizer(generators._global_memory.cache_clear)
-    known = generators.interpreter_fingerprint(None)
-    assert generators.interpreter_fingerprint(known) is not known
+    monkeypatch.setattr(random_state, "_fields_of", lambda *_: ctypes.create_string_buffer(8))
+    random_state._global_memory.cache_clear()
+    request.addfinalizer(random_state._global_memory.cache_clear)
+    known = random_state.interpreter_fingerprint(None)
+    assert random_state.interpreter_fingerprint(known) is not known
     model = ckptwrap.apply_checkpointing(nn.Sequential(Noisy(4, 4), Noisy(4, 4)), Noisy)
     assert ckptwrap.verify(model, lambda: model(torch.ones(4)).sum())

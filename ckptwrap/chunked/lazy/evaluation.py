@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat, contexts
+from ckptwrap.chunked.lazy.expressions import RowCall, RowNode, Shared, Total
 from ckptwrap.chunked.lazy.held import Constants
 from ckptwrap.chunked.lazy.layout import Rows, as_index
-from ckptwrap.chunked.lazy.nodes import RowCall, RowNode, Shared, Total
 
 # Given the number of rows and the bytes that each takes while it is computed, this gives a chunk's rows.
 ChunkSize = Callable[[int, float], int]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy import rowwise
-from ckptwrap.chunked.lazy.nodes import Shared
+from ckptwrap.chunked.lazy.expressions import Shared
 from ckptwrap.chunked.lazy.scope import LazyView, Scope, like_of
 from ckptwrap.engine import operators
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy import layout, rowwise
-from ckptwrap.chunked.lazy.nodes import FromNode, Moved, RowCall, RowNode
+from ckptwrap.chunked.lazy.expressions import FromNode, Moved, RowCall, RowNode
 from ckptwrap.chunked.lazy.scope import LazyView, Scope, like_of
 
 

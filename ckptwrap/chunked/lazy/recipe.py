@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ckptwrap import _compat, contexts
 from ckptwrap.chunked.lazy import evaluation
+from ckptwrap.chunked.lazy.expressions import FromNode, RowCall, RowNode
 from ckptwrap.chunked.lazy.invocation import Bound
-from ckptwrap.chunked.lazy.nodes import FromNode, RowCall, RowNode
 from ckptwrap.chunked.lazy.rowwise import Fill
 from ckptwrap.chunked.lazy.tensor import Lazy
 from ckptwrap.engine.check.waiting import refuse_if

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
+from ckptwrap.chunked.lazy.expressions import Argument, FromNode, FromTensor, Output, RowCall, RowNode, Shared, Total
 from ckptwrap.chunked.lazy.layout import RowMap, layout_of
-from ckptwrap.chunked.lazy.nodes import Argument, FromNode, FromTensor, Output, RowCall, RowNode, Shared, Total
 from ckptwrap.chunked.lazy.scope import LazyView, Memory, Scope, like_of
 
 Operand = LazyView | Tensor | Shared

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy import evaluation, layout
+from ckptwrap.chunked.lazy.expressions import RowNode
 from ckptwrap.chunked.lazy.held import Held
-from ckptwrap.chunked.lazy.nodes import RowNode
 from ckptwrap.chunked.report import open_reports
 
 

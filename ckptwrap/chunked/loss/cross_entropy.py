@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy import evaluation, moving, rowwise
+from ckptwrap.chunked.lazy.expressions import Moved
 from ckptwrap.chunked.lazy.held import Constants
 from ckptwrap.chunked.lazy.linear import Projection
-from ckptwrap.chunked.lazy.nodes import Moved
 from ckptwrap.chunked.lazy.scope import LazyView, values_of
 from ckptwrap.chunked.lazy.tensor import Lazy, wrap
 from ckptwrap.chunked.loss import fusing, kernel

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptwrap.chunked.lazy import rowwise
+from ckptwrap.chunked.lazy.expressions import FromNode, Moved, RowCall, RowNode, Shared
 from ckptwrap.chunked.lazy.invocation import Bound
-from ckptwrap.chunked.lazy.nodes import FromNode, Moved, RowCall, RowNode, Shared
 from ckptwrap.chunked.loss.kernel import Elementwise
 
 

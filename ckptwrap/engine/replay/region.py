@@ -21,7 +21,7 @@ from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages
 from ckptwrap.engine.check.fingerprint import Fingerprint
 from ckptwrap.engine.options import CallOptions
-from ckptwrap.engine.replay import boundary, chain, checking, draws
+from ckptwrap.engine.replay import chain, checking, draws, held_inputs
 from ckptwrap.engine.replay.audit import SaveAudit
 from ckptwrap.engine.replay.rerun import DENSE, call_under_hooks, collect_saves, metadata_of
 from ckptwrap.errors import ReplayError
@@ -83,7 +83,7 @@ class ReplayedRegion:
         self._jagged: dict[int, Callable[[Tensor], Tensor]] = {}
         self.opened_in: dict[int, int] = {}  # by a handle's id, the backward that has taken the handle's tensor
         self._inputs: list[CallInput] = []
-        self._holder: boundary.InGraph | boundary.Resident | boundary.Offloaded | None = None
+        self._holder: held_inputs.InGraph | held_inputs.Resident | held_inputs.Offloaded | None = None
         self._draws: draws.Draws | None = None
         self._generator: draws.GeneratorCheck | None = None
         self._audit: SaveAudit | None = None
@@ -112,7 +112,7 @@ class ReplayedRegion:
             self.link = chain.find_link(inputs, (*args, *kwargs.values()), strategy.chain)
         self._inputs = list(inputs)
         is_saved = strategy.offload is None and not self._is_resident
-        self._holder = (boundary.InGraph if is_saved else boundary.Resident)(list(inputs.values()))
+        self._holder = (held_inputs.InGraph if is_saved else held_inputs.Resident)(list(inputs.values()))
         if not state.recomputing:
             self._draws, self._generator = draws.precautions(self.name, snapshot)
         if snapshot.is_audited:
@@ -158,7 +158,7 @@ class ReplayedRegion:
             options.report_bytes(sum(size for storage, size in before if storage() is None))
         assert self._holder is not None
         if strategy.offload is not None and self._handles:
-            self._holder = boundary.Offloaded(self._holder.get(), strategy.offload)
+            self._holder = held_inputs.Offloaded(self._holder.get(), strategy.offload)
         if strategy.chain and (strategy.offload is None or self._handles):
             chain.register_outputs(self, result, snapshot)
         return True
