@@ -93,7 +93,7 @@ _use: Callable[[], Use | None] = type(None)
 
 
 def in_use(patch: Patch | None = None) -> Use:
-    """The process's one `Use`. `patch` stays in force until nothing refers to that any more."""
+    """Return the process's one `Use`. `patch` then stays in force until nothing refers to that `Use`."""
     global _use
     if (use := _use()) is None or not (patch is None or patch in use.holds):
         with _lock:

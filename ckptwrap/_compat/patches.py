@@ -72,7 +72,7 @@ def after_optimizer_steps(callback: Callable[[Any], None]) -> Patch:
 
 
 def _optimizer_hook(register: Callable[..., Any], callback: Callable[[Any], None]) -> Patch:
-    handles: list[Any] = []  # at most one
+    handles: list[Any] = []  # the hook's handle, while it is registered
 
     @never_compiled
     def hook(optimizer: Any, *_: object) -> None:

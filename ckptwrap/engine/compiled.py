@@ -69,7 +69,7 @@ def _contexts(keep: frozenset[str] = frozenset(), tier: str | None = None, block
     return region.recording([]), contextlib.nullcontext()
 
 
-# Without it the compiler caches no such graph.
+# Without a hash, the compiler caches no graph that has this function.
 _contexts.cache_hash = "ckptwrap: keep nothing"  # type: ignore[attr-defined]
 
 

@@ -54,7 +54,7 @@ def _entered(scope: Any, tensor: Tensor) -> Tensor:
 
     An operand that came from logits, such as their maximum, is left alone, since it makes its gradient lazy again.
     """
-    # Its gradient is summed first.
+    # The gradient of a broadcast tensor is summed before it is computed.
     is_broadcast = tensor.grad_fn is not None and tensor.grad_fn.name() == "ExpandBackward0"
     return tensor if is_broadcast or boundary.has_left(tensor) else boundary.enter(scope, [tensor])[0]
 

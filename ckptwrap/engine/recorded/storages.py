@@ -164,7 +164,7 @@ class Storages:
 
     def hold(self, tensor: Tensor, layout: Layout) -> Value:
         value = Value()
-        value.tensor, value.layout, value.version = tensor, layout, _version(tensor)  # `close` detaches it
+        value.tensor, value.layout, value.version = tensor, layout, _version(tensor)  # `close` detaches the tensor
         self.held.append(value)
         return value
 

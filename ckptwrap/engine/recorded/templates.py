@@ -113,7 +113,7 @@ class Template:
         self.first_saved, self.sources = first_saved, range(sources)
         self.blank_slots = [None] * (len(self.nbytes) - sources)
         self.has_plain_saves = all(type(how) is tuple for how in self.saves)
-        # In its spare rows.
+        # A grouped product leaves its spare rows blank.
         self.leaves_blanks = any("grouped_mm" in operator.facts.name for operator in self.operators)
         self.names: list[tuple[str, str, int, int]] = []  # per operator: name, kind, first slot, a bit per result
         self.kinds: dict[str, int] = {}  # a bit per slot

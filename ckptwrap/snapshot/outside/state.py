@@ -95,10 +95,10 @@ class OutsideState:
         self._scope, self._walk, self._history = scope, described, history
         self._seen: dict[int, Any] = {}
         self._copied = 0
-        self._lists: dict[Contents, Hashable] = {}  # each with its variable's name and its depth in that
+        self._lists: dict[Contents, Hashable] = {}  # for each list, its variable's name and its depth
         self.unread: set[Any] = set()  # classes and code objects met here that the scope has not read
         self.is_written = False
-        self._during_forward: list[tuple[Contents, Any, Items]] = []  # each with its original and what that held
+        self._during_forward: list[tuple[Contents, Any, Items]] = []  # contents, original, entry items
         self._tensors: list[tuple[Hashable, Tensor, int]] = []
         self._during_replay: list[tuple[Contents, Any, Items]] = []
         self._variables = self._note(VariableContents(scope), None, (), True)
