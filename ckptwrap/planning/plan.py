@@ -1,5 +1,6 @@
 """A plan: what each block keeps and replays, with the figures behind that choice."""
 
+import collections
 import dataclasses
 import itertools
 import os
@@ -25,7 +26,8 @@ from ckptwrap.wrapper import Wrapper, wrap
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-_COUNTS_ON_SEGMENTS = "It counts on expandable segments in CUDA's allocator, and switches them on at its first step."
+_COUNTS_ON_SEGMENTS = "This plan switches CUDA's allocator to expandable segments at its first step."
+_TRIVIAL_SHARE = 0.001  # a block's size is not printed if it is under this share of the peak
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,20 @@ class BlockPlan:
         return BlockStrategy(self.wrapped, None if tiles else keep, self.offload, self.chain, self.copy_inputs, tiles)
 
     def describe(self) -> str:
-        text = "unwrapped" if not self.wrapped else "replayed, chained" if self.chain else "replayed"
-        if self.wrapped and self.keep:
-            text += f", keeping {wording.of_kept(self.keep)}"
-        if self.tiled:
-            text += f"; {', '.join(f'`{name}`' for name in self.tiled)} in {self.tiles} tiles"
-        return text + (f"; offloaded to {self.offload}" if self.wrapped and self.offload else "")
+        """Say in words how the block runs, for a log."""
+        return f"keeping {self.describe_kept()}"
+
+    def describe_kept(self) -> str:
+        """Say in words what the block keeps for backward."""
+        if not self.wrapped:
+            kept = "everything" if self.tiled else "everything (unwrapped)"
+        elif self.keep:
+            kept = wording.kept_results(self.keep)
+        else:
+            kept = "nothing (chained to the block before)" if self.chain > 1 else "only the input"
+        if self.wrapped and self.offload:
+            kept += f", offloaded to {self.offload}"
+        return f"{kept}; {wording.submodules(self.tiled)} in {self.tiles} tiles" if self.tiled else kept
 
 
 @dataclass(frozen=True, repr=False)
@@ -156,17 +166,28 @@ class Plan:
             f"Plan for {self.model.name}: peak {format_bytes(self.peak_bytes)}{before}, "
             f"budget {format_bytes(self.budget_bytes)}\n"
             f"Total with weights and gradients: {format_bytes(self.total_bytes)}\n"
-            f"Predicted slowdown: {self.slowdown - 1:.1%}, replaying {self.replayed_flops / 1e9:.3g} GFLOP"
+            f"Predicted slowdown: {self.slowdown - 1:.1%}"
         )
-        rows = [("blocks", "count", "holds each", "runs")]
-        for how, group in itertools.groupby(self.blocks, BlockPlan.describe):
-            run = list(group)
-            names = run[0].name if len(run) == 1 else f"{run[0].name} .. {run[-1].name}"
-            rows.append((names or "(the model)", str(len(run)), format_bytes(max(b.held_bytes for b in run)), how))
         size = f"{self.least_chunk_tokens} tokens"
-        size = size if self.chunk_bytes == 1 else f"{format_bytes(self.chunk_bytes)}, or at least {size},"
-        rows += [(name, "1", "", f"chunked with the loss, {size} at a time") for name in self.chunked_heads]
-        return [summary, rows, *self.notes, *[_COUNTS_ON_SEGMENTS] * self.expandable_segments]
+        size = size if self.chunk_bytes == 1 else f"{format_bytes(self.chunk_bytes)} (at least {size})"
+        remarks = [f"{name} and the loss run in chunks of {size}." for name in self.chunked_heads]
+        remarks += [*self.notes, *[_COUNTS_ON_SEGMENTS] * self.expandable_segments]
+        sections: list[printing.Section] = [printing.Prose(summary), self._block_table()]
+        return [*sections, printing.Prose("\n".join(remarks))] if remarks else sections
+
+    def _block_table(self) -> printing.TextRows:
+        """Return one row for each way in which blocks run, with all the blocks that run in that way."""
+        parent = wording.common_parent([block.name for block in self.blocks])
+        runs = collections.defaultdict[str, list[list[BlockPlan]]](list)
+        for description, run in itertools.groupby(self.blocks, BlockPlan.describe_kept):
+            runs[description].append([*run])
+        rows = [(".".join(parent.split(".")[-2:]) or "blocks", "size", "what each block keeps")]
+        for description, own in runs.items():
+            ends = ([block.name.removeprefix(f"{parent}.") for block in (run[0], run[-1])] for run in own)
+            held = max(block.held_bytes for run in own for block in run)
+            size = format_bytes(held) if held > _TRIVIAL_SHARE * self.peak_bytes else ""
+            rows.append((", ".join(wording.block_range(*each) for each in ends), size, description))
+        return rows if any(size for _, size, _ in rows[1:]) else [(names, how) for names, _, how in rows]
 
     def __repr__(self) -> str:
         return printing.as_text(self._sections())

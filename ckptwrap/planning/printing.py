@@ -1,31 +1,55 @@
 """Paragraphs, tables and progress, printed for a terminal or a notebook."""
 
 import html
+import itertools
+import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
-_LAST_COLUMN_WIDTH = 80
+_WIDTH = 100
+_GAP = "  "
+_NARROWEST_COLUMN = 24  # a table is not narrowed at the cost of columns that are this narrow already
+_NUMBER = re.compile(r"\d[\d.,e+]*( \w+)?")  # with its unit, if it has one
 
-TextRows = Sequence[Sequence[str]]  # the first is the header
+TextRows = Sequence[Sequence[str]]  # the first row is the header
 Section = str | TextRows
 
 
+class Prose(str):
+    """Sentences, which a terminal gets wrapped to the tables' width. Each line is wrapped on its own."""
+
+
 def as_text(sections: Sequence[Section]) -> str:
-    return "\n\n".join(section if isinstance(section, str) else _text_table(section) for section in sections)
+    return "\n\n".join(map(_text, sections))
+
+
+def _text(section: Section) -> str:
+    if isinstance(section, Prose):
+        return "\n".join(part for line in section.splitlines() for part in _wrap(line, _WIDTH))
+    return section if isinstance(section, str) else _text_table(section)
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
 
 
 def _text_table(rows: TextRows) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    numeric = [all(cell[:1].isdigit() or not cell for cell in column[1:]) for column in zip(*rows)]
+    """Align the columns, with numbers to the right. The widest columns are wrapped until the table fits."""
+    columns = [*zip(*rows)]
+    widths = [max(1, *map(len, column)) for column in columns]
+    least = [max(_NARROWEST_COLUMN, *map(len, " ".join(column).split())) for column in columns]
+    for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - _WIDTH):
+        if shrinkable := [index for index, width in enumerate(widths) if width > least[index]]:
+            widths[max(shrinkable, key=widths.__getitem__)] -= 1
+    numeric = [all(not cell or _NUMBER.fullmatch(cell) for cell in column[1:]) for column in columns]
     lines = []
     for row in rows:
-        *cells, last = (cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric))
-        start = "".join(f"{cell}  " for cell in cells)
-        parts = textwrap.wrap(last, _LAST_COLUMN_WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
-        lines.append((start + f"\n{' ' * len(start)}".join(parts)).rstrip())
+        for parts in itertools.zip_longest(*map(_wrap, row, widths), fillvalue=""):
+            cells = (part.rjust(w) if right else part.ljust(w) for part, w, right in zip(parts, widths, numeric))
+            lines.append(_GAP.join(cells).rstrip())
     return "\n".join(lines)
 
 
@@ -52,7 +76,7 @@ class _Bar(tqdm):
 
 @contextmanager
 def progress_bar(is_shown: bool) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each trial step. How many there will be is not known."""
+    """Yield a function to call after each trial step. The total grows, since the number of steps is not known."""
     with _Bar(desc="ckptwrap: planning", total=2, unit="step", leave=False, disable=not is_shown) as bar:
 
         def advance() -> None:

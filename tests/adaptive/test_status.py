@@ -26,7 +26,7 @@ def test_the_figures_are_those_of_the_steps(work):
     assert [step.status.peak_bytes for step in steps] == pytest.approx([step.peak for step in steps], rel=0.03)
     figures = json.loads(json.dumps(steps[-1].status.to_dict()))
     assert figures == {"steps": 5, "budget_bytes": budget, "peak_bytes": figures["peak_bytes"], "steps_over_budget": 0}
-    assert "Steps: 5, of which 0 over" in str(steps[-1].status) and "blocks.0" in steps[-1].status._repr_html_()
+    assert "Steps: 5, of which 0 over" in str(steps[-1].status) and "<th>blocks</th>" in steps[-1].status._repr_html_()
 
 
 def test_the_plan_can_be_saved_and_applied(tmp_path):

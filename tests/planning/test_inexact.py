@@ -149,7 +149,7 @@ def test_the_plan_names_the_line_that_needs_all_the_logits():
 
     plan = fit(model, step, 0.95, exact=False)
     assert not plan.chunked_heads
-    assert f"softmax at {__file__}:{step.__code__.co_firstlineno + 1}" in str(plan)
+    assert f"softmax at {__file__}:{step.__code__.co_firstlineno + 1}" in " ".join(str(plan).split())
 
 
 def plan_and_take_a_step(model, step, budget, is_automatic):

@@ -11,6 +11,7 @@ from torch import nn
 import ckptwrap
 from ckptwrap import Plan, PlanError
 from ckptwrap.planning import printing, wording
+from ckptwrap.planning.plan import BlockPlan
 from tests.planning.models import Block, Net, assert_exact, fit, peak, step_for, wrapped_names
 
 STORED = Path(__file__).with_name("plan_v1.json")
@@ -134,15 +135,49 @@ def test_a_file_that_has_lost_a_block_is_refused(plan, lost, tmp_path):
         Plan.load(tmp_path / "plan.json").apply(Net())
 
 
-def test_what_is_kept_is_said_in_the_models_terms():
-    names = ["attn:_scaled_dot_product_flash_attention#0.1", "mlp.up_proj.base_layer:mm#0", "norm:rsqrt#0", ":add#1"]
-    assert wording.of_kept(names) == "attention, `mlp.up_proj`, norm statistics and residual sums"
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (
+            "attn:_scaled_dot_product_flash_attention#0.1 mlp.up_proj.base_layer:mm#0 norm:rsqrt#0 :add#1",
+            "attention, up_proj and residual sums",
+        ),
+        ("mlp.up_proj.lora_A.default:mm#0", "adapter results"),
+        ("attn.v_proj.lora_A.default:mm#0 attn.v_proj:add#0 attn:add#1", "v_proj and other results"),
+        ("self_attn.v_proj:mm#0 encoder_attn.v_proj:mm#0", "encoder_attn.v_proj and self_attn.v_proj"),
+        ("norm1:mul#0 norm2:mul#0 mlp.0:addmm#0 drop:bernoulli_#0", "mlp.0, norms and dropout masks"),
+        ("matmul mlp", "matmul and mlp"),
+    ],
+)
+def test_what_is_kept_is_said_in_the_models_terms(names, words):
+    assert wording.kept_results(names.split()) == words
 
 
-def test_an_adapters_small_results_do_not_go_by_its_layers_name():
-    assert wording.of_kept(["mlp.up_proj.lora_A.default:mm#0"]) == "adapter results"
+def test_equal_blocks_share_a_line_and_trivial_sizes_are_left_out(plan):
+    ways = [{"wrapped": True, "held_bytes": 16}, {"wrapped": True, "keep": ("mlp.up_proj:mm#0",), "held_bytes": 2**20}]
+    ways += [{"wrapped": True, "chain": 2, "tiles": 4, "tiled": ("mlp", "norm1", "norm2")}]
+    ways += [{"wrapped": False, "held_bytes": 2**23}]
+    order = [0, 0, 2, 1, 1, 1, 0, 3]
+    blocks = tuple(BlockPlan(f"base_model.model.layers.{i}", **ways[way]) for i, way in enumerate(order))
+    assert str(dataclasses.replace(plan, blocks=blocks)).split("\n\n")[1].splitlines() == [
+        "model.layers     size  what each block keeps",
+        "0-1, 6                 only the input",
+        "2                      nothing (chained to the block before); mlp and norms in 4 tiles",
+        "3-5           1.0 MiB  up_proj",
+        "7             8.0 MiB  everything (unwrapped)",
+    ]
+
+
+def test_a_printed_plan_is_at_most_100_columns_wide_and_loses_no_word(plan):
+    keep = tuple(f"mlp.layer_{i}:mm#0" for i in range(30))
+    blocks = tuple(BlockPlan(f"down_blocks.{i}.resnets.0", True, keep[: 29 + i % 2]) for i in range(12))
+    text = str(
+        dataclasses.replace(plan, blocks=(*blocks, BlockPlan("mid_block", False)), notes=("A long note. " * 20,))
+    )
+    assert max(map(len, text.splitlines())) <= 100
+    assert all(block.name in text for block in blocks) and text.count("layer_") == 59 and text.count("note.") == 20
 
 
 def test_a_long_description_is_wrapped_under_its_column():
-    lines = printing.as_text([[("block", "runs"), ("0", "`mlp.up_proj`, " * 12)]]).splitlines()
+    lines = printing.as_text([[("block", "runs"), ("0", "`mlp.up_proj`, " * 13)]]).splitlines()
     assert len(lines) == 4 and {line.index("`") for line in lines[1:]} == {len("block  ")}
