@@ -151,6 +151,7 @@ from ckptwrap._compat.patches import (
     cleanup,
     cpu_standing_for_cuda,
     default_device_restored,
+    end_context_fn_filter,
     expandable_segments,
     import_bitsandbytes_offline,
     parametrizing_keeps_versions,

@@ -23,7 +23,7 @@ from ckptwrap._compat.autograd import backward_id
 from ckptwrap._compat.binding import private
 from ckptwrap._compat.compiler import after_compiling, never_compiled, run_while_compiling
 from ckptwrap._compat.dispatch import without_dispatch_modes
-from ckptwrap._compat.holding import Change, Hold, Patch, in_use
+from ckptwrap._compat.holding import Change, Hold, Patch
 
 _C: Any = torch._C
 _ABSENT = object()
@@ -294,6 +294,7 @@ def _context_fn_unremarked(change: Change) -> None:
 
 
 _while_entering_checkpoint: list[Hold] = []
+_until_context_fn: list[Hold] = []
 
 
 @run_while_compiling
@@ -305,8 +306,20 @@ def allow_side_effects_in_checkpoint(is_allowed: bool) -> None:
     _while_entering_checkpoint.clear()
     if is_allowed:
         _while_entering_checkpoint.append(_side_effects_allowed.hold())
-        after_compiling(_while_entering_checkpoint.clear)
-        after_compiling([in_use(_context_fn_unremarked)].clear)
+        _until_context_fn[:] = [_context_fn_unremarked.hold()]
+        after_compiling(_after_compiling_checkpoint)
+
+
+def _after_compiling_checkpoint() -> None:
+    _while_entering_checkpoint.clear()
+    if sys.exc_info()[1] is not None:  # the graph will not run
+        _until_context_fn.clear()
+
+
+@never_compiled
+def end_context_fn_filter() -> None:
+    """Call this from the `context_fn`. torch logs its warning just before, while compiling or in the first run."""
+    _until_context_fn.clear()
 
 
 # `verify`.

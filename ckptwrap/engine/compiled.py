@@ -58,6 +58,7 @@ def _after_graph_break(eagerly: Callable[..., Any], args: tuple) -> Any:
 
 
 def _contexts(keep: frozenset[str] = frozenset(), tier: str | None = None, block_class: str = "") -> tuple[Any, Any]:
+    _compat.end_context_fn_filter()
     if _compat.graph_is_being_traced():
         return create_selective_checkpoint_contexts(
             _SelectivePolicy(keep, block_class), allow_cache_entry_mutation=True

@@ -1,5 +1,6 @@
 """A patch is in force exactly while something holds it, whatever else happens to torch meanwhile."""
 
+import contextlib
 import copy
 import gc
 import logging
@@ -140,10 +141,18 @@ def test_the_last_of_several_models_ends_the_use(alone, no_gc):
     assert not alone()
 
 
-@pytest.mark.parametrize("options", [{}, {"keep": "matmul"}, {"offload": "disk"}])
-def test_a_backward_that_is_pending_at_the_unwrapping_is_exact(alone, no_gc, options):
+WAYS = {
+    "replayed": ckptwrap.apply_checkpointing,
+    "recorded": lambda model: ckptwrap.apply_checkpointing(model, keep="matmul"),
+    "offloaded": lambda model: ckptwrap.apply_checkpointing(model, offload="disk"),
+    "autofit": lambda model: ckptwrap.autofit(model, "3MiB"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_backward_that_is_pending_at_the_unwrapping_is_exact(alone, no_gc, way):
     plain, x = network(), torch.randn(4096, 8)
-    model, losses = ckptwrap.apply_checkpointing(copy.deepcopy(plain), **options), []
+    model, losses = WAYS[way](copy.deepcopy(plain)), []
     for each in (plain, model):
         torch.manual_seed(0)
         losses.append(each(x).square().sum())
@@ -179,22 +188,22 @@ def test_lazy_logits_outlive_their_model(alone):
     assert not alone()
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_the_compiler_is_left_as_it_was(alone, fails):
-
+@pytest.mark.parametrize(("backend", "fails"), [("eager", False), ("aot_eager", False), ("eager", True)])
+def test_the_compiler_says_nothing_and_is_left_as_it_was(backend, fails, monkeypatch):
     def forward(x):
-        return ckptwrap.checkpoint(torch.sin, x, *([iter(print, 0)] if fails else []))
+        y = ckptwrap.checkpoint(torch.sin, x)
+        if fails:
+            torch._dynamo.graph_break()
+        return y
 
-    logger = logging.getLogger("torch._higher_order_ops.wrap")
+    logger, logged = logging.getLogger("torch._higher_order_ops.wrap"), []
+    monkeypatch.setattr(logger, "callHandlers", logged.append)
+    torch._logging._internal.warning_once.cache_clear()
+    torch.compiler.reset()
     before = torch._dynamo.config.get_config_copy(), len(logger.filters)
-    compiled = torch.compile(forward, backend="aot_eager", fullgraph=True)
-    if fails:
-        with pytest.raises(torch._dynamo.exc.TorchDynamoException):
-            compiled(torch.ones(3, requires_grad=True))
-    else:
-        compiled(torch.ones(3, requires_grad=True)).sum().backward()
-    gc.collect()
-    assert (torch._dynamo.config.get_config_copy(), len(logger.filters)) == before
+    with pytest.raises(torch._dynamo.exc.Unsupported) if fails else contextlib.nullcontext():
+        torch.compile(forward, backend=backend, fullgraph=True)(torch.ones(3, requires_grad=True)).sum().backward()
+    assert not logged and (torch._dynamo.config.get_config_copy(), len(logger.filters)) == before
 
 
 @pytest.mark.parametrize(
