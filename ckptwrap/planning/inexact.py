@@ -44,7 +44,9 @@ class RankFloor(NamedTuple):
             if (level := peak - self.chunk_bytes + nbytes) <= wanted or nbytes < _NEGLIGIBLE * level:
                 break
             chosen, nbytes = tokens, self.chunk_bytes * tokens // self.chunk_tokens
-        return chosen
+        # The first chunk grows with the budget. Giving that up as a last resort keeps the floor the same for any budget.
+        is_last_resort = chosen is None and self.target_bytes <= 0 and self.peaks.inside_bytes < max(self.peaks)
+        return ChunkedHead.least_tokens if is_last_resort and self.chunk_tokens > ChunkedHead.least_tokens else chosen
 
     def more_tiles(self, count: int) -> int | None:
         """The next count after this one, if the blocks are in the way."""

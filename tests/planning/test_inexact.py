@@ -118,6 +118,20 @@ def test_chunks_follow_the_budget():
     assert peak(model, step) <= 12 * 2**20
 
 
+def test_the_floor_that_an_error_names_is_accepted_although_chunks_grow_with_the_budget():
+    class Shift(nn.Module):
+        def forward(self, x):
+            return x.roll(1, 1)
+
+    model, tokens = nn.Sequential(nn.Embedding(256, 32), Shift(), nn.Linear(32, 256)), torch.randint(256, (1, 16384))
+
+    def step():
+        return F.cross_entropy(model(tokens)[0], tokens[0])
+
+    plan = at_floor(model, step, blocks=Shift)
+    assert plan.chunked_heads and peak(model, step) <= plan.budget_bytes
+
+
 def test_a_saved_plan_keeps_its_chunks_and_tiles(tmp_path):
     step = step_for(model := language_model(vocabulary=16384))
     for budget in ("40 MiB", floor_of(model, step, exact=False)):
