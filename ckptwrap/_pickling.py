@@ -1,4 +1,4 @@
-"""How what a model holds of this package goes into a pickle: a call of `restore` with a tag, and then its fields.
+"""Pickles the objects that this package puts on a model, each as a call of `restore` with a tag and then its fields.
 
 Such a pickle names none of our classes, so they can move and be renamed. What must stay is the name of `restore`, the
 tags, and the fields. A new field needs a default.
@@ -15,13 +15,13 @@ _tags: dict[Any, str] = {}
 
 
 def restore(tag: str, *arguments: Any) -> Any:
-    """A blank instance of the class with this tag, or the result of the function with this tag."""
+    """Return a blank instance of the class with this tag, or the result of the function with this tag."""
     target: Any = tagged(tag)
     return target.__new__(target, *arguments) if isinstance(target, type) else target(*arguments)
 
 
 def pickled_as(tag: str) -> Callable[[T], T]:
-    """Gives a tag to a class, whose instances then pickle by it, or to a function that builds an object."""
+    """Give a tag to a class, whose instances then pickle by it, or to a function that builds an object."""
 
     def register(target: T) -> T:
         _by_tag[tag], _tags[target] = target, tag
@@ -33,12 +33,12 @@ def pickled_as(tag: str) -> Callable[[T], T]:
 
 
 def tag_of(target: Any) -> Any:
-    """What stands for a class or function in a pickle: its tag if it has one, and else itself."""
+    """Return what stands for a class or function in a pickle: its tag, or the target itself if it has no tag."""
     return _tags.get(target, target)
 
 
 def tagged(tag: Any) -> Any:
-    """The inverse of `tag_of`."""
+    """Return the class or function that a result of `tag_of` stands for."""
     if not isinstance(tag, str):
         return tag
     if tag not in _by_tag:

@@ -1,4 +1,4 @@
-"""The paths that pickles of earlier releases hold, each pointing at what stands for it now.
+"""Lets pickles of earlier releases open, by pointing the import paths that they hold at today's code.
 
 Pickle imports a package before its submodule, so a module that is gone can be an entry in `sys.modules`. Since 0.2.0 a
 pickled model holds none of these paths (see `_pickling`), but a public function or its result does.
@@ -36,7 +36,7 @@ from ckptwrap.wrapper import Wrapper
 
 
 def _converted_by(convert: Callable[..., Any]) -> type:
-    """A class whose instance, once unpickling hands it its old fields, becomes what `convert` makes of them."""
+    """Return a stand-in for an old class. Unpickling turns its instance into what `convert` makes of the fields."""
 
     class Old:
         def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -52,7 +52,11 @@ def _wrapper(keep: Any, tier: Any, chain: int = 0, copy_inputs: bool = False, **
 
 
 class _Unwrapped(Wrapper):
-    """It had no fields, so no `__setstate__` is called. Protocols 0 and 1 pass `__new__` by as well."""
+    """Stands in for the behaviour that 0.1.0 gave an unwrapped block.
+
+    That class had no fields, so pickle calls no `__setstate__`. Protocols 0 and 1 skip `__new__` too, and then the
+    class attribute applies.
+    """
 
     strategy = UNWRAPPED
 
@@ -107,7 +111,7 @@ def install() -> None:
     for path, names in NAMES.items():
         module = f"ckptwrap.{path}"
         vars(sys.modules.setdefault(module, types.ModuleType(module))).update(names)
-    # `torch.load` knows an allowed class by its present path only. These hold plain settings, and run no code.
+    # `torch.load` knows an allowed class by its present path only. These classes hold plain settings.
     _compat.allow_loading(
         [
             (target, f"ckptwrap.{path}.{name}")

@@ -26,7 +26,7 @@ PASSAGES, BATCH_SIZE, SHORTEST, LONGEST = 8, 2, 32, 320
 
 
 class Result(NamedTuple):
-    """The peak of all tensors, weights and optimizer included, and each epoch's time and mean loss."""
+    """One job's peak, including weights and optimizer, and the time and mean loss of each epoch."""
 
     peak_bytes: int
     seconds: list[float]
@@ -91,7 +91,7 @@ class Log(transformers.TrainerCallback):
         self._start = time.perf_counter()
 
     def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
-        if "loss" in logs:  # reading it has waited for the GPU
+        if "loss" in logs:  # reading the loss has waited for the GPU
             self.seconds.append(time.perf_counter() - self._start)
             self.losses.append(logs["loss"])
             print(f"  epoch {len(self.losses)}: loss {logs['loss']:.3f} in {self.seconds[-1]:.1f} s", flush=True)

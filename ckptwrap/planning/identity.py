@@ -22,12 +22,12 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Identity:
-    """What a plan remembers of its model, to refuse another."""
+    """What a plan remembers of its model, so that it can refuse a different model."""
 
     name: str
-    structure: str  # a digest of its modules' names and classes
-    shapes: str | None  # and of its parameters' shapes, unless a wrapper has flattened them
-    # How it was loaded and adapted, by name. A dry run's plan has these, since the real model is made by other code.
+    structure: str  # a digest of the modules' names and classes
+    shapes: str | None  # a digest of the parameters' shapes, or None if FSDP may have flattened them
+    # How the model was loaded and adapted. Only a dry run's plan has traits, since other code makes the real model.
     traits: tuple[tuple[str, str], ...] = ()
 
     @classmethod
@@ -40,6 +40,7 @@ class Identity:
         return cls(classes[0][1], _digest(classes), shapes, (*_traits(parts).items(),) if with_traits else ())
 
     def difference(self, other: "Identity") -> str | None:
+        """Say why a plan for this model does not suit the other, or return None if it does."""
         own, others = dict(self.traits), dict(other.traits)
         changed = {
             name: f"the plan is for {name} {value}, and the model has {others[name]}"
@@ -71,6 +72,7 @@ def _listed(values: Iterable[Any]) -> str:
 
 
 def _traits(parts: dict[str, Any]) -> dict[str, str]:
+    """Describe the model's quantisation, adapters and dtypes, in the words that an error message uses."""
     adapters = {name: part for name, part in parts.items() if isinstance(vars(part).get("r"), dict)}
     packed = [part for part in parts.values() if type(part).__module__.startswith("bitsandbytes.")]
     dropouts = (part for name, part in parts.items() if ".lora_dropout." in name)

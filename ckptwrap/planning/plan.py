@@ -32,7 +32,7 @@ _TRIVIAL_SHARE = 0.001  # a block's size is not printed if it is under this shar
 
 @dataclass(frozen=True)
 class BlockPlan:
-    """One line of a plan: a block's name, the fields of its `BlockStrategy`, and the bytes that it holds."""
+    """A plan's choice for one block: its name, the fields of its `BlockStrategy`, and the bytes that it holds."""
 
     name: str
     wrapped: bool
@@ -74,12 +74,15 @@ class BlockPlan:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """What `fit` chose. Sizes are above parameters and gradients, except `resident_bytes` and `total_bytes`."""
+    """How each block of a model is checkpointed, as `fit`, `autofit` or `estimate` chose it.
+
+    Sizes leave out the parameters and gradients, except for `resident_bytes` and `total_bytes`.
+    """
 
     model: Identity
     blocks: tuple[BlockPlan, ...]
     chunked_heads: tuple[str, ...]
-    peak_bytes: int  # measured
+    peak_bytes: int  # measured by `fit`, and predicted by `autofit` and `estimate`
     budget_bytes: int
     unwrapped_peak_bytes: int | None  # predicted; unknown if only a chunked step has run
     resident_bytes: int  # parameters, gradients and buffers
@@ -90,12 +93,12 @@ class Plan:
     memory_before: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     memory_after: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     trade_off: tuple[tuple[int, float], ...] = dataclasses.field(default=(), compare=False)
-    # False if it comes from a file that does not count its blocks.
+    # False for a plan from release 0.1.0, whose files have no block count to show that no block was lost.
     is_counted: bool = dataclasses.field(default=True, compare=False)
     # The size of a head's chunks, as `ChunkedHead` takes it. A `Plan` that 0.1.0 pickled relies on these defaults.
     chunk_bytes: int = 16 * 2**20
     least_chunk_tokens: int = 128
-    # Whether it was made for CUDA's allocator with expandable segments, and so leaves little room for fragments.
+    # Whether the plan was made for CUDA's allocator with expandable segments, and so leaves little room for fragments.
     expandable_segments: bool = False
 
     @property
@@ -103,7 +106,10 @@ class Plan:
         return self.peak_bytes + self.resident_bytes
 
     def apply(self, model: ModuleT, *, check_replay: bool = True) -> ModuleT:
-        """Put this plan in force, in place of any earlier wrapping. Raises PlanError for another model."""
+        """Wrap `model` as this plan says, in place of any earlier wrapping, and return it.
+
+        Raises PlanError if the plan was made for a different model.
+        """
         require_module(model, "model")
         parts, found = named_parts(model), Identity.of(model, with_traits=bool(self.model.traits))
         missing = [name for name in (*(block.name for block in self.blocks), *self.chunked_heads) if name not in parts]
@@ -137,7 +143,7 @@ class Plan:
         return model
 
     def _warn_of_left_out_blocks(self, parts: dict[str, nn.Module]) -> None:
-        """An older file may have lost some, or may have been made for a part of the model with `blocks=`."""
+        """Warn if the plan lacks some of the model's blocks. Without a count, damage looks the same as `blocks=`."""
         own = {block.name for block in self.blocks}
         kinds = {(name.rpartition(".")[0], type(parts[name]).__name__) for name in own}
         alike = [name for name, part in parts.items() if (name.rpartition(".")[0], type(part).__name__) in kinds]
@@ -197,7 +203,7 @@ class Plan:
 
 
 def chunking_of(plan: Plan) -> Chunking:
-    """Of its heads. Its blocks have their own tiles."""
+    """Return how the plan chunks its heads. Tiles are left out, since each `BlockPlan` has its own."""
     return Chunking(plan.chunked_heads, ChunkedHead(plan.chunk_bytes, plan.least_chunk_tokens))
 
 
@@ -210,8 +216,11 @@ def behaviours_of(
     *,
     is_guarded: bool = False,
 ) -> dict[int, Behaviour]:
-    """By the id of each module that needs one. With `is_guarded`, those that hold blocks do in any case."""
-    # A library's own checkpointing gives way only to a wrapper, if need be one that does nothing.
+    """Return the behaviours that carry out a plan, by the id of each module that needs one.
+
+    With `is_guarded`, the modules that hold blocks get a `PlanGuard` even if nothing is checkpointed.
+    """
+    # Only a wrapper turns a library's own checkpointing off, so even an unwrapped block then needs an idle wrapper.
     has_own = has_own_checkpointing(parts)
     strategies = {block.name: block.strategy() for block in blocks}
     behaviours: dict[str, Behaviour] = {
@@ -219,7 +228,7 @@ def behaviours_of(
     }
     tiles = {name: own.tiles for name, own in strategies.items() if own.tiles}
     chunked = dataclasses.replace(chunking, tiles=tiles).behaviours(parts)
-    # A model that needs nothing stays plain, unless it can come to hold more.
+    # A model that needs no checkpointing gets no guard, unless `train()` or unfreezing could make it hold more.
     can_grow = not all(
         part.training and all(w.requires_grad for w in part.parameters(False)) for part in parts.values()
     )
@@ -228,7 +237,7 @@ def behaviours_of(
             hash((*behaviours.items(), *chunked.values())),
             {block.name: block.held_bytes for block in blocks},
         )
-        # A compiled block brings its dropped results back sooner than an eager one does.
+        # A compiled block brings its dropped results back sooner than an eager block does.
         kept = max((block.held_bytes for block in blocks if block.keep), default=0)
         reserve = kept // 2 - (budget_bytes - peak_bytes)
         behaviours |= {

@@ -1,4 +1,4 @@
-"""A plan's file: JSON that names its format and version. The dataclasses' annotations are the schema.
+"""Reads and writes a plan as JSON that names its format and version. The dataclasses' annotations are the schema.
 
 A plan is always written in the current version. Adding, renaming or removing a field of a released version needs a new
 version, and a step in `old_plan_files.upgrade`.

@@ -1,4 +1,4 @@
-"""Paragraphs, tables and progress, printed for a terminal or a notebook."""
+"""Prints paragraphs, tables and a progress bar, for a terminal or a notebook."""
 
 import html
 import itertools
@@ -11,15 +11,15 @@ from tqdm.auto import tqdm
 
 _WIDTH = 100
 _GAP = "  "
-_NARROWEST_COLUMN = 24  # a table is not narrowed at the cost of columns that are this narrow already
-_NUMBER = re.compile(r"\d[\d.,e+]*( \w+)?")  # with its unit, if it has one
+_NARROWEST_COLUMN = 24  # no column is wrapped to less than this width
+_NUMBER = re.compile(r"\d[\d.,e+]*( \w+)?")  # a number, with or without a unit
 
 TextRows = Sequence[Sequence[str]]  # the first row is the header
 Section = str | TextRows
 
 
 class Prose(str):
-    """Sentences, which a terminal gets wrapped to the tables' width. Each line is wrapped on its own."""
+    """Text whose lines are wrapped to the width of the tables when it is printed in a terminal."""
 
 
 def as_text(sections: Sequence[Section]) -> str:

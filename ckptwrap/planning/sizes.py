@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Parses and prints numbers of bytes, such as "6GiB"."""
 
 import re
 
@@ -6,7 +6,7 @@ _SIZE = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?(
 
 
 def parse_bytes(text: str) -> float | None:
-    """The bytes in "6GiB", "500 MB" or "6e9". None for anything else, including "6G", which could mean either."""
+    """Return the bytes in "6GiB", "500 MB" or "6e9", or None for other text. "6G" could mean GB or GiB, so is None."""
     match = _SIZE.fullmatch(text)
     if match is None or (match[2] and not match[4]):
         return None
