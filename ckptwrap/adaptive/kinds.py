@@ -20,8 +20,7 @@ from ckptwrap.wrapper import Wrapper
 
 _MOST_TRACES = 32
 _MOST_CHOICES = 256
-# How loose a bound may be before its batch is worth measuring, or tracing where that does not help, or tracing at once.
-_WORTH_MEASURING, _WORTH_TRACING, _FAR_OFF = 1.015, 1.12, 1.5
+_WORTH_TRACING = 1.12  # a batch is traced if its bound may be too high by this factor
 _FAR_FROM_A_TRACE = 2
 _CHEAP = 0.01  # of the cost of replaying every block; such a plan is good enough
 _AMPLE = 8  # with this many times the room that it needs, a call's unwrapped blocks are not watched
@@ -51,7 +50,6 @@ class Choice:
     outside_limit: float = float("inf")  # in elements
     block_calls: int = 0  # that are expected
     is_traced: bool = False
-    is_worth_measuring: bool = False
     is_over: bool = False  # even the floor is above its room
     variant: int = 0  # numbers the plans that have been compiled
 
@@ -79,36 +77,30 @@ class KindPlanner:
     def all_replayed(self, shapes: Shapes, *, is_traced: bool) -> Choice:
         return Choice(self.evidence.predict(shapes, {}), outlook=self.evidence.outlook(shapes), is_traced=is_traced)
 
-    def choose(self, shapes: Shapes, room: Room, *, is_whole: bool) -> Choice:
-        """`is_whole` if the meter has run since the call began."""
+    def choose(self, shapes: Shapes, room: Room) -> Choice:
+        """Choose how a batch runs in this room. The evidence must hold a trace."""
         evidence = self.evidence
         if evidence.is_in_doubt and (self.may_trace or self.is_being_traced):
             return self.all_replayed(shapes, is_traced=self.may_trace)
         if self._changes != evidence.changes:
             self._changes, self._choices = evidence.changes, {}
-        is_due = is_whole and any(batch.is_partial and batch.shapes == shapes for batch in evidence.batches)
-        if not is_due and (known := self._choices.get((shapes, room))) is not None:
+        if (known := self._choices.get((shapes, room))) is not None:
             return known
-        choice = self._choose_compiled(shapes, room) if self.is_compiled else self._choose_eager(shapes, room, is_due)
+        choice = self._choose_compiled(shapes, room) if self.is_compiled else self._choose_eager(shapes, room)
         if choice.is_traced or self.is_being_traced:
             return choice
         return remember(self._choices, (shapes, room), choice, _MOST_CHOICES)
 
-    def _choose_eager(self, shapes: Shapes, room: Room, is_due: bool) -> Choice:
+    def _choose_eager(self, shapes: Shapes, room: Room) -> Choice:
         evidence, solution = self.evidence, self._solve(shapes, room)
-        looseness, is_cheap = evidence.outlook(shapes).forecast.looseness, self._is_cheap(shapes, solution)
-        can_scale = evidence.can_scale and evidence.is_proportional
         is_far = volume(shapes) > _FAR_FROM_A_TRACE * volume(evidence.nearest_traced(shapes).shapes)
-        is_loose = is_far or looseness > (_FAR_OFF if can_scale else _WORTH_TRACING)
-        if self.may_trace and (is_due or (is_loose and not is_cheap)):
+        is_loose = is_far or evidence.outlook(shapes).forecast.looseness > _WORTH_TRACING
+        if self.may_trace and is_loose and not self._is_cheap(shapes, solution):
             if (traced := self._solve(shapes, room, traceable=True)) is not None:
                 return self._choice(shapes, traced, room, is_traced=True)
             if solution is None and self._might_fit(shapes, room):
                 return self.all_replayed(shapes, is_traced=True)
-        if solution is None:
-            return self._lowest(shapes, room)
-        is_worth_measuring = can_scale and looseness > _WORTH_MEASURING and not is_cheap
-        return self._choice(shapes, solution, room, is_worth_measuring=is_worth_measuring)
+        return self._lowest(shapes, room) if solution is None else self._choice(shapes, solution, room)
 
     def _choose_compiled(self, shapes: Shapes, room: Room) -> Choice:
         """The best plan that has been compiled and fits, or else a new one."""

@@ -7,14 +7,11 @@ from collections.abc import Hashable
 
 from ckptwrap.adaptive.prediction.evidence import Outlook
 from ckptwrap.planning.model.table import Solution
+from ckptwrap.planning.overruns import Overruns
 from ckptwrap.planning.plan import BlockPlan
-from ckptwrap.planning.recent import remember
 from ckptwrap.planning.sizes import format_bytes
 
 _logger = logging.getLogger("ckptwrap")
-
-_SAME_PEAK = 1.02
-_MOST_WARNINGS = 256
 
 
 class Record:
@@ -22,13 +19,14 @@ class Record:
 
     def __init__(self, budget_bytes: int | None, is_exact: bool) -> None:
         self.budget_bytes, self._is_exact = budget_bytes, is_exact
-        self.steps = self.steps_over_budget = self.peak_bytes = 0
+        self.steps = self.peak_bytes = 0
+        self.overruns = Overruns()
         self.last: tuple[Solution, Outlook] | None = None
         self.lowered_bytes: int | None = None
+        self.has_chunked = False  # whether a step has chunked its head, and not left that to another library
         self.has_segments = False  # expandable ones
         self.notes: tuple[str, ...] = ()  # for every plan
         self._has_warned_of_draws = False
-        self._warned: dict[Hashable, float] = {}  # by cause and kind of call, the highest peak
 
     def note_plan(self, solution: Solution, outlook: Outlook) -> None:
         is_new = self.last is None or self.last[0].strategies != solution.strategies
@@ -68,20 +66,12 @@ class Record:
         """`known_bytes` were measured on a step just like it. A `cause` of None says that no plan can fit."""
         self.steps += 1
         self.peak_bytes = self.peak_bytes if measured_bytes is None else measured_bytes
-        peak = measured_bytes or known_bytes or 0
-        if self.budget_bytes is None or peak <= self.budget_bytes:
+        if self.budget_bytes is None or not (peak := measured_bytes or known_bytes):
             return
-        self.steps_over_budget += 1
-        if peak <= self._warned.get(key := cause and (cause, kind), 0):
-            return
-        remember(self._warned, key, float("inf") if cause is None else _SAME_PEAK * peak, _MOST_WARNINGS)
         if cause is None:
             remedy = ", shorten them, or try exact=False" if self._is_exact else ", or shorten them"
-            rest = f"no plan fits it. Such steps run at the floor. Raise the budget{remedy}"
+            ending = f": no plan fits it. Such steps run at the floor. Raise the budget{remedy}."
         else:
-            rest = f"{cause}. Later steps allow for that"
-        warnings.warn(
-            f"step {self.steps} peaked at {format_bytes(peak)}, over the budget of {format_bytes(self.budget_bytes)}: "
-            f"{rest}.",
-            stacklevel=2,
-        )
+            ending = f": {cause}. Later steps allow for that."
+        key = cause and (cause, kind)
+        self.overruns.judge(f"step {self.steps}", peak, self.budget_bytes, key, ending, once=cause is None)

@@ -3,16 +3,16 @@
 from collections.abc import Hashable
 
 from ckptwrap.measure.live.describing import Batch
+from ckptwrap.measure.live.step import MOST_WITHOUT_BACKWARD
 from ckptwrap.planning.recent import remember
 
 _STEPS_PER_SAMPLE = 512
 _SAMPLES_PER_TRACE = 4  # of batches that have not been measured since
 _MOST_BATCHES = 256
 _TAIL_OPERATORS_PER_STEP = 128  # on average. A longer tail, as with a teacher's forward, is followed less often
-_MOST_WITHOUT_BACKWARD = 2  # after these measured calls, a kind is taken for inference until a backward comes
 
 
-class Sampling:
+class Schedule:
     """Measures a new kind of call, the step after one that taught something, a few new sizes, and a regular sample."""
 
     def __init__(self) -> None:
@@ -20,16 +20,15 @@ class Sampling:
         self._unanswered: dict[Hashable, int] = {}  # by kind, measured calls without a backward
         self._samples = self._unmeasured_steps = self._tail_operators = 0
         self._is_due = False
-        self._due_batch: Batch | None = None
 
     def is_inference(self, kind: Hashable) -> bool:
-        return self._unanswered.get(kind, 0) >= _MOST_WITHOUT_BACKWARD
+        return self._unanswered.get(kind, 0) >= MOST_WITHOUT_BACKWARD
 
     def wants(self, batch: Batch, *, is_new: bool, is_first: bool) -> bool:
         """For a call that is about to begin. `is_first` of its step."""
         if self.is_inference(batch.kind):
             return False
-        is_due = self._is_due or batch == self._due_batch or self._unmeasured_steps >= _STEPS_PER_SAMPLE
+        is_due = self._is_due or self._unmeasured_steps >= _STEPS_PER_SAMPLE
         if is_new or (is_first and is_due):
             return True
         if is_first and self._samples and batch not in self._measured:
@@ -55,8 +54,7 @@ class Sampling:
         else:
             remember(self._unanswered, kind, self._unanswered.get(kind, 0) + 1, _MOST_BATCHES)
 
-    def note_step(self, batch: Batch, *, is_whole: bool, is_next_due: bool, is_repeat_due: bool) -> None:
-        self._due_batch = batch if is_repeat_due else None
+    def note_step(self, batch: Batch, *, is_whole: bool, is_next_due: bool) -> None:
         self._is_due, self._unmeasured_steps = is_next_due, 0 if is_whole else self._unmeasured_steps + 1
         if is_whole:
             remember(self._measured, batch, None, _MOST_BATCHES)

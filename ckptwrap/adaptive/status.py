@@ -61,17 +61,20 @@ def status(model: nn.Module) -> Status:
     part, root = found[0]
     root.controller.settle()
     record = root.controller.record
-    plan = _plan_of(part, record, root.options.tier, root.controller.has_chunked)
-    return Status(record.steps, record.budget_bytes or 0, record.peak_bytes, record.steps_over_budget, plan)
+    plan = _plan_of(part, record, root.options.tier)
+    return Status(record.steps, record.budget_bytes or 0, record.peak_bytes, record.overruns.count, plan)
 
 
-def _plan_of(model: nn.Module, record: Record, tier: str | None, has_chunked: bool) -> Plan | None:
+def _plan_of(model: nn.Module, record: Record, tier: str | None) -> Plan | None:
     if record.last is None:
         return None
     solution, outlook = record.last
     behaviours = {name: behaviour_of(part) for name, part in named_parts(model).items()}
     blocks = {name: getattr(own, "block_name", None) for name, own in behaviours.items()}
-    lowered, chunking = record.lowered_bytes, Chunking.of_heads(named_parts(model)) if has_chunked else Chunking()
+    lowered, chunking = (
+        record.lowered_bytes,
+        Chunking.of_heads(named_parts(model)) if record.has_chunked else Chunking(),
+    )
     notes = [f"Since running out of memory, steps aim for {format_bytes(lowered)}."] if lowered else []
     return Plan(
         Identity.of(model),

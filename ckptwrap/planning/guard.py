@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -17,19 +16,19 @@ from ckptwrap import _compat
 from ckptwrap._pickling import pickled_as
 from ckptwrap.block_strategy import REPLAYED
 from ckptwrap.measure.live.describing import ModelIndex, describe_call
-from ckptwrap.measure.live.step import LiveCall, LiveStep, remove_stopped_modes
+from ckptwrap.measure.live.step import MOST_WITHOUT_BACKWARD, LiveCall, LiveStep
+from ckptwrap.measure.meter.storages import remove_stopped_modes
 from ckptwrap.modules.blocks import named_parts
 from ckptwrap.modules.routing import attach, behaviour_of, call_in_own_frame
 from ckptwrap.planning.allocator import SegmentsSwitch, switch_while_compiling
 from ckptwrap.planning.model.growth import volume
+from ckptwrap.planning.overruns import Overruns
 from ckptwrap.planning.recent import remember
-from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.wrapper import Wrapper, must_run_unwrapped
 
 _logger = logging.getLogger("ckptwrap")
 
 _MOST_STATES = 64
-_MOST_WITHOUT_BACKWARD = 2
 _CAUTION = 2  # replaying a block frees less than it held, where its own backward sets the peak
 _CHANGES = ("switched between train() and eval()", "given other trainable weights", "compiled")
 
@@ -64,9 +63,9 @@ class PlanGuard:
     switch: SegmentsSwitch | None = None  # shared by a plan's guards. A trial has none
 
     def __post_init__(self) -> None:
-        self.check: _Check | None = None
+        self.step: _CheckedStep | None = None
         self.fitting_sizes: dict[State, float] = {}  # the largest batch that has been seen to fit
-        self.warned_of: set[State] = set()
+        self.overruns = Overruns("its plan's budget")
         self.steps_without_backward = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,8 +75,8 @@ class PlanGuard:
         PlanGuard.__init__(self, **state)
 
     def close(self) -> None:
-        if self.check is not None:
-            self.check.settle(abandon=True)
+        if self.step is not None:
+            self.step.settle(abandon=True)
         remove_stopped_modes()
 
     @_compat.frame_skipped
@@ -85,18 +84,18 @@ class PlanGuard:
         self._before_step(module)
         if torch.compiler.is_compiling() or _inside.is_set or not (self.states and torch.is_grad_enabled()):
             return run(module, *args, **kwargs)
-        check = self._begin(module, args, kwargs, bool(_compat.compiler_callback()))
+        step = self._begin(module, args, kwargs, bool(_compat.compiler_callback()))
         try:
             _inside.is_set = True
             result = run(module, *args, **kwargs)
         except BaseException as error:
-            if check is not None:
-                check.end(None, error)
+            if step is not None:
+                step.end_call(None, error)
             raise
         finally:
             _inside.is_set = False
-        if check is not None:
-            check.end(result, None)
+        if step is not None:
+            step.end_call(result, None)
         return result
 
     @_compat.frame_skipped
@@ -116,10 +115,11 @@ class PlanGuard:
             _compat.call_uncompiled(self.switch.before_step, module)
 
     @_compat.never_compiled
-    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], is_compiled: bool) -> "_Check | None":
-        if self.check is not None:
-            self.check.settle()
-        if self.check is None:
+    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], is_compiled: bool) -> Any:
+        """Return the `_CheckedStep` that this call has joined, or None if the call needs no measuring."""
+        if self.step is not None:
+            self.step.settle()
+        if self.step is None:
             try:
                 state = _state_of(module, is_compiled)
             except ValueError:  # it has been spread over devices, which no budget covers
@@ -137,8 +137,11 @@ class PlanGuard:
                 if count := _replay_more(module, self, self.reserve_bytes):
                     _logger.info("The model was compiled after planning, so %d more blocks are replayed whole.", count)
                 self.reserve_bytes = 0
-            self.check = _Check(self, module, state, size)
-        return self.check.begin()
+            self.step = _CheckedStep(self, module, state, size)
+        if self.step.running is not None:  # another thread's call is running
+            return None
+        self.step.begin(LiveCall())
+        return self.step
 
 
 def accept_state(model: nn.Module, *, is_compiled: bool, as_well: bool = False) -> None:
@@ -149,74 +152,50 @@ def accept_state(model: nn.Module, *, is_compiled: bool, as_well: bool = False) 
                 guard.states = [*guard.states * as_well, (*_state_of(part, False)[:2], is_compiled)]
 
 
-class _Check:
-    """One step of a model that has changed. After a few forwards without a backward, it only waits for one."""
+class _CheckedStep(LiveStep):
+    """One step of a model that has changed. After a few forwards without a backward, it only waits for a backward."""
 
     def __init__(self, guard: PlanGuard, module: nn.Module, state: State, size: float) -> None:
+        super().__init__(ModelIndex.of(module))
         self._state, self._size, self._module = state, size, weakref.ref(module)
-        self._step = LiveStep(ModelIndex.of(module), self)
-        if guard.steps_without_backward < _MOST_WITHOUT_BACKWARD:
-            self._step.measure()
-
-    def begin(self) -> "_Check | None":
-        if self._step.running is not None:  # on another thread
-            return None
-        self._step.begin(LiveCall())
-        return self
+        if guard.steps_without_backward < MOST_WITHOUT_BACKWARD:
+            self.measure()
 
     @_compat.never_compiled
-    def end(self, result: Any, error: BaseException | None) -> None:
-        assert self._step.running is not None
-        self._step.end(self._step.running, result) if error is None else self._step.fail(error)
+    def end_call(self, result: Any, error: BaseException | None) -> None:
+        assert self.running is not None
+        self.end(self.running, result) if error is None else self.fail(error)
         self.settle()
 
-    def before_backward(self, calls: list[Any], outside: list[Any], retains_graph: bool) -> None:
-        pass
-
-    def after_backward(self, calls: list[Any]) -> None:
-        self.settle()
-
-    def on_stop(self, step: LiveStep) -> None:
-        pass
-
-    def settle(self, *, abandon: bool = False) -> None:
-        step, module = self._step, self._module()
-        if step.running is not None:
-            return
-        # In a loop of forwards alone, one is always in flight. So one that is dropped unused ends the step.
-        if abandon or any(not call.is_reached for call in step.take_finished()):
-            step.take_finished(abandon=True)
-        if step.calls:
-            return
-        step.close()
-        if module is not None and isinstance(guard := behaviour_of(module), PlanGuard) and guard.check is self:
-            guard.check = None
-            guard.steps_without_backward = 0 if step.has_backward else guard.steps_without_backward + 1
-            if step.has_backward and not step.has_failed and step.meter is not None:
-                self._judge(guard, module, step.meter.finish())
+    def _conclude(self, finished: list[LiveCall]) -> None:
+        if not self.has_ended:
+            # In a loop of forwards alone, a call is always in flight. So a call that is dropped unused ends the step.
+            if not all(call.is_reached for call in finished):
+                self.settle(abandon=True)
+        elif (module := self._module()) is not None and getattr(guard := behaviour_of(module), "step", None) is self:
+            assert isinstance(guard, PlanGuard)
+            guard.step = None
+            guard.steps_without_backward = 0 if self.has_backward else guard.steps_without_backward + 1
+            if self.has_backward and not self.has_failed and self.meter is not None:
+                self._judge(guard, module, self.meter.finish())
 
     def _judge(self, guard: PlanGuard, module: nn.Module, peak: int) -> None:
         state, excess = self._state, peak - guard.budget_bytes
-        if excess <= 0:  # then so does a batch for which that is still true if memory grows with its square
+        if excess <= 0:  # larger batches count as fitting too, as long as they would if memory grew with their square
             size = self._size * math.sqrt(guard.budget_bytes / max(peak, 1))
             remember(guard.fitting_sizes, state, size, _MOST_STATES)
             return
-        is_again = state in guard.warned_of
-        guard.warned_of.add(state)
-        count = _replay_more(module, guard, sum(guard.held_bytes.values()) if is_again else _CAUTION * excess)
-        if not count:  # there is no more to be done
+        to_free = sum(guard.held_bytes.values()) if guard.overruns.has_seen(state) else _CAUTION * excess
+        if not (count := _replay_more(module, guard, to_free)):  # nothing is left to free, so measuring cannot help
             remember(guard.fitting_sizes, state, math.inf, _MOST_STATES)
-        if is_again:
-            return
         changes = [change for change, then, now in zip(_CHANGES, guard.states[0], state) if then != now]
         changes = ["run without compiling" if each == "compiled" and not state[2] else each for each in changes]
-        warnings.warn(
-            f"a step of {type(module).__name__} peaked at {format_bytes(peak)}, over its plan's budget of "
-            f"{format_bytes(guard.budget_bytes)}. Since planning, the model has been {' and '.join(changes)}. "
+        ending = (
+            f". Since planning, the model has been {' and '.join(changes)}. "
             + (f"From now on {count} more of its blocks are replayed whole. " if count else "")
-            + "Call fit again as it is now, on the largest batch, or use autofit.",
-            stacklevel=2,
+            + "Call fit again as it is now, on the largest batch, or use autofit."
         )
+        guard.overruns.judge(f"a step of {type(module).__name__}", peak, guard.budget_bytes, state, ending)
 
 
 def _replay_more(module: nn.Module, guard: PlanGuard, nbytes: int) -> int:

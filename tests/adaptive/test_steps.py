@@ -84,6 +84,13 @@ def test_a_loss_that_grows_later(later):
     assert_holds(*compare(net(classes=512), [one_call] * 4 + later, share=0.7), may_pass=[4])
 
 
+def test_a_larger_loss_makes_the_blocks_drop_what_they_kept_before_its_backward():
+    spread = with_backward(lambda model: model(tokens())[..., None].expand(-1, -1, -1, 4).sin().mean())
+    budget = int(0.7 * run(net(classes=64), [one_call])[0].peak)
+    steps = run(ckptwrap.autofit(net(classes=64), budget, minimize="flops"), [one_call] * 3 + [spread] * 3)
+    assert_holds(steps, budget)
+
+
 def test_the_head_of_a_backbone_counts():
     class Whole(nn.Module):
         def __init__(self):
@@ -173,20 +180,30 @@ def test_blocks_that_come_to_save_more_hold_the_budget_at_once(by_data, which):
     assert_holds(*compare(net(depth=8, block=Widens), works, share=0.5))
 
 
-@pytest.mark.parametrize("dim", [-1, 1], ids=["in chunks", "whole"])
-def test_logits_of_a_chunked_head_that_come_to_be_read(dim):
-    class Chunked(Net):
-        def forward(self, batch):
-            logits = super().forward(batch)
-            return F.cross_entropy(logits.flatten(0, 1), batch.flatten()), logits
+class Chunked(Net):
+    def forward(self, batch):
+        logits = super().forward(batch)
+        return F.cross_entropy(logits.flatten(0, 1), batch.flatten()), logits
 
+
+def confidence_after_four_steps(dim):
     @with_backward
     def with_confidence(model):
         loss, logits = model(tokens(256))
         assert logits.detach().softmax(dim).amax() <= 1
         return loss
 
-    works = [with_backward(lambda model: model(tokens(256))[0])] * 4 + [with_confidence] * 3
+    return [with_backward(lambda model: model(tokens(256))[0])] * 4 + [with_confidence] * 3
+
+
+def test_chunks_that_come_to_take_more_hold_the_budget_at_once():
+    model = ckptwrap.autofit(Chunked(classes=8192), budget := 6 * 2**20, minimize="flops", exact=False)
+    assert_holds(run(model, confidence_after_four_steps(-1)), budget)
+
+
+@pytest.mark.parametrize("dim", [-1, 1], ids=["in chunks", "whole"])
+def test_logits_of_a_chunked_head_that_come_to_be_read(dim):
+    works = confidence_after_four_steps(dim)
     steps, budget = compare(Chunked(classes=1024), works, share=0.9, exact=False, tolerance=1e-4)
     assert any("needed for softmax at" in warning for warning in steps[4].warnings) == (dim == 1)
     for step in steps:
@@ -227,6 +244,11 @@ def test_a_retained_graph(works, share):
     steps, budget = compare(net(), works, share=share)
     assert_holds(steps, budget, may_pass=[3] * (works[0] is one_call))
     assert steps[-1].status.steps == len(works)
+
+
+def test_a_retained_graph_leaves_room_for_a_block_that_frees_nothing_in_its_backward():
+    steps = run(ckptwrap.autofit(net(), 0.45, minimize="flops"), [retaining] * 3)
+    assert_holds(steps, steps[-1].status.budget_bytes)
 
 
 def test_a_checkpoint_around_the_whole_model():

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, Forecast, Mix, TracedBatch, forecast
+from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, Forecast, TracedBatch, forecast
 from ckptwrap.adaptive.prediction.sharing import Load
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.measure.trace import Trace
@@ -20,14 +20,11 @@ from ckptwrap.planning.recent import remember
 
 UNEVEN_GROWTH = 1.5  # kept results may grow by more than the average of what a block saves
 TOLERANCE = 0.005  # a smaller share of a peak is not worth a new plan
-_MOST_SCALED_BATCHES = 64
 _MOST_OUTLOOKS = 256
 _MOST_TABLES = 4
 _EXACT_SIZES = 64  # beyond this many, sizes are rounded up by at most a 32nd, so that most need no new solution
 _STALE_CANDIDATES = 1.5  # what is worth keeping shifts as batches grow
-_NOTICED = 1.02
-_BYTES_PER_OUTSIDE_ELEMENT = 6  # a result in fp32, and temporaries that leave no node
-_STEPS_TO_AWAIT_LOSS = 64
+NOTICED = 1.02  # a figure counts as larger than another once it is this many times as large
 
 
 class Outlook(NamedTuple):
@@ -56,14 +53,12 @@ class Evidence:
         self.traces = self.changes = 0
         self.is_in_doubt = False  # a call has shown what no trace has, so the next should be traced
         self.is_outdated = False  # blocks run in another way now, so the next trace replaces all
-        self.is_proportional = True  # memory to size, as far as larger batches have been measured
         self.has_fixed_candidates = False
         self.retains_graph = False
         self.growth = 1.0  # the most by which a block has passed its forecast
         self.outside_elements = self._logits_bytes = 0.0  # the most that was seen, for each element of the batch
         self._token_bytes = 0.0  # of a chunk of logits
         self.shortfall: float | None = None  # of predicted peaks, as a share of the floor's
-        self.steps_to_await_loss = 0  # in which a larger loss, so far only estimated, may recur and be measured
         self.unplanned: set[str] = set()  # blocks that have run, but not in a traced call
         self.reads_values: set[str] = set()  # blocks whose sizes may depend on them
         self._candidates: Candidates = {}
@@ -85,9 +80,7 @@ class Evidence:
         self._tables.clear()
         self._outlooks.clear()
 
-    def add_trace(
-        self, shapes: Shapes, trace: Trace, blocks: dict[str, BlockFigures], call: CallFigures, is_partial: bool
-    ) -> None:
+    def add_trace(self, shapes: Shapes, trace: Trace, blocks: dict[str, BlockFigures], call: CallFigures) -> None:
         self.traces += 1
         if self._is_compiled:
             adjust_for_compiler(trace)
@@ -97,7 +90,7 @@ class Evidence:
             self._candidates_volume = volume(shapes)
             self._traced_tables.clear()
         table = functools.partial(self._traced_table, self.traces, Analysis(trace))
-        batch = TracedBatch(shapes, table, blocks, call, is_partial)
+        batch = TracedBatch(shapes, table, blocks, call)
         if self.is_outdated:
             self.batches, self.shortfall, self.is_outdated = [batch], None, False
         elif self.is_in_doubt and self.batches:
@@ -116,7 +109,7 @@ class Evidence:
         """A trace that shows more than the earlier ones replaces them. What it does not explain stays corrected for."""
         old = forecast(self.batches, batch.shapes).guess
         before, now = (_extremes(table) for table in (old.table(), batch.table()))
-        if all(new.peak_bytes < _NOTICED * known.peak_bytes for new, known in zip(now, before)):
+        if all(new.peak_bytes < NOTICED * known.peak_bytes for new, known in zip(now, before)):
             return
         was, size = old.blocks(), volume(batch.shapes)
         ratios = [
@@ -124,43 +117,17 @@ class Evidence:
             for name, own in batch.blocks.items()
             if name in was
         ]
-        self.growth = max(self.growth / max(ratios, default=1) / _NOTICED, 1.0)
-        is_explained = self.outside_elements * size <= _NOTICED * batch.call.outside_elements
-        if is_explained and self._logits_bytes * size <= _NOTICED * batch.call.logits_bytes:
-            self.shortfall, self.steps_to_await_loss = None, 0
+        self.growth = max(self.growth / max(ratios, default=1) / NOTICED, 1.0)
+        is_explained = self.outside_elements * size <= NOTICED * batch.call.outside_elements
+        if is_explained and self._logits_bytes * size <= NOTICED * batch.call.logits_bytes:
+            self.shortfall = None
         elif self.shortfall is not None:
             self.shortfall = max((1 + self.shortfall) * before[0].peak_bytes / now[0].peak_bytes - 1, 0)
         self.batches, self.unplanned = [batch], set()
         self._traced_tables = {self.traces: batch.table()}
 
-    @property
-    def can_scale(self) -> bool:
-        return self.growth == 1 and sum(batch.is_scaled for batch in self.batches) < _MOST_SCALED_BATCHES
-
-    def add_measurement(
-        self, shapes: Shapes, strategies: Mapping[str, BlockStrategy], peak_bytes: int, saved: Mapping[str, int]
-    ) -> None:
-        """Take a measured call for a multiple of the nearest traced one, which is cheaper than tracing it.
-
-        A smaller batch's parts are no more than in proportion, apart from constants, which its peak shows. A larger
-        one's may grow faster, which its saves show.
-        """
-        nearest = self.nearest_traced(shapes)
-        ratio = volume(shapes) / volume(nearest.shapes)
-        mix = Mix(nearest, ratio, nearest, 0)
-        expected, predicted = mix.blocks(), mix.table().predict(strategies).peak_bytes * (1 + (self.shortfall or 0))
-        growths = [expected[name].growth(0, count) for name, count in saved.items() if name in expected]
-        excess = max([1, peak_bytes / max(predicted, 1), *growths])
-        if excess > _NOTICED and any(new > old for new, old in zip(sum(shapes, ()), sum(nearest.shapes, ()))):
-            self.is_proportional = False
-        else:
-            mix = mix.times(excess)
-            self.batches.append(TracedBatch(shapes, mix.table, mix.blocks(), mix.call(), is_scaled=True))
-        self._note_change()
-
     def nearest_traced(self, shapes: Shapes) -> TracedBatch:
-        traced = (batch for batch in self.batches if not batch.is_scaled)
-        return min(traced, key=lambda batch: abs(math.log(volume(batch.shapes) / volume(shapes))))
+        return min(self.batches, key=lambda batch: abs(math.log(volume(batch.shapes) / volume(shapes))))
 
     def correct(self, shapes: Shapes, error_bytes: float, *, may_lower: bool = False) -> None:
         """A peak was this much above its prediction. `may_lower` holds only for the first that is measured."""
@@ -181,31 +148,18 @@ class Evidence:
     def note_logits(self, shapes: Shapes, nbytes: float) -> bool:
         """Whether they are more than any call has computed."""
         foreseen = max(self.outlook(shapes).forecast.bound.call().logits_bytes, self._logits_bytes * volume(shapes))
-        if is_more := nbytes > _NOTICED * foreseen:
-            self._logits_bytes, self.is_in_doubt = nbytes / volume(shapes), True
+        if is_more := nbytes > NOTICED * foreseen:
+            self._logits_bytes = nbytes / volume(shapes)
         return is_more
 
     def note_chunks(self, token_bytes: float) -> bool:
         """Whether a head's chunks take more for each token than they have in any call."""
-        is_more, self._token_bytes = token_bytes > _NOTICED * self._token_bytes, max(token_bytes, self._token_bytes)
+        is_more, self._token_bytes = token_bytes > NOTICED * self._token_bytes, max(token_bytes, self._token_bytes)
         return is_more
 
-    def note_larger_loss(self, shapes: Shapes, elements: float, *, is_measured: bool) -> None:
-        excess = elements - self.outlook(shapes).forecast.bound.call().outside_elements
-        if not is_measured:
-            self.correct(shapes, _BYTES_PER_OUTSIDE_ELEMENT * excess - self.outlook(shapes).added_bytes)
-            self.steps_to_await_loss = _STEPS_TO_AWAIT_LOSS
+    def note_larger_loss(self, shapes: Shapes, elements: float) -> None:
         self.outside_elements = elements / volume(shapes)
         self._note_change()
-
-    def note_measured_loss(self, shapes: Shapes, elements: float, error_bytes: float) -> None:
-        """If it is the one that was estimated, the error of its step's peak replaces the estimate."""
-        self.steps_to_await_loss -= 1
-        if _NOTICED * elements >= self.outside_elements * volume(shapes):
-            error_bytes += self.outlook(shapes).added_bytes
-            self.shortfall, self.steps_to_await_loss = None, 0
-            self._note_change()
-        self.correct(shapes, error_bytes)
 
     def rounded(self, shapes: Shapes) -> Shapes:
         if len(self._outlooks) < _EXACT_SIZES or shapes in self._outlooks:

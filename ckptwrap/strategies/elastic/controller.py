@@ -13,6 +13,7 @@ from torch import nn
 from ckptwrap._pickling import pickled_as
 from ckptwrap.measure.meter import device_of
 from ckptwrap.planning.budget import Budget, check_optimizer, parse_budget
+from ckptwrap.planning.overruns import Overruns
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.strategies.elastic.ratios import MeasuredStep, highest_ratio, peak_bounds
 from ckptwrap.strategies.elastic.recorded_step import RecordedStep
@@ -49,13 +50,17 @@ class LinearMemoryController:
         self._step: RecordedStep | None = None
         self._last: dict[str, float] = {}
         self._warned: set[str] = set()
+        self._overruns = Overruns()
 
     def __repr__(self) -> str:
         budget = "auto" if self.budget_bytes is None else format_bytes(self.budget_bytes)
         return f"{type(self).__name__}({budget!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_step": None}  # a model may be copied in the middle of a step
+        return {**vars(self), "_step": None, "_overruns": None}  # a model may be copied in the middle of a step
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _overruns=Overruns())
 
     def get_mem_ratio(self, input_size: float) -> float:
         """The ratio that a batch of this size would get now. 0 checkpoints every block."""
@@ -86,17 +91,13 @@ class LinearMemoryController:
         bound = float(peak_bounds(self._samples, size, [step.ratio])[0])
         self._samples.append(MeasuredStep(size, peak_bytes, dropped, max(peak_bytes / max(bound, 1), 1.0)))
         self._last = {"input_size": size, "mem_ratio": step.exact_ratio, "peak_bytes": peak_bytes}
-        if self.budget_bytes is not None and peak_bytes > self.budget_bytes:
-            cause = (
-                "although earlier steps said that it would fit. Make `_get_input_size` reflect what memory depends on."
-                if step.ratio
-                else "with every block checkpointed. Raise the budget, or use smaller batches."
-            )
-            self._warn_once(
-                cause,
-                f"a batch of size {size:g} peaked at {format_bytes(peak_bytes)}, over the budget of "
-                f"{format_bytes(self.budget_bytes)}, {cause}",
-            )
+        cause = (
+            "although earlier steps said that it would fit. Make `_get_input_size` reflect what memory depends on."
+            if step.ratio
+            else "with every block checkpointed. Raise the budget, or use smaller batches."
+        )
+        assert self.budget_bytes is not None
+        self._overruns.judge(f"a batch of size {size:g}", peak_bytes, self.budget_bytes, cause, f", {cause}")
 
     def _warn_once(self, key: str, message: str) -> None:
         if key not in self._warned:
