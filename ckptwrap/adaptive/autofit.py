@@ -13,9 +13,9 @@ from torch import nn
 
 from ckptwrap import _compat, contexts
 from ckptwrap._pickling import pickled_as
-from ckptwrap.adaptive.controller import Controller
 from ckptwrap.adaptive.planned_call import PlannedCall
 from ckptwrap.adaptive.planners import AutofitOptions
+from ckptwrap.adaptive.steering import Controller
 from ckptwrap.block_strategy import UNWRAPPED
 from ckptwrap.chunked import ChunkedHead, Chunking
 from ckptwrap.errors import CheckpointError

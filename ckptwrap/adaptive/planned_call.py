@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckptwrap import _compat
-from ckptwrap.adaptive.kinds import Choice, KindPlanner, Limits
+from ckptwrap.adaptive.kind_planner import Choice, KindPlanner, Limits
 from ckptwrap.adaptive.prediction.evidence import NOTICED, Evidence, Outlook
 from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, figures_of
 from ckptwrap.adaptive.prediction.sharing import Load

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ckptwrap._pickling import pickled_as
-from ckptwrap.adaptive.kinds import KindPlanner
+from ckptwrap.adaptive.kind_planner import KindPlanner
 from ckptwrap.block_strategy import Tiles
 from ckptwrap.chunked import ChunkedHead, Chunking
 from ckptwrap.planning.budget import Limit

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ckptwrap.adaptive.eager_trial import trial_of
-from ckptwrap.adaptive.kinds import Choice, KindPlanner
+from ckptwrap.adaptive.kind_planner import Choice, KindPlanner
 from ckptwrap.adaptive.learning import MORE_CALLS, Learner
 from ckptwrap.adaptive.planned_call import PlannedCall
 from ckptwrap.adaptive.planned_step import PlannedStep
