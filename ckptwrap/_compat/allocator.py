@@ -30,7 +30,7 @@ def mark_allocation_log() -> None:
 
 
 def finish_allocation_log() -> list[int | None]:
-    """Bytes allocated (positive) or freed (negative) in order, with None for each mark."""
+    """Stop the log, and return the bytes allocated (positive) or freed (negative) in order, with None at marks."""
     _C._autograd._enable_record_function(True)
     threads = _C._autograd._disable_profiler_legacy()
     own = next(events for events in threads if any(event.name() == "__start_profile" for event in events))
@@ -42,7 +42,7 @@ def finish_allocation_log() -> list[int | None]:
 
 
 def take_allocator_stats(device: torch.device) -> dict[str, Any]:
-    """An accelerator's figures, whose peaks then start anew. The public function is slow: it sorts them."""
+    """Return an accelerator's statistics, and reset their peaks. The public function is slow, since it sorts them."""
     index = torch.accelerator.current_device_index() if device.index is None else device.index
     if not _C._accelerator_isAllocatorInitialized():
         torch.empty(1, device=device)
@@ -56,12 +56,12 @@ class AllocatorCounts(NamedTuple):
 
     current_bytes: int
     peak_bytes: int  # since the user last reset it
-    total_bytes: int  # of all requests so far
-    failures: int  # for lack of memory
+    total_bytes: int  # the sum of all requests so far
+    failures: int  # how many requests have failed for lack of memory
 
 
 def allocator_counts(device: torch.device) -> Any:
-    """An `AllocatorCounts`, or None for a device that keeps none. It resets nothing."""
+    """Return the device's `AllocatorCounts`, or None if it keeps none. Nothing is reset."""
     if device.type == "cpu":
         return None
     try:
@@ -69,12 +69,12 @@ def allocator_counts(device: torch.device) -> Any:
     except RuntimeError:  # as for MPS in older releases of torch
         return None
     allocated = stats["allocated_bytes"]["all"]
-    total = stats["requested_bytes"]["all"]["allocated"] or allocated["allocated"]  # not every one counts requests
+    total = stats["requested_bytes"]["all"]["allocated"] or allocated["allocated"]  # some count no requests
     return AllocatorCounts(allocated["current"], allocated["peak"], total, stats["num_ooms"])
 
 
 def _settings_in_snapshot() -> str:
-    """torch 2.11 has no other way to read them, and only its native allocator takes a snapshot."""
+    """Read the allocator's settings as torch 2.11 allows: from a snapshot, which only the native allocator takes."""
     if torch.cuda.get_allocator_backend() != "native":
         return ""
     return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
@@ -88,7 +88,7 @@ def allocator_settings() -> str:
 def shares_cuda_memory() -> bool:
     """Whether torch has sent a CUDA tensor to another process, or has received one.
 
-    It notes each under the driver's handle, which is bytes. Host memory goes by a file's name or its inode.
+    torch notes each such tensor under the driver's handle, as bytes. Host memory goes by a file's name or inode.
     """
     handles = (key[0] if isinstance(key, tuple) else key for key in [*reductions.shared_cache])
     return any(isinstance(handle, bytes) and not handle.startswith(b"/torch_") for handle in handles)

@@ -1,4 +1,4 @@
-"""DDP and the three FSDPs. A package that is not imported yet cannot have made a module."""
+"""Recognises DDP and the three FSDPs without importing them. A package that is not imported has made no module."""
 
 import sys
 from collections.abc import Callable
@@ -35,23 +35,23 @@ def has_sharding(model: nn.Module) -> bool:
 def inside_fsdp_wrapper(module: nn.Module) -> nn.Module:
     """The user's module in an FSDP wrapper, or `module` itself."""
     while is_fsdp_wrapper(type(module)):
-        # fairscale's has a flattening wrapper in between.
+        # fairscale's FSDP has a flattening wrapper in between.
         module = module.module.module if is_fairscale_fsdp(type(module)) else module.module  # type: ignore[assignment, union-attr]
     return module
 
 
 def is_moved_by_fsdp(weight: Tensor) -> bool:
-    """Whether fairscale points its `.data` at its shard after forward."""
+    """Whether fairscale points this weight's `.data` at its shard after forward."""
     return "_fp32_shard" in vars(weight)
 
 
 def is_managed_by_fsdp(weight: Tensor) -> bool:
-    """Whether its attributes hold the shards and bookkeeping of torch's first FSDP or of fairscale's."""
+    """Whether this weight's attributes hold the shards and bookkeeping of torch's first FSDP or of fairscale's."""
     return not vars(weight).keys().isdisjoint(("_fp32_shard", "_local_shard", "_param_infos"))
 
 
 def fairscale_replay_forward(fsdp: Any) -> Callable[..., Any]:
-    """fairscale's `FSDP.forward` resets its state machine, so a replay only gathers the weights and goes inside."""
+    """Return a forward for replays that only gathers the weights, since fairscale's own resets its state machine."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         from fairscale.nn.data_parallel.fully_sharded_data_parallel import cast_floats_to_right_precision as cast

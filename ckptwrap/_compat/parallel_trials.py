@@ -44,7 +44,7 @@ def _set_reduced_shard_aside(flat: Any, stack: ExitStack) -> None:
 
 @contextmanager
 def fsdp_gradients_set_aside(model: nn.Module) -> Iterator[None]:
-    """FSDP accumulates in places that `parameters()` does not list. Empty them, and have backward reduce."""
+    """Empty the places outside `parameters()` where FSDP accumulates gradients, and have backward reduce."""
     module: Any
     with ExitStack() as stack:
         for module in model.modules():
@@ -81,7 +81,7 @@ def _parallel_roots(module: nn.Module) -> list[Any]:
 
 
 def start_fsdp(model: nn.Module) -> None:
-    """FSDP wrappers cast the buffers in their first forward and never again, so that must not be rolled back."""
+    """Run FSDP's lazy set-up now. It casts the buffers once and never again, which a trial must not undo."""
     for root in _parallel_roots(model):
         if is_fairscale_fsdp(type(root)):
             root._lazy_init()
@@ -91,12 +91,12 @@ def start_fsdp(model: nn.Module) -> None:
 
 @contextmanager
 def parallel_trial(model: nn.Module) -> Iterator[None]:
-    """A step that DDP does not remember, and from whose failure DDP and FSDP recover."""
+    """Surround a step so that DDP does not remember it, and so that DDP and FSDP recover if it fails."""
     roots = _parallel_roots(model)
     with ExitStack() as stack:
         for root in roots:
             if isinstance(root, nn.parallel.DistributedDataParallel):
-                # A reduction would overwrite the buckets. A static graph cannot start without one.
+                # A reduction would overwrite the buckets. A static graph cannot start without a reduction.
                 _replace(stack, root, require_backward_grad_sync=root.static_graph)
                 _replace(stack, root, require_forward_param_sync=root.require_forward_param_sync)
         try:

@@ -1,4 +1,4 @@
-"""`autofit`: `fit` for a loop that we do not own. No plan changes a result, so each call can have its own."""
+"""`autofit` holds a budget in the user's own loop. No plan changes a result, so each call can have its own."""
 
 import os
 import threading
@@ -81,7 +81,7 @@ def autofit(
 
 
 class _ThreadsCall(threading.local):
-    """The call that this thread is in."""
+    """The call of the model that this thread is running, if any."""
 
     def __init__(self) -> None:  # torch 2.11's compiler would take a default on the class for the value
         self.is_inside = False
@@ -130,7 +130,7 @@ class Autofit:
                 "plan. Use DDP (start the job with torchrun), or one GPU."
             )
         running = self.running
-        if _compat.backward_id() != -1 or contexts.state.recomputing:  # a checkpoint around the model is replaying it
+        if _compat.backward_id() != -1 or contexts.state.recomputing:  # a checkpoint around the model replays
             running.wrappers = self.controller.wrappers_of_last(name, args, kwargs)
         elif not must_run_unwrapped():
             running.call = self.controller.begin(name, module, args, kwargs)
@@ -145,7 +145,7 @@ class Autofit:
 
     @_compat.never_compiled
     def plan(self, inputs: tuple[tuple, dict[str, Any]] | None, is_compiled: bool) -> PlannedCall | None:
-        """The running call, with a plan. `inputs` are the first block's, unless that is in a compiled graph."""
+        """Plan the running call and return it. `inputs` are the first block's, unless that is in a compiled graph."""
         running = self.running
         if (call := running.call) is not None and not call.has_plan:
             self.controller.choose(call, running.module, inputs, is_compiled)
@@ -195,7 +195,7 @@ class AutofitEntry:
             _compat.break_graph()
         root.begin(self.name, module, args, kwargs)
         try:
-            # A `forward` that another tool has assigned would be compiled before we saw it.
+            # A `forward` that another tool has assigned would be compiled before `call` is reached.
             is_replaced = "forward" in module.__dict__ and (_compat.compiler_callback() or _compat.is_compiled(module))
             if is_replaced and (call := root.plan(None, True)) is not None and call.tracer is not None:
                 result = _compat.call_uncompiled(run, module, *args, **kwargs)
@@ -221,7 +221,7 @@ class AutofitEntry:
 
 
 class _AsForward:
-    """An entry's `call` with the signature of a `forward`."""
+    """Gives `AutofitEntry.call` the signature of a `forward`."""
 
     @_compat.frame_skipped
     def __init__(self, entry: AutofitEntry, forward: Callable[..., Any]) -> None:

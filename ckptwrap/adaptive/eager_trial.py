@@ -21,7 +21,7 @@ from ckptwrap.modules.routing import behaviour_of
 
 
 def trial_of(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Trace]:
-    """A function to call after the real backward. A loss outside the module is not in its trace."""
+    """Return a function that traces this call, to run after the real backward. It misses a loss outside the module."""
     args, kwargs = _compat.tree_map_only(Tensor, _cut_off, (args, kwargs))
     state = ModelIndex.of(module).state(module)
 

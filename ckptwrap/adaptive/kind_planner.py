@@ -1,4 +1,4 @@
-"""Chooses how each call of one kind runs."""
+"""Chooses how each call of one kind runs. Calls are of one kind if they differ only in their batch's sizes."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -21,11 +21,11 @@ from ckptwrap.wrapper import Wrapper
 _MOST_TRACES = 32
 _MOST_CHOICES = 256
 _WORTH_TRACING = 1.12  # a batch is traced if its bound may be too high by this factor
-_FAR_FROM_A_TRACE = 2
-_CHEAP = 0.01  # of the cost of replaying every block; such a plan is good enough
+_FAR_FROM_A_TRACE = 2  # a batch is traced if it is this many times as large as the nearest traced one
+_CHEAP = 0.01  # a plan that costs this share of replaying every block is not worth a trace to improve
 _AMPLE = 8  # with this many times the room that it needs, a call's unwrapped blocks are not watched
 _BYTES_PER_OUTSIDE_ELEMENT = 8  # a result and its gradient
-# Each plan costs a compilation. So one serves for as long as it fits, and later ones leave room for larger batches.
+# Each plan costs a compilation. So a plan serves for as long as it fits, and later plans leave room for larger batches.
 _SPARE_USED_BY_COMPILED_PLANS = (1.0, 0.9, 0.6, 0.3)
 
 
@@ -34,9 +34,8 @@ class Limits(NamedTuple):
 
     input_elements: float
     saved_elements: float
-    # Counting an unwrapped block's saves takes hooks. So some are counted only if the allocator would show no overrun.
-    is_watched: bool
-    is_tight: bool
+    is_watched: bool  # whether its saves are always counted, which takes hooks if the block is unwrapped
+    is_tight: bool  # whether they are counted in steps where the allocator would show no overrun
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,10 @@ class Choice:
     wrappers: dict[str, Wrapper] = dataclasses.field(default_factory=dict)
     outlook: Outlook | None = None
     limits: dict[str, Limits] = dataclasses.field(default_factory=dict)
-    outside_limit: float = float("inf")  # in elements
-    block_calls: int = 0  # that are expected
+    outside_limit: float = float("inf")  # the most elements that a loss outside the model may have
+    block_calls: int = 0  # how many calls of blocks are expected
     is_traced: bool = False
-    is_over: bool = False  # even the floor is above its room
+    is_over: bool = False  # whether even the floor is above the call's room
     variant: int = 0  # numbers the plans that have been compiled
 
 
@@ -60,15 +59,15 @@ class KindPlanner:
     def __init__(
         self, minimize: str, tier: str | None, device: torch.device, is_compiled: bool, chunking: Chunking
     ) -> None:
-        self.chunking = chunking  # of all its plans
-        self.has_fallback = False  # a planner with tiles takes over where none of its plans fits
-        self.untiled_bytes = 0.0  # that its tiles save, for each element of the batch
+        self.chunking = chunking  # the chunks and tiles that all its plans share
+        self.has_fallback = False  # whether a planner with tiles takes over where no plan fits
+        self.untiled_bytes = 0.0  # what its tiles save, for each element of the batch
         self.objective, self._tier, self.is_compiled = costs.objective_named(minimize), tier, is_compiled
         self.evidence = Evidence(self.objective, tier_model(tier, device), is_compiled)
         self.is_being_traced, self.can_be_traced = False, True
         self._compiled: list[Solution] = []
         self._choices: dict[Hashable, Choice] = {}
-        self._changes = 0  # of the evidence, when those were made
+        self._changes = 0  # the evidence's count of changes when `_choices` were made
 
     @property
     def may_trace(self) -> bool:
@@ -103,7 +102,7 @@ class KindPlanner:
         return self._lowest(shapes, room) if solution is None else self._choice(shapes, solution, room)
 
     def _choose_compiled(self, shapes: Shapes, room: Room) -> Choice:
-        """The best plan that has been compiled and fits, or else a new one."""
+        """Choose the best plan that has been compiled and fits, or else a new plan."""
         evidence, outlook = self.evidence, self.evidence.outlook(shapes)
         fitting = [
             (self.objective.of_step(outlook.times, solution.cost), number, solution)
@@ -134,7 +133,7 @@ class KindPlanner:
         return own - none <= _CHEAP * (most - none)
 
     def _might_fit(self, shapes: Shapes, room: Room) -> bool:
-        """Whether a traced call, which cannot chain or offload, is likely to."""
+        """Whether a traced call, which cannot chain or offload, is likely to fit."""
         outlook = self.evidence.outlook(shapes)
         return outlook.forecast.guess.table().predict({}).peak_bytes + outlook.added_bytes <= room.peak_bytes
 
@@ -167,14 +166,14 @@ class KindPlanner:
         return {name: Wrapper(solution.strategy_of(name, self._tier), name) for name in solution.strategies}
 
     def with_tiles(self, solution: Solution) -> Solution:
-        """Its tables and solutions leave them unsaid."""
+        """Add this planner's tiles to a solution's strategies, since its tables leave tiles out."""
         if not (tiles := self.chunking.tiles):
             return solution
         tiled = {name: solution.strategies.get(name, REPLAYED)._replace(tiles=own) for name, own in tiles.items()}
         return solution._replace(strategies=solution.strategies | tiled)
 
     def learn_tiles(self, report: Report, shapes: Shapes, *, is_traced: bool) -> bool:
-        """Stop trying to tile what has run whole, or has nothing to gain. Returns whether there was any."""
+        """Stop tiling the modules that have run whole or have nothing to gain. Returns whether any was given up."""
         if not self.chunking.tiles:
             return False
         self.untiled_bytes = max(self.untiled_bytes, report.untiled_bytes / volume(shapes))

@@ -1,4 +1,4 @@
-"""The planners of one model: for each kind of call, one without tiles and, with `exact=False`, one with them."""
+"""Keeps a planner for each kind of call of a model, and with `exact=False` a second planner that uses tiles."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from ckptwrap.planning.recent import remember
 
 _MOST_PLANNERS = 64
 _LEAST_CHUNK_TOKENS = 32
-_INPUTS_IN_A_BLOCK = 28  # a transformer block's own peak without tiles, in inputs
+_INPUTS_IN_A_BLOCK = 28  # a transformer block's own peak without tiles, as a multiple of its input
 
 
 @pickled_as("autofit options")
@@ -27,11 +27,11 @@ class AutofitOptions:
     limit: Limit
     minimize: str
     tier: str | None
-    tiles: Mapping[str, Tiles] | None = None  # to try where nothing else fits. None if results are to be exact
+    tiles: Mapping[str, Tiles] | None = None  # tried where nothing else fits; None if results are to be exact
 
 
 def head_for(budget_bytes: int | None) -> ChunkedHead:
-    """The same with and without tiles, since a teacher's logits are made before a call has its planner."""
+    """Size a head's chunks by the budget alone, since a teacher's logits are made before a call has its planner."""
     return ChunkedHead() if budget_bytes is None else ChunkedHead(chunk_bytes_for(budget_bytes), _LEAST_CHUNK_TOKENS)
 
 
@@ -54,7 +54,7 @@ class Planners:
         return remember(self._by_kind, (kind, is_tiled), planner, _MOST_PLANNERS)
 
     def needs_tiles(self, kind: Hashable, shapes: Shapes, input_bytes: int, target_bytes: int) -> bool:
-        """For a kind of call that has never run without them: whether it would be a risk to try."""
+        """Whether a kind of call that has never run without tiles is likely to pass the target if it does."""
         if (tiled := self._by_kind.get((kind, True))) is not None and tiled.evidence.batches:
             floor = sum(tiled.evidence.outlook(tiled.evidence.rounded(shapes)).floor)
             return floor + tiled.untiled_bytes * volume(shapes) > target_bytes

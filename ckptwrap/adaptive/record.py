@@ -15,17 +15,17 @@ _logger = logging.getLogger("ckptwrap")
 
 
 class Record:
-    """The figures of one model's steps so far."""
+    """Keeps the figures of one model's steps so far, and tells the user of changes."""
 
     def __init__(self, budget_bytes: int | None, is_exact: bool) -> None:
         self.budget_bytes, self._is_exact = budget_bytes, is_exact
         self.steps = self.peak_bytes = 0
         self.overruns = Overruns()
         self.last: tuple[Solution, Outlook] | None = None
-        self.lowered_bytes: int | None = None
+        self.lowered_bytes: int | None = None  # what plans aim for since a step ran out of memory
         self.has_chunked = False  # whether a step has chunked its head, and not left that to another library
-        self.has_segments = False  # expandable ones
-        self.notes: tuple[str, ...] = ()  # for every plan
+        self.has_segments = False  # whether CUDA's allocator has expandable segments
+        self.notes: tuple[str, ...] = ()  # printed with every plan
         self._has_warned_of_draws = False
 
     def note_plan(self, solution: Solution, outlook: Outlook) -> None:
@@ -63,7 +63,10 @@ class Record:
         )
 
     def note_step(self, measured_bytes: int | None, known_bytes: int | None, cause: str | None, kind: Hashable) -> None:
-        """`known_bytes` were measured on a step just like it. A `cause` of None says that no plan can fit."""
+        """Count a step that has ended, and warn if it passed the budget.
+
+        `known_bytes` is the measured peak of an earlier step just like it. A `cause` of None says that no plan fits.
+        """
         self.steps += 1
         self.peak_bytes = self.peak_bytes if measured_bytes is None else measured_bytes
         if self.budget_bytes is None or not (peak := measured_bytes or known_bytes):

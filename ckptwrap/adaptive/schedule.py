@@ -1,4 +1,4 @@
-"""Which steps are measured. One takes several times the host time of another, so most are only watched."""
+"""Decides which steps are measured. Measuring multiplies a step's host time, so most steps are only watched."""
 
 from collections.abc import Hashable
 
@@ -7,9 +7,9 @@ from ckptwrap.measure.live.step import MOST_WITHOUT_BACKWARD
 from ckptwrap.planning.recent import remember
 
 _STEPS_PER_SAMPLE = 512
-_SAMPLES_PER_TRACE = 4  # of batches that have not been measured since
+_SAMPLES_PER_TRACE = 4  # this many batches of new sizes are measured after each trace
 _MOST_BATCHES = 256
-_TAIL_OPERATORS_PER_STEP = 128  # on average. A longer tail, as with a teacher's forward, is followed less often
+_TAIL_OPERATORS_PER_STEP = 128  # a longer tail, as with a teacher's forward, is followed in fewer steps
 
 
 class Schedule:
@@ -25,7 +25,7 @@ class Schedule:
         return self._unanswered.get(kind, 0) >= MOST_WITHOUT_BACKWARD
 
     def wants(self, batch: Batch, *, is_new: bool, is_first: bool) -> bool:
-        """For a call that is about to begin. `is_first` of its step."""
+        """Whether to measure from this call on. `is_new` says that its kind is new, and `is_first` that its step is."""
         if self.is_inference(batch.kind):
             return False
         is_due = self._is_due or self._unmeasured_steps >= _STEPS_PER_SAMPLE
@@ -41,7 +41,7 @@ class Schedule:
         return self._tail_operators < _TAIL_OPERATORS_PER_STEP
 
     def note_tail(self, operators: int) -> None:
-        """For each call, whether or not its tail was followed."""
+        """Account for a call's tail. `operators` is 0 if the tail was not followed."""
         self._tail_operators = max(self._tail_operators + operators - _TAIL_OPERATORS_PER_STEP, 0)
 
     def note_trace(self) -> None:

@@ -22,12 +22,12 @@ class Status:
 
     steps: int
     budget_bytes: int
-    peak_bytes: int  # of the last measured step
+    peak_bytes: int  # the peak of the last measured step
     steps_over_budget: int
-    plan: Plan | None  # of the last step's last call. Its own `peak_bytes` is predicted
+    plan: Plan | None  # the plan of the last step's last call, whose own `peak_bytes` is predicted
 
     def to_dict(self) -> dict[str, int]:
-        """The numbers, for a metrics logger."""
+        """Return the four numbers, without the plan, for a metrics logger."""
         return {name: value for name, value in vars(self).items() if name != "plan"}
 
     def _sections(self) -> list[printing.Section]:
@@ -47,9 +47,9 @@ class Status:
 
 
 def status(model: nn.Module) -> Status:
-    """The steps, peak and plan of a model that `autofit` was called on, or of a module that holds one.
+    """Return the steps, peak and plan of a model under `autofit`, or of a module that holds such a model.
 
-    Raises ValueError for any other.
+    Raises ValueError for any other module.
     """
     require_module(model, "model")
     found = [(part, own) for part in model.modules() if isinstance(own := behaviour_of(part), Autofit)]

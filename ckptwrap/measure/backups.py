@@ -1,4 +1,4 @@
-"""Copies of the tensors that a trial step may write, and their return afterwards."""
+"""Copies the tensors that a trial step may write, and puts their values back afterwards."""
 
 import ctypes
 import warnings
@@ -22,7 +22,7 @@ class TrialTensors(FoundTensors):
     def __init__(self) -> None:
         super().__init__(History())
         self.dense: list[Tensor] = []
-        self.names: dict[int, str] = {}  # of those, by id
+        self.names: dict[int, str] = {}  # by the id of each dense tensor
 
     def add(self, tensor: Tensor, name: str, is_argument: bool) -> Any:
         self.devices[tensor.device] = None
@@ -41,7 +41,7 @@ class Backups(_compat.DispatchMode):
     """Copies in host memory of the storages that a trial may write.
 
     Buffers and small weights are copied beforehand, since a kernel may write them by address. As a mode, this copies a
-    large weight before the first operator that writes it. A kernel's write to one shows only afterwards.
+    large weight before the first operator that writes it. A write by address shows only afterwards.
     """
 
     sees_only_writes = True
@@ -71,7 +71,7 @@ class Backups(_compat.DispatchMode):
         return func(*args, **(kwargs or {}))
 
     def put_back(self) -> None:
-        """Every trial runs the same step, so what the first has left alone needs no copy any more."""
+        """Undo a trial's writes. Every trial runs the same step, so large copies that the first did not need go."""
         is_first, self._guarded = bool(self._guarded), set()
         checksums, self._checksums = self._checksums, {}
         unseen = [(key(), *known) for key, known in checksums.items() if key not in self._copies]

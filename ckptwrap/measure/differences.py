@@ -25,14 +25,14 @@ _LAST_BITS = 2
 
 @dataclass
 class Allowance:
-    """How far each of a step's results may lie from the `expected` one. At first, not at all."""
+    """How far each of a step's results may lie from the `expected` result. At first, they must be identical."""
 
     expected: Results
-    share: float = 0.0  # of its norm
-    slack: float = 0.0
+    share: float = 0.0  # the allowed difference, as a share of each result's norm
+    slack: float = 0.0  # allowed on top of that share
     is_noisy: bool = False
     _noise: dict[str, float] = field(default_factory=dict)  # the most by which repeated steps have differed, as norms
-    _noise_shares: dict[str, float] = field(default_factory=dict)  # of all results of one sort together
+    _noise_shares: dict[str, float] = field(default_factory=dict)  # for all results of each sort
 
     def allow_rounding(self, precisions: Iterable[torch.dtype]) -> None:
         self.share = max(_TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE) for dtype in precisions)
@@ -41,7 +41,7 @@ class Allowance:
         self.slack = max(self.share * 1e-3, _ROUNDING) * max(norms, default=0.0)
 
     def allow_noise(self, repeated: Results) -> None:
-        """From another run of the step that gave `expected`."""
+        """Allow for what `repeated`, another run of the step that gave `expected`, differs by."""
         for what in {**self.expected, **repeated}:
             found, expected = repeated.get(what), self.expected.get(what)
             if (how := _mismatch(found, expected)) or (isinstance(expected, Tensor) and not _is_same(found, expected)):
@@ -87,7 +87,7 @@ def _sort_of(what: str) -> str:
 
 
 def _mismatch(found: Any, expected: Any) -> str | None:
-    """How they differ in anything but a tensor's values."""
+    """Say how two results differ in anything but a tensor's values, or return None."""
     if (found is None) != (expected is None):
         return "is missing" if found is None else "exists, but does not without it"
     if type(expected) is int and found != expected:
@@ -113,7 +113,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _gap(found: Any, expected: Tensor) -> Tensor:
-    """Zero where both have the same infinity or NaN, as in a mask."""
+    """Return the difference, with zeros where both have the same infinity or NaN, as in a mask."""
     found, expected = _wide(found), _wide(expected)
     return (found - expected).masked_fill_((found == expected) | (found.isnan() & expected.isnan()), 0)
 
@@ -123,5 +123,5 @@ def _distance(found: Any, expected: Any) -> float:
 
 
 def _norm(value: Any) -> float:
-    """Of a tensor's finite elements."""
+    """Return the norm of a tensor's finite elements, or 0 for any other value."""
     return float(torch.linalg.vector_norm(_wide(value).nan_to_num(0, 0, 0))) if isinstance(value, Tensor) else 0.0

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def nodes_behind(roots: list[Any]) -> dict[Any, None]:
-    """These autograd nodes and every one that they depend on, in an order that is the same on every run."""
+    """Return these autograd nodes and all that they depend on, in an order that is the same on every run."""
     seen: dict[Any, None] = {}
     pending = roots[:]
     while pending:
@@ -20,5 +20,5 @@ def nodes_behind(roots: list[Any]) -> dict[Any, None]:
 
 
 def leaves_of(tensors: list[Tensor]) -> list[Any]:
-    """The nodes that would accumulate into a `.grad`."""
+    """Return the nodes behind these tensors that would accumulate into a `.grad`."""
     return [node for node in nodes_behind([tensor.grad_fn for tensor in tensors]) if hasattr(node, "variable")]

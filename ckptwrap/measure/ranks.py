@@ -51,7 +51,7 @@ class Ranks:
         return values
 
     def in_step(self, work: Callable[[], T]) -> T:
-        """This rank's result, once all have one. If one rank's work raises, all raise."""
+        """Run `work`, and return its result once every rank has finished. If it raises on one rank, all raise."""
         try:
             result = work()
         except Exception as error:

@@ -43,7 +43,7 @@ class Gradients(enum.Enum):
 
 
 class Sandbox:
-    """The set-up of every trial step. It runs `step` any number of times, each from the model's state at the start."""
+    """Runs `step` any number of times, and puts the model back as it was after each."""
 
     def __init__(self, model: nn.Module, step: Step) -> None:
         if not callable(step):
@@ -66,7 +66,7 @@ class Sandbox:
         checkpointing: bool = True,
         meter: Meter | None = None,
     ) -> Iterator[None]:
-        """Around one `forward` and its `backward`, with `behaviours` in force. What happens to the model is undone."""
+        """Surround one `forward` and its `backward`, with `behaviours` in force, and undo what they change."""
         self._gradients = (
             Gradients.ADDED_TO_ZEROS if gradients is Gradients.DISCARDED and self.is_sharded else gradients
         )
@@ -172,7 +172,7 @@ class Sandbox:
 
 @contextmanager
 def _gradients_discarded(leaves: list[Any]) -> Iterator[None]:
-    """Backward computes these leaves' gradients and drops them."""
+    """Have backward compute these leaves' gradients and drop them."""
     handles = [node.register_prehook(_no_gradient) for node in leaves]
     try:
         with _compat.without_post_accumulate_hooks(node.variable for node in leaves):

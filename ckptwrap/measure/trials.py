@@ -56,7 +56,7 @@ class Trials:
         self._rebuilds_buckets = False
 
     def trace(self, chunking: chunked.Chunking = NOTHING_CHUNKED) -> tuple[Trace, chunked.Report]:
-        """With every block checkpointed and with this chunking. Twice, if first calls are unlike later ones."""
+        """Trace the step with every block replayed and this chunking, twice if first calls differ from later ones."""
         findings = self.first_call_findings()
         traced = self.ranks.in_step(lambda: self.trace_once(chunking))
         if any(self.ranks.gather(self.first_call_findings() != findings)):
@@ -70,14 +70,14 @@ class Trials:
         return self.trace_with(chunking, functools.partial(meter_for, self.device, repeatable=True))
 
     def first_call_findings(self) -> list[tuple[int, ...]]:
-        """What the blocks' first calls have shown. Their later calls, which allow for it, hold other memory."""
+        """Summarise what the blocks' first calls have shown. When that changes, so does what later calls hold."""
         return [
             (len(history.written), bool(history.draws), len(history.set_ups), len(history.warm_saves))
             for history in map(history_of, self.blocks.values())
         ]
 
     def trace_with(self, chunking: chunked.Chunking, new_meter: Callable[[], Meter]) -> tuple[Trace, chunked.Report]:
-        """Eagerly, whatever is compiled around the blocks."""
+        """Trace the step with a meter from `new_meter`. It runs eagerly, whatever is compiled around the blocks."""
         while True:
             meter = new_meter()
             tracer = Tracer(self.model, meter, self.device)
@@ -104,8 +104,8 @@ class Trials:
                 tracer.is_open = False
 
     def measure(self, behaviours: dict[int, Any]) -> int:
-        """The step's peak with these behaviours, by module id, and no others."""
-        if self._rebuilds_buckets:  # once, in its second step, which would count as that step's memory
+        """Measure the step's peak with these behaviours, keyed by module id, and no others."""
+        if self._rebuilds_buckets:  # DDP does that once, in its second step, which must not be the measured step
             self._rebuilds_buckets = False
             self.measure(behaviours)
         if self.is_compiled:  # compiling and tuning kernels take memory too

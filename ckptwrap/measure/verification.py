@@ -16,8 +16,8 @@ from ckptwrap.modules import routing
 from ckptwrap.modules.blocks import require_module
 from ckptwrap.snapshot.objects import FORWARD_COUNTER
 
-_REPEATS = 2  # further unwrapped steps, which show the noise
-_MOST_NOISE = 0.05  # of the norm. An 8B model's gradients in bf16 have differed by 0.9% from run to run
+_REPEATS = 2  # this many further unwrapped steps show the noise
+_MOST_NOISE = 0.05  # as a share of the norm. An 8B model's bf16 gradients have differed by 0.9% between runs
 _UNREPEATABLE = (
     ", but two steps without it differ too, by more than kernels round. Use the same batch and outside state each time"
 )
@@ -27,7 +27,7 @@ _UNREPEATABLE = (
 class Verification:
     """What `verify` found, and how it compared. Truthy if nothing differs."""
 
-    difference: str | None  # the first one, such as "gradient of 'layers.0.weight' differs by up to 0.25"
+    difference: str | None  # the first difference, such as "gradient of 'layers.0.weight' differs by up to 0.25"
     compared: int
     exact: bool = True  # False if a chunked loss or tiles were allowed to round differently
     deterministic: bool = False  # whether the steps ran with torch's deterministic algorithms switched on
@@ -79,11 +79,11 @@ class _Comparison:
         self._exact = all(getattr(routing.behaviour_of(module), "exact", True) for module in model.modules())
 
     def warm_up(self) -> None:
-        """A sandbox watches its first step, and a few operators then round otherwise."""
+        """Run a step to throw away. A sandbox watches its first step, which makes a few operators round otherwise."""
         self._unwrapped()
 
     def as_they_are(self) -> Verification | None:
-        """With the user's settings. None if there is a difference, and the unwrapped step does not repeat itself."""
+        """Compare with the user's settings. Returns None if results differ and so do two unwrapped steps."""
         self.warm_up()
         verdict = self._judge(allowance := self._allowance())
         return (
@@ -91,7 +91,7 @@ class _Comparison:
         )
 
     def allowing_for_noise(self, *, is_noisy: bool) -> Verification:
-        """`is_noisy` if an operator is known not to repeat its bits, though it may happen to."""
+        """Compare within what unwrapped steps differ by. `is_noisy` says that an operator may not repeat its bits."""
         allowance = self._allowance()
         allowance.is_noisy = is_noisy
         for _ in range(_REPEATS):
@@ -124,7 +124,7 @@ class _Comparison:
 def _observe(
     model: nn.Module, sandbox: Sandbox, exact: bool, *, checkpointing: bool
 ) -> tuple[Results, set[torch.dtype]]:
-    """Everything that one step gives, by its description, and the precisions that it computes in."""
+    """Run one step, and return all its results by their descriptions, and the precisions that it computes in."""
     seen: Results = {}
     precisions = {torch.float32, *(parameter.dtype for parameter in model.parameters())}
 
@@ -164,7 +164,7 @@ def _observe(
 
 
 def _outputs(value: Any, path: str) -> dict[str, Tensor | None]:
-    """A copy of every tensor in a result, by the path that leads to it."""
+    """Copy every tensor in a result, keyed by the path that leads to it."""
     if isinstance(value, Tensor):
         return {} if value.is_meta else {path: _copy(value)}
     parts: list[tuple[str, Any]] = []

@@ -19,18 +19,18 @@ from ckptwrap._pickling import pickled_as
 
 _logger = logging.getLogger("ckptwrap")
 
-_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first set
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first
 # These map the GPU's memory themselves and share it between processes. They look for the setting in the environment
-# alone, so they could not guard against ours.
+# alone, so they would not notice this package switching it on.
 _OWN_POOLS = ("vllm", "sglang", "torch_memory_saver")
 _OFF = "expandable_segments:False"
 
 
 class Headroom(NamedTuple):
-    """How much of a device a step can fill. Both conditions must hold."""
+    """Two limits on how much of a device a step can fill, both of which must hold."""
 
-    usable_share: float  # of the memory that is free for the step
-    reserved_per_byte: float  # for each byte in use, those held between steps included
+    usable_share: float  # the share of the free memory that a step can use
+    reserved_per_byte: float  # what the allocator reserves for each byte in use, also between steps
 
     def usable_bytes(self, free_bytes: int, held_bytes: int) -> int:
         """The highest peak that fits in `free_bytes`, beside the `held_bytes` that stay in use. It may be negative."""
@@ -58,7 +58,7 @@ def can_count_on_segments() -> bool:
 
 
 def obstacle_to_segments() -> str | None:
-    """Why expandable segments are off and must stay so. None if they are on, or may be switched on."""
+    """Say why expandable segments are off and must stay so. Returns None if they are on, or may be switched on."""
     if platform.system() == "Windows":
         return "torch has none on Windows"
     if torch.version.hip:
@@ -132,7 +132,7 @@ def _switch_on(device: torch.device, stack: ExitStack, patch: _compat.Patch) -> 
 
 
 def notes_on(obstacle: str | None, device: torch.device) -> tuple[str, ...]:
-    """For a plan that was made on this device."""
+    """Return the note, if any, for a plan that was made on this device without expandable segments."""
     is_missed = obstacle is not None and device.type == "cuda"
     return (f"It was made without expandable segments in CUDA's allocator, since {obstacle}.",) * is_missed
 
@@ -170,7 +170,7 @@ class SegmentsSwitch:
 
 @_compat.run_while_compiling
 def switch_while_compiling(is_counted_on: bool) -> None:
-    """For a model inside a caller's graph, whose Python runs only while that is traced and can pass only constants."""
+    """Switch segments on for a model inside a caller's graph, whose Python runs only while the compiler traces it."""
     if torch.cuda.is_initialized():
         SegmentsSwitch(is_counted_on).warn_of(switch_segments_on(torch.device("cuda")))
 

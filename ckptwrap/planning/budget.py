@@ -25,7 +25,7 @@ Budget = int | float | str
 
 # NCCL allocates outside torch, and only when a collective first needs it. This is an allowance, not a measurement.
 COMMUNICATOR_BYTES = 2**29
-# An update shares the step's room, as long as the loop holds on to nothing. So it never costs a budget more than this.
+# An update shares the step's room, as long as the loop holds on to nothing. So it costs at most this share.
 _MOST_FOR_THE_UPDATE = 0.5
 
 
@@ -44,7 +44,7 @@ class Limit:
     def in_bytes(
         self, model: nn.Module, device: torch.device, optimizer: Any, *, assume_adam: bool = False
     ) -> int | None:
-        """None for a share. Warns about a budget or an optimizer's update that the device cannot hold."""
+        """Return the budget in bytes, or None for a share. Warns if the device cannot hold it, or an update."""
         if self.share is not None:
             return None
         trained = [weight for weight in model.parameters() if weight.requires_grad]
@@ -74,7 +74,7 @@ class Limit:
 
 
 def _usable_bytes(model: nn.Module, device: torch.device, free: int, pending: int) -> int:
-    """The highest peak that fits in `free` bytes, which leave out the `pending` ones that are still to be allocated."""
+    """Return the highest peak that fits in `free` bytes. The `pending` bytes, not yet allocated, are already off."""
     is_gpu = device.type != "cpu"
     if not is_gpu:  # this host's other ranks count on the same memory
         free = (free + pending) // max(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1) - pending
@@ -84,7 +84,7 @@ def _usable_bytes(model: nn.Module, device: torch.device, free: int, pending: in
 
 
 def collective_bytes(model: nn.Module, device: torch.device) -> int:
-    """The buffers that a job of several processes has yet to allocate. FSDP's own are part of a step's peak."""
+    """Estimate the buffers that a job of several processes has yet to allocate. FSDP's are in a step's peak."""
     ranks = dist.get_world_size() if is_distributed() else int(os.environ.get("WORLD_SIZE", 1))
     if ranks <= 1:
         return 0
@@ -123,7 +123,7 @@ def process_share(device: torch.device) -> float:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process can still allocate there, with what its allocator has cached."""
+    """Return the bytes that this process can still allocate on the device, counting its allocator's cache."""
     module = torch.get_device_module(device)
     if not hasattr(module, "mem_get_info"):  # the CPU, or a device that shares its memory
         return min([psutil.virtual_memory().available, *(group.free_bytes for group in limited_cgroups())])
@@ -135,7 +135,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def resident_bytes(model: nn.Module) -> int:
-    """Parameters, their gradients, and buffers."""
+    """Return the bytes of the model's parameters, their gradients, and its buffers."""
     weights = sum(local_bytes(weight) * (1 + weight.requires_grad) for weight in model.parameters())
     return weights + sum(map(local_bytes, model.buffers()))
 

@@ -30,12 +30,12 @@ from ckptwrap.planning.printing import progress_bar
 from ckptwrap.planning.sizes import format_bytes
 from ckptwrap.planning.traces import TracedStep, Traces, trace
 
-_CORRECTIONS = 3
+_CORRECTIONS = 3  # the most solutions that are measured before the floor is tried
 _UNMODELLED_BYTES = 2**16  # copies of small buffers and generator states; cheaper to allow for than to correct
 _PREDICTION_MARGIN = 1.02  # a plan that is predicted to be at most this far over is still measured
-_LOGITS_COPIES = 3  # in fp32, at the peak of a plain cross-entropy
+_LOGITS_COPIES = 3  # the fp32 copies of the logits at the peak of a plain cross-entropy
 _TRADE_OFF_POINTS = 12
-_WORTH_COMPILING = 0.03  # of the budget, left unused
+_WORTH_COMPILING = 0.03  # a compiled plan that leaves this share of the budget unused is loosened
 _ADAM_ASSUMED = '"auto" has set aside the state and the update of torch\'s default Adam. Name another with optimizer=.'
 _REAL_LOGITS = (
     "If the step has real logits, such as a teacher's, what it computes from those alone is not chunked: give fit an "
@@ -110,7 +110,7 @@ def fit(
 
 
 class Planner:
-    """One run of `fit`.
+    """Searches for the plan of one call of `fit`.
 
     Every decision rests on figures gathered from all ranks, so that all run the same number of steps.
     """
@@ -126,7 +126,7 @@ class Planner:
         self._names_inexact_floor = True
 
     def plan_or_floor(self, budget_bytes: int, exact: bool) -> Plan:
-        """If no plan fits, the one that peaks lowest."""
+        """Return a plan that fits, or else the plan that peaks lowest."""
         self._names_inexact_floor = False
         try:
             return self.plan(budget_bytes, None, exact)
@@ -160,7 +160,7 @@ class Planner:
         return trace(self._trials, Chunking()).unwrapped_peak_bytes
 
     def _allow_for_skipped_blocks(self, traced: TracedStep) -> None:
-        """Under layer drop, a later step may run more blocks than the traced one. Each would hold its input."""
+        """Set room aside for the inputs of blocks that the trace skipped, as under layer drop, but may run later."""
         calls, trials = traced.analysis.trace.calls, self._trials
         ran, inputs = {call.block for call in calls}, {call.block_class: 0 for call in calls}
         for call in calls:
@@ -189,7 +189,7 @@ class Planner:
         return self._finish(self._unchunked, solution, peaks, None) if self._excess(peaks) <= 0 else None
 
     def _solve(self, exact: bool) -> Plan:
-        """Chunks get smaller and tiles more, for as long as no plan fits."""
+        """Search for a plan. Unless it must be exact, use smaller chunks and more tiles for as long as none fits."""
         if exact:
             return self._search_either_way(self._traces.last, exact)
         target = self._target()
@@ -207,7 +207,7 @@ class Planner:
         return self._budgets[0] - max(self._skipped_input_bytes) - min(_UNMODELLED_BYTES, self._budgets[0] // 500)
 
     def _lowered_to(self, target: int) -> Solution:
-        """The lowest solution, once that is predicted to be near the target or nothing else would help."""
+        """Lower the floor until it is predicted to be near the target or nothing helps, and return its solution."""
         while (lowest := self._traces.tables()[1].lowest()).peak_bytes > _PREDICTION_MARGIN * target:
             if (lower := self._traces.lower_floor(lowest, target)) is None:
                 break
@@ -246,7 +246,7 @@ class Planner:
     def _loosened(
         self, traced: TracedStep, table: Table, solution: Solution, peaks: list[int]
     ) -> tuple[Solution, list[int]]:
-        """A compiler's step holds less than the eager trace predicts. Hand that out, for as long as the plan fits."""
+        """Keep more for as long as the plan fits, since a compiled step holds less than the eager trace predicts."""
         too_high = math.inf
         for _ in range(_CORRECTIONS if self._trials.is_compiled else 0):
             spare = -self._excess(peaks) - solution.drift_bytes
@@ -263,10 +263,10 @@ class Planner:
         return solution, peaks
 
     def _lowest(self, traced: TracedStep, repeatable: Table) -> tuple[Solution, list[int]]:
-        """The plan that sets the floor, and its peaks: the first of a few that fits, or else the one that peaks lowest.
+        """Measure a few low plans, and return the first that fits, or else the lowest, with its peaks.
 
-        They are the same whatever the budget, so a floor that is named is accepted. Beside the one that is predicted
-        lowest they are those of torch's checkpoint on every block and on none, in case the prediction is wrong.
+        The plans are the same for every budget, so a floor that an error names is accepted as a budget. They are the
+        plan that is predicted lowest and, in case that is wrong, torch's checkpoint on every block and on none.
         """
         measured: list[tuple[Solution, list[int]]] = []
         for table in (
@@ -346,7 +346,7 @@ class Planner:
         return BudgetError(" ".join([message, *notes, "Raise the budget, or use a smaller batch."]), max(peaks))
 
     def _inexact_floor(self) -> float:
-        """The peak of a plan that fits, or else the lowest. Infinite if nothing can be chunked or tiled."""
+        """Return a peak that `exact=False` reaches, or infinity if nothing can be chunked or tiled."""
         self._begin(exact=False)
         lowest, chunking = self._lowered_to(self._target()), self._traces.last.chunking
         return max(self._measure(lowest, chunking)) if chunking.heads or chunking.tiles else math.inf

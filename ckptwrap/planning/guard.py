@@ -56,15 +56,15 @@ class PlanGuard:
 
     path: str
     budget_bytes: int
-    held_bytes: dict[str, int]  # by each block
-    reserve_bytes: int  # to free if the plan, made eagerly, is compiled
+    held_bytes: dict[str, int]  # what each block holds under the plan
+    reserve_bytes: int  # what to free if the plan was made eagerly and the model is then compiled
     variant: int  # tells the compiler's graphs for one plan from those for another
-    states: list[State] = field(default_factory=list)  # in a trial there are none, and nothing is measured
+    states: list[State] = field(default_factory=list)  # a trial has none, and then nothing is measured
     switch: SegmentsSwitch | None = None  # shared by a plan's guards. A trial has none
 
     def __post_init__(self) -> None:
         self.step: _CheckedStep | None = None
-        self.fitting_sizes: dict[State, float] = {}  # the largest batch that has been seen to fit
+        self.fitting_sizes: dict[State, float] = {}  # by state, the largest batch that is known to fit
         self.overruns = Overruns("its plan's budget")
         self.steps_without_backward = 0
 
@@ -145,7 +145,7 @@ class PlanGuard:
 
 
 def accept_state(model: nn.Module, *, is_compiled: bool, as_well: bool = False) -> None:
-    """Tell the model's guards that its plan was made for it as it is now, and with `as_well`, as it was."""
+    """Tell the model's guards that its plan holds in its present state. `as_well` keeps their earlier states too."""
     for part in model.modules():
         if isinstance(guard := behaviour_of(part), PlanGuard):
             with contextlib.suppress(ValueError):  # on several devices, or none
@@ -199,7 +199,7 @@ class _CheckedStep(LiveStep):
 
 
 def _replay_more(module: nn.Module, guard: PlanGuard, nbytes: int) -> int:
-    """Replay the first blocks that hold anything, until this much is freed. Returns how many."""
+    """Replay the first blocks that hold anything, until `nbytes` are freed. Returns how many blocks changed."""
     count = 0
     for name, block in named_parts(module).items():
         path = f"{guard.path}.{name}" if guard.path else name

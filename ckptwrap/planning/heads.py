@@ -7,7 +7,7 @@ from ckptwrap.modules.blocks import named_parts
 
 
 def chunkable_heads(model: nn.Module, blocks: dict[str, nn.Module]) -> tuple[tuple[str, ...], list[str]]:
-    """Their names, and notes on the others."""
+    """Return the names of the heads that can be chunked, and a note on each that cannot."""
     names = {id(part): name for name, part in named_parts(model).items()}
     in_blocks = {id(part) for block in blocks.values() for part in block.modules()}
     found = chunked.find_heads(model)
@@ -23,7 +23,7 @@ def chunkable_heads(model: nn.Module, blocks: dict[str, nn.Module]) -> tuple[tup
 
 
 def why_unchunked(report: chunked.Report) -> str | None:
-    """A note if a step with chunked heads needed the full logits all the same."""
+    """Return a note if a step with chunked heads needed the full logits or never used them, and otherwise None."""
     if report.materialised:
         return _declined(f"the step needs the full logits for {'; '.join([*dict.fromkeys(report.materialised)][:3])}.")
     unused = "no loss is computed from the head's output. If a library fuses the head itself, that is left to it."

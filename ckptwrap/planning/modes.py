@@ -17,9 +17,9 @@ def is_in_eval_mode(trials: Trials) -> bool:
 
 
 def plan_in_either_mode(trials: Trials, make_plan: Callable[[], Plan]) -> tuple[Plan, bool]:
-    """A model that comes from loading is in eval mode, and will hold more once it trains. So it gets a plan for both.
+    """Plan a model that is in eval mode, as after loading, for training mode too, in which it will hold more.
 
-    Failing that, the plan is for the model as it is. Also says which of the two it was.
+    Failing that, the plan is for the model as it is. Also returns whether the plan was made in training mode.
     """
     if not is_in_eval_mode(trials):
         return make_plan(), False
@@ -42,7 +42,7 @@ def plan_in_either_mode(trials: Trials, make_plan: Callable[[], Plan]) -> tuple[
 
 @contextmanager
 def in_training_mode(model: nn.Module) -> Iterator[None]:
-    """Without calling `train()`, which a module may have made do more than can be undone."""
+    """Set every module's `training` for a while. An overridden `train()` might do more than can be undone."""
     resting = [part for part in model.modules() if not part.training]
     try:
         for part in resting:

@@ -30,7 +30,7 @@ class OperatorProfile:
 
     name: str  # as `keep=` takes it
     result_bytes: int
-    saved_bytes: int  # the part that autograd saves
+    saved_bytes: int  # the part of its results that autograd saves
     seconds: float
     flops: int
 
@@ -40,7 +40,7 @@ class BlockProfile:
     """One call of a block. Seconds and FLOPs are those of its forward, which is what a replay costs."""
 
     name: str
-    saved_bytes: int  # when unwrapped
+    saved_bytes: int  # what autograd saves if the block is unwrapped
     seconds: float
     flops: int
     operators: tuple[OperatorProfile, ...]
@@ -53,12 +53,12 @@ class Profile:
     Sizes are above parameters and gradients, except `resident_bytes`.
     """
 
-    peak_bytes: int  # of the model as it is wrapped now
+    peak_bytes: int  # with the model wrapped as it is now
     unwrapped_peak_bytes: int
     resident_bytes: int  # parameters, gradients and buffers
     at_peak: dict[str, int]  # bytes by owner, largest first
     blocks: tuple[BlockProfile, ...]
-    memory: tuple[int, ...]  # over the step
+    memory: tuple[int, ...]  # bytes in use over the course of the step
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -104,7 +104,7 @@ def profile(model: nn.Module, step: Step, *, blocks: Selector | None = None) -> 
 
 
 def profile_of(trials: Trials, current: dict[int, routing.Behaviour]) -> Profile:
-    """With these behaviours, by module id."""
+    """Profile the step with the `current` behaviours, which are keyed by module id."""
     strategies = {name: getattr(current.get(id(block)), "strategy", UNWRAPPED) for name, block in trials.blocks.items()}
     tiles = {name: strategy.tiles for name, strategy in strategies.items() if strategy.tiles}
     chunking = Chunking.of_heads(trials.parts) if current else Chunking()
@@ -130,7 +130,7 @@ def profile_of(trials: Trials, current: dict[int, routing.Behaviour]) -> Profile
 
 
 def _by_result_names(call: Call, strategy: BlockStrategy) -> BlockStrategy:
-    """The same strategy, with kinds and submodules in its `keep` spelt out as this call's results."""
+    """Return the strategy with the kinds and submodules in its `keep` spelt out as this call's results."""
     if strategy.keep is None:
         return strategy
     policy = keep.policy_for(strategy.keep)

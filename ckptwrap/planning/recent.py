@@ -5,7 +5,7 @@ from typing import Any
 
 
 def remember(table: MutableMapping, key: Hashable, value: Any, most: int) -> Any:
-    """Add to a table of limited size, from which the oldest entry goes."""
+    """Store and return `value`, dropping the table's oldest entry if it would have more than `most`."""
     table.pop(key, None)
     if len(table) >= most:
         del table[next(iter(table))]

@@ -15,18 +15,18 @@ from ckptwrap.snapshot.memory import local_bytes
 _ADAM_MOMENTS = 2
 _ADAM_TEMPORARIES_IN_A_LOOP = 3  # a root, its quotient, and the last weight's quotient
 _STAND_IN_SHAPE = (128, 128)
-_ELEMENTS_PER_SCALE = 256  # of bitsandbytes' 8-bit state
+_ELEMENTS_PER_SCALE = 256  # in bitsandbytes' 8-bit state
 
 
 class OptimizerBytes(NamedTuple):
     """What an optimizer needs beside the weights and their gradients."""
 
-    state: int  # that it has yet to allocate
+    state: int  # the state that it has yet to allocate
     update: int  # temporaries, which are freed when its step ends
 
 
 def adam_bytes(weights: Sequence[Tensor]) -> OptimizerBytes:
-    """For torch's default Adam, which on an accelerator updates all weights at once, and on a CPU one by one."""
+    """Predict torch's default Adam, which updates all weights at once on an accelerator, and one by one on a CPU."""
     sizes = [local_bytes(weight) for weight in weights]
     is_looped = all(weight.is_cpu for weight in weights)
     update = _ADAM_TEMPORARIES_IN_A_LOOP * max(sizes, default=0) if is_looped else sum(sizes)
@@ -48,9 +48,9 @@ def optimizer_bytes(optimizer: Any) -> OptimizerBytes:
 
 
 def _group_bytes(optimizer: Any, group: dict[str, Any], weights: list[Tensor]) -> OptimizerBytes:
-    """Found by stepping a copy of the optimizer on stand-in weights.
+    """Find what one parameter group takes, by stepping a copy of the optimizer on stand-in weights.
 
-    Temporaries that grow with their number are made for all weights at once, and the rest for one at a time.
+    Temporaries that grow with the number of stand-ins are made for all weights at once, and the rest one at a time.
     """
     sizes = [local_bytes(weight) for weight in weights]
     try:
@@ -82,11 +82,11 @@ def _stand_ins_take(optimizer: Any, group: dict[str, Any], like: Tensor, count: 
 
 def _bitsandbytes_classes(optimizer: Any) -> set[str]:
     names = {cls.__name__ for cls in type(optimizer).__mro__ if cls.__module__.startswith("bitsandbytes.")}
-    return names if "Optimizer8bit" in names else set()  # the base of those in 32 bits too
+    return names if "Optimizer8bit" in names else set()  # the base of its 32-bit optimizers too
 
 
 def _bitsandbytes_state_bytes(optimizer: Any) -> int:
-    """Its state has 32 or 8 bits, whatever the weights' dtype, and single weights can have settings of their own."""
+    """Predict bitsandbytes' state, which has 32 or 8 bits whatever the dtype, and can be set for single weights."""
     classes = _bitsandbytes_classes(optimizer)
     moments = 3 if "AdEMAMix" in classes else 2 if "Optimizer2State" in classes else 1
     # transformers asks for embeddings in 32 bits in this way, and `get_config` knows only after the first step.

@@ -22,7 +22,7 @@ UNEVEN_GROWTH = 1.5  # kept results may grow by more than the average of what a 
 TOLERANCE = 0.005  # a smaller share of a peak is not worth a new plan
 _MOST_OUTLOOKS = 256
 _MOST_TABLES = 4
-_EXACT_SIZES = 64  # beyond this many, sizes are rounded up by at most a 32nd, so that most need no new solution
+_EXACT_SIZES = 64  # beyond this many different sizes, each is rounded up by at most a 32nd
 _STALE_CANDIDATES = 1.5  # what is worth keeping shifts as batches grow
 NOTICED = 1.02  # a figure counts as larger than another once it is this many times as large
 
@@ -31,9 +31,9 @@ class Outlook(NamedTuple):
     """What is expected of one size of batch, whatever its plan."""
 
     forecast: Forecast
-    floor: Load  # with every block replayed
+    floor: Load  # the load with every block replayed
     unwrapped: Load
-    added_bytes: int  # to every peak of its table, since measured ones differ
+    added_bytes: int  # added to every predicted peak, since measured peaks have differed
     times: costs.UnwrappedTimes
 
     def load(self, solution: Solution) -> Load:
@@ -51,14 +51,14 @@ class Evidence:
         self._objective, self._tier, self._is_compiled = objective, tier, is_compiled
         self.batches: list[TracedBatch] = []
         self.traces = self.changes = 0
-        self.is_in_doubt = False  # a call has shown what no trace has, so the next should be traced
-        self.is_outdated = False  # blocks run in another way now, so the next trace replaces all
-        self.has_fixed_candidates = False
+        self.is_in_doubt = False  # whether a call has shown what no trace has, so that the next is traced
+        self.is_outdated = False  # whether the tiles have changed, so that the next trace replaces all others
+        self.has_fixed_candidates = False  # set once a compiled plan depends on them
         self.retains_graph = False
         self.growth = 1.0  # the most by which a block has passed its forecast
         self.outside_elements = self._logits_bytes = 0.0  # the most that was seen, for each element of the batch
-        self._token_bytes = 0.0  # of a chunk of logits
-        self.shortfall: float | None = None  # of predicted peaks, as a share of the floor's
+        self._token_bytes = 0.0  # the most that a chunk of logits has taken for each token
+        self.shortfall: float | None = None  # how far predictions fall short, as a share of the all-blocks peak
         self.unplanned: set[str] = set()  # blocks that have run, but not in a traced call
         self.reads_values: set[str] = set()  # blocks whose sizes may depend on them
         self._candidates: Candidates = {}
@@ -71,7 +71,7 @@ class Evidence:
     def holds_to_the_end(self) -> bool:
         """Whether all that blocks hold must be counted on top of the floor.
 
-        A backward that retains the graph frees none of it, and a compiled one runs in an order of its own.
+        A backward that retains the graph frees nothing, and a compiled backward runs in an order of its own.
         """
         return self.retains_graph or self._is_compiled
 
@@ -106,7 +106,7 @@ class Evidence:
         return self._traced_tables[number]
 
     def _settle_doubt(self, batch: TracedBatch) -> None:
-        """A trace that shows more than the earlier ones replaces them. What it does not explain stays corrected for."""
+        """Replace the earlier traces if this one shows more. Corrections that it does not explain stay in force."""
         old = forecast(self.batches, batch.shapes).guess
         before, now = (_extremes(table) for table in (old.table(), batch.table()))
         if all(new.peak_bytes < NOTICED * known.peak_bytes for new, known in zip(now, before)):
@@ -130,7 +130,7 @@ class Evidence:
         return min(self.batches, key=lambda batch: abs(math.log(volume(batch.shapes) / volume(shapes))))
 
     def correct(self, shapes: Shapes, error_bytes: float, *, may_lower: bool = False) -> None:
-        """A peak was this much above its prediction. `may_lower` holds only for the first that is measured."""
+        """Raise predictions, since a peak was `error_bytes` above its own. `may_lower` lets a first peak lower them."""
         outlook = self.outlook(shapes)
         shortfall = (error_bytes + outlook.added_bytes) / max(sum(outlook.floor) - outlook.added_bytes, 1)
         if (may_lower and self.shortfall is None) or shortfall > (self.shortfall or 0) + TOLERANCE:
@@ -146,7 +146,7 @@ class Evidence:
         self._note_change()
 
     def note_logits(self, shapes: Shapes, nbytes: float) -> bool:
-        """Whether they are more than any call has computed."""
+        """Note the real logits that a call has computed. Returns whether they are more than in any earlier call."""
         foreseen = max(self.outlook(shapes).forecast.bound.call().logits_bytes, self._logits_bytes * volume(shapes))
         if is_more := nbytes > NOTICED * foreseen:
             self._logits_bytes = nbytes / volume(shapes)
@@ -162,6 +162,7 @@ class Evidence:
         self._note_change()
 
     def rounded(self, shapes: Shapes) -> Shapes:
+        """Round sizes up once many different ones have been seen, so that most batches need no new solution."""
         if len(self._outlooks) < _EXACT_SIZES or shapes in self._outlooks:
             return shapes
 
@@ -173,7 +174,7 @@ class Evidence:
         return tuple(tuple(map(up, shape, zip(*known))) for shape, known in zip(shapes, others))
 
     def table(self, shapes: Shapes) -> Table:
-        """The upper bound, before `added_bytes`."""
+        """Return an upper bound on this batch's table. The outlook's `added_bytes` is not in it."""
         if shapes not in self._tables:
             mix = forecast(self.batches, shapes).bound.times(1 + UNEVEN_GROWTH * (self.growth - 1))
             remember(self._tables, shapes, mix.table(), _MOST_TABLES)
@@ -192,7 +193,7 @@ class Evidence:
         return remember(self._outlooks, shapes, outlook, _MOST_OUTLOOKS)
 
     def unfreed_bytes(self, shapes: Shapes) -> int:
-        """Under a retained graph, a block that is not replayed whole frees nothing during its own backward."""
+        """Return the room for a block that keeps results, which under a retained graph it holds through backward."""
         rows = self.table(shapes).rows.values() if self.retains_graph else ()
         return max((own[UNWRAPPED].held_bytes for own in rows), default=0)
 
@@ -205,5 +206,5 @@ class Evidence:
 
 
 def _extremes(table: Table) -> tuple[Solution, Solution]:
-    """With every block replayed, and with none."""
+    """Predict the step with every block replayed, and with none replayed."""
     return table.predict({}), table.predict(dict.fromkeys(table.rows, UNWRAPPED))

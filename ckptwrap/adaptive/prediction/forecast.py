@@ -1,4 +1,4 @@
-"""A table for a batch that has not been traced, from those of batches that have, by one of the bounds of `growth`."""
+"""Works out the table of a batch that has not been traced from those of traced batches, by the bounds of `growth`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,29 +20,29 @@ class BlockFigures(NamedTuple):
     calls: float = 0
     input_elements: float = 0
     saved_elements: float = 0
-    weight_elements: float = 0  # the part of those that are weights
-    added_bytes: float = 0  # to the baseline, since the block before
+    weight_elements: float = 0  # the part of the saved elements that are weights
+    added_bytes: float = 0  # what the baseline has risen by since the block before
 
     def growth(self, input_elements: float, saved_elements: float) -> float:
-        """By what factor a block that shows these figures is larger."""
+        """Return the factor by which a block with these counts is larger than this one."""
         saved = (saved_elements - self.weight_elements) / max(self.saved_elements - self.weight_elements, 1)
         return max(saved, input_elements / max(self.input_elements, 1))
 
 
 class CallFigures(NamedTuple):
-    """The same for what lies outside the blocks. Bytes are those of the baseline."""
+    """What a live step can cheaply see outside the blocks. Its bytes leave out what the blocks hold."""
 
     start_bytes: float = 0  # at the first block
     end_bytes: float = 0  # when the model returns
     resting_bytes: float = 0  # when backward or another call begins
-    outside_elements: float = 0  # of the results that lead from the model's outputs to the loss
-    logits_bytes: float = 0  # of a chunked head, that were computed whole after all
+    outside_elements: float = 0  # in the results that lead from the model's outputs to the loss
+    logits_bytes: float = 0  # in a chunked head's logits that were computed whole after all
 
 
 def figures_of(
     trace: Trace, levels: Sequence[int], input_elements: dict[str, int], seen: CallFigures
 ) -> tuple[dict[str, BlockFigures], CallFigures]:
-    """From the `levels` after each block of a traced call and what was `seen` outside, less what its blocks held."""
+    """Work out a traced call's figures from the bytes in use after each block, and from what was `seen` outside."""
     blocks: dict[str, BlockFigures] = {}
     level, total = seen.start_bytes, 0
     for call, after in zip(trace.calls, levels):
@@ -70,7 +70,7 @@ class TracedBatch:
 
 
 class Mix(NamedTuple):
-    """`a` times one batch plus `b` times another."""
+    """The figures of `a` times the `first` batch plus `b` times the `second`."""
 
     first: TracedBatch
     a: float
@@ -99,7 +99,7 @@ class Mix(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """An upper bound on a batch's figures, likelier ones, and by what factor the bound may be too high."""
+    """An upper bound on a batch's figures, a likelier guess, and the factor by which the bound may be too high."""
 
     bound: Mix
     guess: Mix  # as if memory grew in proportion
@@ -107,7 +107,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(batches: list[TracedBatch], shapes: Shapes) -> Forecast:
-    """By the line between the nearest smaller and larger batch if there is one, or else by the nearest batch."""
+    """Forecast by the line between the nearest smaller and larger batches if both exist, or else by the nearest."""
     size, volumes = volume(shapes), [volume(batch.shapes) for batch in batches]
     first, first_weight, second, second_weight = growth.bounds([batch.shapes for batch in batches], shapes)
     if lines := range(len(batches), len(first)):
@@ -123,14 +123,14 @@ def forecast(batches: list[TracedBatch], shapes: Shapes) -> Forecast:
 
 
 def blend(first: Table, a: float, second: Table, b: float) -> Table:
-    """`a` times one plus `b` times the other. A block that ran in only one is left out, and gets the floor."""
+    """Return `a` times `first` plus `b` times `second`. A block that only one table has is left out, so replayed."""
 
     def mix(x: float, y: float) -> int:
         return math.ceil(a * x + b * y)
 
     def row(x: Row, y: Row) -> Row:
         cost = Cost(*(a * p + b * q for p, q in zip(x.cost, y.cost)))
-        cost = Cost(*cost[:3], x.cost.host_forward_seconds, x.cost.host_backward_seconds)  # whatever the size
+        cost = Cost(*cost[:3], x.cost.host_forward_seconds, x.cost.host_backward_seconds)  # these do not grow
         moved = mix(x.offloaded_bytes, y.offloaded_bytes)
         return Row(mix(x.held_bytes, y.held_bytes), mix(x.peak_bytes, y.peak_bytes), cost, moved)
 

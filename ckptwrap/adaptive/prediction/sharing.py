@@ -1,7 +1,7 @@
 """How calls that are in flight together share one budget, as in a preference loss or a pipeline's micro-batches.
 
-All but one of them rest at any moment. So the step's peak is what they all hold at rest, plus the most that one rises
-above that. If one backward runs through several, the later calls' weight gradients also wait for the first call's.
+All but one of them rest at any moment. So the step's peak is what they all hold at rest, plus the most that one call
+rises above that. If one backward runs through several, later calls' weight gradients also wait for the first call's.
 """
 
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 
 class Load(NamedTuple):
-    """The memory of one call."""
+    """What one call holds while it rests, and how far it rises above that while it runs."""
 
     resting_bytes: int
     rise_bytes: int
 
 
 class Room(NamedTuple):
-    """What one call may use."""
+    """The memory that one call may use."""
 
     peak_bytes: int
-    held_bytes: int | None = None  # by its blocks, at rest, if that is bounded too
+    held_bytes: int | None = None  # the most that its blocks may hold at rest, if that is bounded too
 
 
 class Sharing:
@@ -31,7 +31,7 @@ class Sharing:
         self.shares_backward = True  # until calls in flight are seen to have one each
 
     def note(self, position: int, floor: Load) -> None:
-        """A call that began with `position` others in flight."""
+        """Remember the floor of a call that began with `position` others in flight."""
         if position:
             self._later += [floor] * (position - len(self._later))
             self._later[position - 1] = Load(*map(max, self._later[position - 1], floor))
@@ -48,9 +48,9 @@ class Sharing:
         return len(self._later)
 
     def room(self, budget_bytes: int, in_flight: Sequence[Load], floor: Load, gradient_bytes: int) -> Room:
-        """For a call that has the load `floor` with all blocks replayed.
+        """Return the room of a call whose load with every block replayed is `floor`.
 
-        It leaves enough for as many calls as have ever followed, and shares the rest with as many as followed last.
+        That leaves enough for as many calls as have ever followed. The rest is shared with as many as followed last.
         """
         later = [Load(*map(max, load, floor)) for load in self._later[len(in_flight) :]]
         spare = budget_bytes - self.peak([*in_flight, floor, *later], gradient_bytes)

@@ -24,14 +24,14 @@ class Batch(NamedTuple):
 
 
 def describe_call(args: tuple, kwargs: dict[str, Any]) -> Batch:
-    """Of a model. A flag counts if it is an argument itself; a list of them is data."""
+    """Describe a model's arguments. A bool that is an argument itself is part of the kind; a list of bools is data."""
     values = (*args, *kwargs.values())
     tensors, flags = tensors_in(values), [value for value in values if type(value) is bool]
     return Batch((*kwargs, *flags, _kinds_of(tensors)), tuple(map(_shape_of, tensors)))
 
 
 def describe_input(args: tuple, kwargs: dict[str, Any]) -> Batch:
-    """Of a block. Its first floating-point tensor gives the size, since masks and positions follow from that."""
+    """Describe a block's arguments. The first floating-point tensor gives the size, since masks follow from it."""
     tensors = memory.tensor_arguments(args, kwargs)
     first = next(filter(Tensor.is_floating_point, tensors), None)
     return Batch(_kinds_of(tensors), () if first is None else (_shape_of(first),))
@@ -48,27 +48,27 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
 class ModelState(NamedTuple):
     """What sets a model's memory beside its batch."""
 
-    modes: bytes  # of each module that has a behaviour
-    trainable: bytes  # of each weight
+    modes: bytes  # `training` of each module that has a behaviour
+    trainable: bytes  # `requires_grad` of each weight
     is_compiled: bool
     autocast: torch.dtype | None
     device: torch.device
 
 
 class ModelIndex:
-    """A model's tables in flat lists, so that its `state()` takes microseconds. It lives on the model.
+    """Flat lists of a model's weights and modules, so that `state()` takes microseconds. It is cached on the model.
 
     It follows every weight, but only the modules that lead to blocks. Walking the rest would show in a step's time.
     """
 
     def __init__(self, model: nn.Module) -> None:
         parts = list(model.modules())
-        # Without the model's own, which holds this.
+        # The model's own attributes are left out, since they hold this index.
         self._routed = [vars(part) for part in parts[1:] if routing.behaviour_of(part) is not None]
         above = [part for part in parts if any(routing.behaviour_of(child) for child in _descendants(part, 2))]
         self._children = [table for part in above if isinstance(table := _compat.children_of(part), dict)]
         self._known = [table.copy() for table in self._children]
-        tables = (getattr(part, _compat.PARAMETER_TABLE) for part in parts)  # a traced module's is not in its `vars`
+        tables = (getattr(part, _compat.PARAMETER_TABLE) for part in parts)  # not in a traced module's `vars`
         places = [(table, key) for table in tables for key, weight in table.items() if weight is not None]
         self._tables, self._keys = [table for table, _ in places], [key for _, key in places]
         self._has_compiled_wrapper = any(_compat.inside_wrappers(p) is not p and _compat.is_compiled(p) for p in parts)
@@ -95,11 +95,11 @@ class ModelIndex:
         return bytes(map(_requires_grad, self.weights()))
 
     def weights(self) -> Iterator[Tensor]:
-        """A shared one comes more than once."""
+        """Iterate over the model's weights. A shared weight comes more than once."""
         return map(operator.getitem, self._tables, self._keys)
 
     def first_trained(self) -> Tensor | None:
-        """Or the first weight, if none is."""
+        """Return the first weight that needs a gradient, or else the first weight."""
         return self._tables[self._first_trained].get(self._keys[self._first_trained]) if self._tables else None
 
     def state(self, model: nn.Module) -> ModelState:
@@ -120,7 +120,7 @@ def _descendants(module: nn.Module, depth: int) -> Iterator[nn.Module]:
 
 
 def tensors_in(values: Iterable[Any], depth: int = 4) -> list[Tensor]:
-    """What batches or a model's outputs hold, through mappings, sequences and plain objects."""
+    """Find the tensors in a batch or a model's output, through mappings, sequences and plain objects."""
     found = []
     for value in values:
         if type(value) in _PLAIN:

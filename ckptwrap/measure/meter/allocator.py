@@ -1,4 +1,4 @@
-"""Meters that ask the allocator."""
+"""Meters that take their figures from a device's allocator."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,8 +52,8 @@ class LogMeter(Meter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._skipped = [0]  # before each mark, and after the last
-        self._taken_off: list[int | None] = []  # at each mark in the log; None where it ends an interval
+        self._skipped = [0]  # the number of empty intervals before each mark, and after the last mark
+        self._taken_off: list[int | None] = []  # exempt bytes at each mark in the log, or None if it ends an interval
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ _Edge = tuple[int, int]  # the id of a node, and the number of one of its inputs
 
 
 class _Term(NamedTuple):
-    """A gradient that has gone to an edge."""
+    """A gradient that has been passed along an edge of the graph."""
 
     tensor: weakref.ref
     version: int
@@ -33,9 +33,9 @@ class _Term(NamedTuple):
 
 
 class BackwardWatch(ExitStack):
-    """Hooks on every node behind `roots`, until it is closed. `before_node` is told each one's sequence number.
+    """Hooks every node behind `roots` until it is closed. `before_node` is told each node's sequence number.
 
-    Each node starts with the meter's mode on. The mode is switched off as the node ends, since under one the engine
+    Each node starts with the meter's mode on. The mode is switched off as the node ends, since under a mode the engine
     never sums gradients in place. So the engine's sums go unseen, and are worked out from their terms.
     """
 

@@ -1,4 +1,4 @@
-"""Tensor memory over time. Marks cut time into intervals, and each interval gets its peak and its final level."""
+"""Measures tensor memory over time. Marks cut time into intervals, and each gets a peak and a final level."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,11 +8,11 @@ from torch import Tensor
 class Meter:
     """A count of bytes above the level at its creation, while `running()`. `finish()` closes the last interval."""
 
-    grain_bytes = 0  # exempt bytes may add up to this before they come off, where that is slow
+    grain_bytes = 0  # exempt bytes add up to this many before they come off, since that can be slow
 
     def __init__(self) -> None:
         self.now = 0  # the interval that is open
-        self.peaks: list[int] = []  # right after an allocation, or else at the end
+        self.peaks: list[int] = []  # each interval's highest level after an allocation, or else its final level
         self.levels: list[int] = []
         self.level = self._exempt_bytes = 0
         self.allocated_bytes = 0  # the sum of all increases that `change` was told of
@@ -28,7 +28,7 @@ class Meter:
         return self.now
 
     def skip(self) -> int:
-        """A cheaper `mark`: what has happened since the last real one counts for the new interval."""
+        """Begin an interval more cheaply than `mark`. All that happened since the last mark counts for the new one."""
         self._close_empty(1)
         self.now += 1
         return self.now

@@ -1,4 +1,4 @@
-"""A meter that follows storages, for where the allocator cannot be asked or its peak is not ours to reset."""
+"""A meter that follows storages, for where the allocator cannot be asked or its peak must not be reset."""
 
 import concurrent.futures
 import functools
@@ -25,11 +25,11 @@ _EVERY_ADDRESS = range(2**64)
 class _Followed:
     """A storage that is being counted."""
 
-    references: list[weakref.ref]  # to it, or with `by_tensors` to each tensor on it
+    references: list[weakref.ref]  # to the storage, or with `by_tensors` to each tensor on it
     by_tensors: bool
     nbytes: int
     account: Meter | None
-    born: tuple[int, int]  # the interval, of the meter and of the account
+    born: tuple[int, int]  # the interval in which it was made, on the meter and on the account
 
 
 class StorageMeter(Meter):
@@ -96,7 +96,7 @@ class StorageMeter(Meter):
                 self._follow(key, owner, nbytes, account or self.latest)
 
     def resize(self, storage: torch.UntypedStorage, before: int) -> None:
-        """As FSDP does to gather and free its weights."""
+        """Count a storage's new size. FSDP resizes storages to gather and free its weights."""
         if (followed := self._live.get(key := _compat.address_of_storage(storage))) is not None:
             self.add(followed.account, storage.nbytes() - followed.nbytes)
             followed.nbytes = storage.nbytes()
@@ -108,7 +108,7 @@ class StorageMeter(Meter):
             self.add(followed.account, -followed.nbytes)
 
     def exempt_from_birth(self, gradient: Tensor) -> None:
-        """Like `exempt`, for all the time that it has been counted."""
+        """Stop counting a gradient, and take it out of every interval since it was made."""
         for followed in self._forget(gradient):
             for meter, born in zip((self, followed.account), followed.born):
                 if meter is not None:
@@ -178,7 +178,7 @@ class StorageMeter(Meter):
             self.add(account, -nbytes)
 
     def _probe(self, func: Any, facts: operators.Facts, args: Any, kwargs: dict, inputs: list[Tensor]) -> int:
-        """A CPU operator's own peak, from running it a second time where that is safe and may tell something."""
+        """Find a CPU operator's own peak by running it a second time. Returns 0 where that is unsafe or needless."""
         if not (may_need_scratch(func, facts, inputs) and facts.is_builtin and all(t.is_cpu for t in inputs)):
             return 0
         if facts.written(args, kwargs) or facts.draws(args, kwargs):
@@ -206,7 +206,7 @@ class CountingMode(_compat.DispatchMode):
         _modes.add(self)
 
     def set_lowest(self, is_on: bool) -> None:
-        """On this thread."""
+        """Put this mode below all others on this thread's stack, or take it off."""
         _compat.set_lowest_mode(self if is_on else None, lambda other: other is self)
 
     def stop(self) -> None:
@@ -243,7 +243,7 @@ _PROBER_KEPT = _compat.cleanup(_prober.cache_clear)  # an executor's thread ends
 
 
 def _after_fork() -> None:
-    """A child, such as a data loader's worker, inherits the modes that are on but not the prober's thread."""
+    """Stop counting in a child, such as a data loader's worker, which inherits the modes but not the prober."""
     _prober.cache_clear()
     for mode in _modes:
         mode.stop()
@@ -266,7 +266,7 @@ def may_need_scratch(func: Any, facts: operators.Facts, inputs: list[Tensor]) ->
 
 
 def run_apart(work: Callable[[], object]) -> int:
-    """The peak of a CPU operator. It runs on a thread of its own, whose allocation log is free.
+    """Return the peak of a CPU operator, which runs on a thread of its own, where no profiler holds the log.
 
     Its results must be freed there too, or a profiler on this thread would take that for the step's.
     """

@@ -63,7 +63,7 @@ class LinearMemoryController:
         vars(self).update(state, _overruns=Overruns())
 
     def get_mem_ratio(self, input_size: float) -> float:
-        """The ratio that a batch of this size would get now. 0 checkpoints every block."""
+        """Return the ratio that a batch of this size would get now. A ratio of 0 checkpoints every block."""
         if not 0 <= input_size < math.inf:
             raise ValueError(f"an input's size must be a finite number of at least 0, not {input_size!r}.")
         return highest_ratio(self._samples, input_size, self.budget_bytes or 0)
@@ -105,7 +105,7 @@ class LinearMemoryController:
             warnings.warn(message, stacklevel=2)
 
     def begin_forward(self, module: nn.Module, size: float) -> tuple[float, RecordedStep | None]:
-        """For the mixin: this forward's ratio, and the step that is being recorded."""
+        """Return this forward's ratio, and the step that is being recorded, if any. The mixin calls this."""
         self.follow(module)
         if self.budget_bytes is None:
             self.budget_bytes = self._limit.in_bytes(module, self._device, self._optimizer)
@@ -123,20 +123,20 @@ class LinearMemoryController:
         return step.ratio, step
 
     def follow(self, module: nn.Module) -> None:
-        """For the mixin: measure on this module's device."""
+        """Measure on this module's device from now on. The mixin calls this."""
         if not any(weight.is_meta for weight in module.parameters()):
             self._device = device_of(module)
 
     def log(self) -> dict[str, float]:
-        """The last recorded step's `input_size`, `mem_ratio` and `peak_bytes`."""
+        """Return the last recorded step's `input_size`, `mem_ratio` and `peak_bytes`."""
         return dict(self._last)
 
     def state_dict(self) -> dict[str, Any]:
-        """What it has learned, as plain data. The budget is no part of that, so a run may resume with another."""
+        """Return what the controller has learned, as plain data. A run may resume with another budget."""
         return {"format": _FORMAT, "version": _VERSION, "samples": [sample.to_list() for sample in self._samples]}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Raises ValueError, and changes nothing, if the state is damaged or too new."""
+        """Restore what `state_dict` returned. Raises ValueError, and changes nothing, if that is damaged or too new."""
         if not isinstance(state_dict, Mapping) or state_dict.get("format") != _FORMAT:
             raise ValueError(f'this is not the state of a LinearMemoryController: it lacks "format": "{_FORMAT}".')
         if (version := state_dict.get("version")) != _VERSION:

@@ -28,7 +28,7 @@ _running = _Running()
 
 
 class ElasticModuleMixin:
-    """For a module with `self.blocks`. Once it has a controller, each training forward asks that for a ratio.
+    """Lets a controller choose, for each training forward, how many of a module's `self.blocks` are checkpointed.
 
     Example:
         >>> class Net(ElasticModuleMixin, nn.Module):
@@ -52,7 +52,7 @@ class ElasticModuleMixin:
             cls.forward = _elastic(forward)  # type: ignore[attr-defined]
 
     def register_memory_controller(self, memory_controller: Any) -> None:
-        """A `LinearMemoryController`, any object with `get_mem_ratio` and `update_run_states`, or None to stop."""
+        """Use a `LinearMemoryController`, or any object with `get_mem_ratio` and `update_run_states`. None stops."""
         if isinstance(memory_controller, LinearMemoryController):
             _blocks_of(self)
             memory_controller.follow(self)  # type: ignore[arg-type]
@@ -63,7 +63,7 @@ class ElasticModuleMixin:
         self._memory_controller = memory_controller
 
     def _get_input_size(self, *args: Any, **kwargs: Any) -> float:
-        """Of the first tensor among the arguments: `feats.shape[0]` if it is sparse, and else its element count."""
+        """Return the first tensor argument's size: `feats.shape[0]` if it is sparse, or else its element count."""
         for value in _compat.tree_leaves((args, kwargs)):
             if isinstance(getattr(value, "feats", None), torch.Tensor):
                 return value.feats.shape[0]

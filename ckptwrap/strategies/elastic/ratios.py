@@ -1,4 +1,4 @@
-"""The highest memory ratio that measured steps show to fit. Plain numbers, no torch.
+"""Finds the highest memory ratio that measured steps show to fit. It works on plain numbers, without torch.
 
 At one size, unwrapping a block adds at most the bytes that it dropped, so a step bounds the peak at every ratio.
 `growth` carries those bounds over to other sizes.
@@ -39,7 +39,7 @@ class MeasuredStep(NamedTuple):
 
 
 def peak_bounds(samples: Sequence[MeasuredStep], size: float, ratios: Sequence[float]) -> np.ndarray:
-    """One bound for each of the ascending `ratios`, infinite without samples."""
+    """Return an upper bound on the peak at each of the ascending `ratios`. Without samples, each is infinite."""
     added = np.zeros((len(samples), len(ratios) + 1))
     for row, sample in zip(added, samples):
         row[0] = sample.peak_bytes
@@ -52,7 +52,7 @@ def peak_bounds(samples: Sequence[MeasuredStep], size: float, ratios: Sequence[f
 
 
 def highest_ratio(samples: Sequence[MeasuredStep], size: float, budget_bytes: int) -> float:
-    """The highest ratio that is known to fit, or 0. A recent broken bound widens the margin by as much."""
+    """Return the highest ratio that is known to fit, or 0. A step that passed its bound widens the margin."""
     ratios = sorted({ratio for sample in samples for ratio, _ in sample.dropped} | {1.0})
     margin = _MARGIN * max((sample.excess for sample in samples), default=1)
     bounds = peak_bounds(samples, size, ratios)

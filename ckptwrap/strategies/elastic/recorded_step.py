@@ -17,7 +17,7 @@ from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper, wrapper_of
 
 _WEIGHTS = "_ckptwrap_block_weights"
-_WEIGH_AGAIN = 1.5  # times the size last weighed at: attention's share grows with size
+_WEIGH_AGAIN = 1.5  # blocks are weighed again at this many times the size, since attention's share grows with it
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _weighing(module: nn.Module, blocks: Sequence[nn.Module], size: float, devic
 class _Forward:
     """One forward of an elastic module."""
 
-    thresholds: list[float]  # of the checkpointed blocks, which come first
+    thresholds: list[float]  # the least ratio that unwraps each checkpointed block; those blocks come first
     reported: collections.Counter
     weights: list[int]
 
@@ -93,7 +93,7 @@ class RecordedStep:
     def forward(
         self, module: nn.Module, blocks: Sequence[nn.Module], thresholds: list[float], size: float
     ) -> Iterator[None]:
-        """Around one forward of an elastic module, whose blocks are already set up."""
+        """Surround one forward of an elastic module, whose blocks are already set up."""
         if not self._meter.now:
             self._meter.mark()
         self._watch_gradients(module)
@@ -137,7 +137,7 @@ class RecordedStep:
         self._cleanup.close()
 
     def finish(self) -> tuple[int, tuple[tuple[float, int], ...]]:
-        """The peak as if all gradients had been there from the start, and what the blocks dropped."""
+        """Return the peak as if all gradients had been there from the start, and what the blocks dropped."""
         meter = self._meter
         meter.finish()
         freed = min(meter.levels[0], 0)  # before forward, as by `zero_grad`
