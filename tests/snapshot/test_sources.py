@@ -47,7 +47,13 @@ def from_a_sampler():
     return lambda: torch.tensor(list(sampler))
 
 
+def under_a_name_that_no_code_has():
+    source = Source()
+    return lambda: torch.rand(WIDTH, generator=next(iter(vars(source).values())))
+
+
 DRAWS = {
+    "unnamed": under_a_name_that_no_code_has,
     "default": as_a_default,
     "loader": from_a_loader,
     "sampler": from_a_sampler,
