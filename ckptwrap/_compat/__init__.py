@@ -155,6 +155,7 @@ from ckptwrap._compat.patches import (
     expandable_segments,
     import_bitsandbytes_offline,
     parametrizing_keeps_versions,
+    redirected_attributes,
     set_parametrization_cache,
     spectra_hidden_from_modes,
     surrounded_backward,

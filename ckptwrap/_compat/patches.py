@@ -32,12 +32,14 @@ _ABSENT = object()
 def _replace(change: Change, owner: Any, name: str, value: Any) -> None:
     """Set an attribute until `change` is undone. If another library has since set it too, that library's stays."""
 
+    put, remove = (type.__setattr__, type.__delattr__) if isinstance(owner, type) else (setattr, delattr)
+
     def put_back(earlier: Any) -> None:
         if vars(owner).get(name) is value:
-            delattr(owner, name) if earlier is _ABSENT else setattr(owner, name, earlier)
+            remove(owner, name) if earlier is _ABSENT else put(owner, name, earlier)
 
     change.callback(put_back, vars(owner).get(name, _ABSENT))
-    setattr(owner, name, value)
+    put(owner, name, value)
 
 
 def _wrap(change: Change, owner: Any, name: str, through: Callable[..., Any]) -> None:
@@ -118,6 +120,29 @@ def parametrizing_keeps_versions(change: Change) -> None:
 def set_parametrization_cache(depth: int, cache: dict) -> None:
     """Set the state of `parametrize.cached()`. A replay sets its forward's, and puts the present one back."""
     parametrize._cache_enabled, parametrize._cache = depth, cache
+
+
+# The classes of objects that a replay rewinds.
+
+
+def redirected_attributes(cls: Any, target_of: Callable[[Any], Any]) -> Patch:
+    """A patch by which the attributes of each instance of `cls` are those of `target_of(instance)`.
+
+    The class itself is changed, since a subclass would show in `type()`.
+    """
+
+    def redirected(name: str, own: Any) -> Callable[..., Any]:
+        def method(self: object, *args: Any) -> Any:
+            target = target_of(self)
+            return getattr(super(cls, target), name)(*args) if own is None else own(target, *args)
+
+        return method
+
+    def apply(change: Change) -> None:
+        for name in ("__getattribute__", "__setattr__", "__delattr__"):
+            _replace(change, cls, name, redirected(name, vars(cls).get(name)))
+
+    return Patch(apply)
 
 
 # The autograd engine.

@@ -1,8 +1,10 @@
 """Gives an object other attributes until a rewind closes, while it keeps its identity."""
 
 import threading
+import weakref
 from typing import Any
 
+from ckptwrap import _compat
 from ckptwrap.snapshot.holders import MISSING, write_entry
 from ckptwrap.snapshot.nodes import Rewind
 
@@ -42,10 +44,7 @@ def swap_attribute(instance: Any, name: str, value: Any, rewind: Rewind) -> None
 
 # By each object's id: the thread and the stand-in of each swap.
 _stand_ins: dict[int, list[tuple[int, object]]] = {}
-
-# By class: its own methods of these names, which are replaced. Using a subclass would show in `type()`.
-_ACCESSORS = "__getattribute__", "__setattr__", "__delattr__"
-_own_accessors: dict[type, dict[str, Any]] = {}
+_redirections: "weakref.WeakValueDictionary[type, _compat.Patch]" = weakref.WeakValueDictionary()
 
 
 def swap_in_for_this_thread(instance: Any, cls: type, attributes: dict, rewind: Rewind) -> None:
@@ -54,32 +53,26 @@ def swap_in_for_this_thread(instance: Any, cls: type, attributes: dict, rewind: 
         return swap_in(instance, attributes, rewind)
     swap: tuple[int, object] = threading.get_ident(), object.__new__(cls)
     object.__setattr__(swap[1], "__dict__", attributes)
-    rewind.on_close(_end_redirection, instance, cls, swap)
+    holds: list[_compat.Hold] = []
+    rewind.on_close(_end_redirection, instance, swap, holds)
     with _lock:
         _stand_ins.setdefault(id(instance), []).append(swap)
-        if cls not in _own_accessors:
-            _own_accessors[cls] = own = {name: vars(cls).get(name) for name in _ACCESSORS}
-            for name, method in own.items():
-                type.__setattr__(cls, name, _redirected(cls, name, method))
+        if (patch := _redirections.get(cls)) is None:
+            patch = _redirections[cls] = _compat.redirected_attributes(cls, _stand_in_for)
+        holds.append(patch.hold())
 
 
-def _end_redirection(instance: object, cls: type, swap: tuple[int, object]) -> None:
+def _end_redirection(instance: object, swap: tuple[int, object], holds: list[_compat.Hold]) -> None:
     with _lock:
         _stand_ins[id(instance)] = [other for other in _stand_ins.get(id(instance), ()) if other is not swap]
         if not _stand_ins[id(instance)]:
             del _stand_ins[id(instance)]
-        if not any(type(swaps[0][1]) is cls for swaps in _stand_ins.values()):
-            for name, method in _own_accessors.get(cls, {}).items():
-                write_entry(cls, name, MISSING if method is None else method)
-            _own_accessors.pop(cls, None)
+        for hold in holds:
+            hold.release()
 
 
-def _redirected(cls: Any, name: str, own: Any) -> Any:
-    def method(self: object, *args: Any) -> Any:
-        for thread, stand_in in reversed(_stand_ins.get(id(self), ())):
-            if thread == threading.get_ident():
-                self = stand_in
-                break
-        return getattr(super(cls, self), name)(*args) if own is None else own(self, *args)
-
-    return method
+def _stand_in_for(instance: object) -> object:
+    for thread, stand_in in reversed(_stand_ins.get(id(instance), ())):
+        if thread == threading.get_ident():
+            return stand_in
+    return instance
