@@ -9,6 +9,7 @@ def test_something(pair):       # the fixture is in conftest.py
 
 import datetime
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -67,7 +68,7 @@ class Pair:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+        context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "ckptwrap"])
         self._folder = tempfile.TemporaryDirectory()
         for index in range(2):
             ours, theirs = context.Pipe()
@@ -123,6 +124,10 @@ def _give_gloo_one_worker():
 
 def _serve(index, folder, pipe):
     faulthandler.enable()
+    gc.freeze()  # as in the test process
+    if sys.platform == "linux":
+        # gloo's socket thread spins while another thread holds its lock, so it must not preempt that thread on waking.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _give_gloo_one_worker()
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
