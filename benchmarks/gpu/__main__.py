@@ -6,6 +6,7 @@ It needs no network. Each part has its own time limit, and can be run alone.
 import argparse
 import faulthandler
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -133,4 +134,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    gc.freeze()  # the races collect garbage often, and need not go over all that was imported
+    try:
+        main()
+    finally:
+        gc.unfreeze()
