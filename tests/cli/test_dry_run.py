@@ -7,13 +7,14 @@ import transformers as hf
 
 from benchmarks import yardstick
 from ckptwrap import Plan
-from tests.cli.test_main import CONFIGS, _in_a_folder, load, run  # noqa: F401
+from tests.cli.test_main import CONFIGS, SMALL, _in_a_folder, load, run  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def _models(_in_a_folder):  # noqa: F811
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
     hf.LlamaConfig(vocab_size=8000, **sizes).save_pretrained("llama")
+    hf.LlamaConfig(vocab_size=8000, **sizes | {"num_hidden_layers": 2}).save_pretrained("shallow")  # for long searches
     CONFIGS["BertForMaskedLM"]().save_pretrained("bert")
 
 
@@ -44,14 +45,15 @@ def test_not_fitting_is_no_error_and_names_flags_that_are_enough(capfd, monkeypa
 @pytest.mark.parametrize("flags", ["", "--inexact"])
 def test_a_batch_with_too_many_tokens_to_hold_is_an_answer(capfd, flags, monkeypatch):
     monkeypatch.setattr("ckptwrap.dry_run.running.memory._MOST_INTEGER_BYTES", 2**16)
-    found = answer(capfd, f"./llama --gpu 1GiB --batch-size 512 --length 512 {flags}")
+    found = answer(capfd, f"./shallow --gpu 1GiB --batch-size 512 --length 512 {flags}")
     assert not found["fits"] and ("only exact plans" in " ".join(found["notes"])) == bool(flags)
 
 
 def test_autocast_and_padding_are_counted_as_a_real_step_holds_them(capfd):
-    model, step = load("./llama", batch_size=2, length=256, padded=True, device=torch.device("cpu"))
+    hf.LlamaConfig(vocab_size=512, **SMALL).save_pretrained("small")  # many CPUs are slow in bf16
+    model, step = load("./small", batch_size=2, length=256, padded=True, device=torch.device("cpu"))
     real = yardstick.peak_bytes(model, torch.autocast("cpu", torch.bfloat16)(step))
-    line = "./llama --dry-run --device cpu --batch-size 2 --length 256 --autocast"
+    line = "./small --dry-run --device cpu --batch-size 2 --length 256 --autocast"
     with_mask, without = (answer(capfd, f"{line} {flag}")["activations_bytes"] for flag in ("--padded", ""))
     assert without < with_mask == pytest.approx(real, rel=0.01)
 
@@ -68,12 +70,14 @@ def test_each_flag_asks_for_a_dry_run_and_has_its_effect(capfd):
 
 @pytest.mark.parametrize("flags", ["", "--inexact"])
 def test_the_largest_length_fits_and_a_longer_one_does_not(capfd, flags):
-    found = answer(capfd, f"./llama --gpu 1GiB {flags} --largest length")
+    found = answer(capfd, f"./shallow --gpu 500MiB {flags} --largest length")
     assert found["fits"] and found["total_bytes"] > 0.97 * found["memory_bytes"]
-    assert not answer(capfd, f"./llama --gpu 1GiB {flags} --length {int(1.05 * found['largest']['length'])}")["fits"]
+    assert not answer(capfd, f"./shallow --gpu 500MiB {flags} --length {int(1.05 * found['largest']['length'])}")[
+        "fits"
+    ]
 
 
-@pytest.mark.parametrize("model", ["./llama --gpu 1GiB", "model.py:build --gpu 4MiB"])
+@pytest.mark.parametrize("model", ["./shallow --gpu 1GiB", "model.py:build --gpu 4MiB"])
 def test_the_largest_batch_fits_and_one_more_does_not(capfd, model):
     size = answer(capfd, f"{model} --largest batch-size")["largest"]["batch_size"]
     assert [answer(capfd, f"{model} --batch-size {size + more}")["fits"] for more in (0, 1)] == [True, False]

@@ -18,7 +18,7 @@ def with_wide_mlp(width):
 
 
 def parallel(kind):
-    model = jobs.new(Net, depth=3, block=with_wide_mlp, classes=512)
+    model = jobs.new(Net, depth=2, block=with_wide_mlp, classes=512)
     if kind == "ddp":
         return nn.parallel.DistributedDataParallel(model)
     inner = [model.head, *(block.mlp for block in model.blocks)] if kind == "fsdp2, small units" else []

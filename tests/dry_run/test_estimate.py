@@ -66,7 +66,9 @@ def test_peaks_are_those_of_real_steps(model_type, tmp_path):
 def test_tiles_and_a_chunked_loss_peak_as_in_a_real_step(is_probed, monkeypatch, one_thread):
     if not is_probed:  # as for a large model
         monkeypatch.setattr(outcomes, "_MOST_PROBED_BYTES", 0)
-    plan = estimate(build := llama(4096, intermediate_size=2048), 1024, exact=False, minimize="flops").plan
+    plan = estimate(
+        build := llama(2048, intermediate_size=2048, num_hidden_layers=2), 1024, exact=False, minimize="flops"
+    ).plan
     assert plan.chunked_heads and plan.blocks[0].tiles > 4
     model, step = build()
     assert peak(plan.apply(model), step) == pytest.approx(plan.peak_bytes, rel=0.005 if is_probed else 0.05)
@@ -75,10 +77,10 @@ def test_tiles_and_a_chunked_loss_peak_as_in_a_real_step(is_probed, monkeypatch,
 @pytest.mark.parametrize("shape", [(1, 1024, 64), (4, 256, 64)])
 def test_tiles_under_autocast_peak_as_in_a_real_step(shape, one_thread):
     def mlp():
-        return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 4096), nn.GELU(), nn.Linear(4096, 64))
+        return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 2048), nn.GELU(), nn.Linear(2048, 64))
 
     def build():
-        model, x = nn.Sequential(*(Through(mlp(), lambda f, x: x + f(x)) for _ in range(3))), torch.randn(shape)
+        model, x = nn.Sequential(*(Through(mlp(), lambda f, x: x + f(x)) for _ in range(2))), torch.randn(shape)
         return model, torch.autocast("cpu")(lambda: model(x).sum())
 
     plan, (model, step) = estimate(build, 1024, exact=False, minimize="flops").plan, build()
@@ -122,7 +124,7 @@ def test_a_weight_is_cast_once_for_all_tiles():
 
 
 def test_one_chunk_costs_as_much_as_all_that_it_stands_for(one_thread, monkeypatch):
-    of_tiles, build, launches = costs.of_tiles, llama(2048), {}
+    of_tiles, build, launches = costs.of_tiles, llama(2048, num_hidden_layers=2), {}
 
     def noting(host, call):
         cost = of_tiles(host, call)
@@ -165,7 +167,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_other_layers(name, is_probed, monkeypatch):
     def build():
-        model, x = nn.Sequential(*(LAYERS[name]() for _ in range(3))), torch.randn(64, 32, 128)
+        model, x = nn.Sequential(*(LAYERS[name]() for _ in range(2))), torch.randn(64, 32, 128)
         return model, lambda: model(x).square().sum()
 
     if not is_probed:
@@ -296,10 +298,13 @@ def test_a_search_for_remedies_that_runs_out_of_time_says_so(monkeypatch):
 
 
 def test_a_budget_is_missed_by_what_it_would_have_to_grow():
-    result = estimate(net, "100KiB")
+    def build():
+        return (model := Net(depth=2)), step_for(model)
+
+    result = estimate(build, "100KiB")
     assert not result.fits and not result.remedies and "No option was found" in str(result)
     enough = 100 * 2**10 + result.missing_bytes
-    assert estimate(net, enough).fits and not estimate(net, enough - 1).fits
+    assert estimate(build, enough).fits and not estimate(build, enough - 1).fits
 
 
 def test_a_budget_beyond_the_device_does_not_make_it_fit():

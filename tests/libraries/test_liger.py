@@ -36,7 +36,7 @@ def interpret_floats(monkeypatch):
 
 @every_keep
 def test_keep(build, keep):
-    checks.check_keep(build, keep, LENGTH)
+    checks.check_keep(build, keep, LENGTH // 2)  # the interpreter runs a kernel once for each token
 
 
 def test_fit(build):
