@@ -130,13 +130,15 @@ class Learner:
         self.target.is_retry, self.sharing.expected_calls = False, max(step.most_calls - step.unanswered, 1)
         for position, floor in sorted(step.floors.items()):
             self.sharing.note(max(position - step.unanswered, 0), floor)
-        measured = None if step.meter is None else max(step.meter.finish(), step.unmetered_bytes)
-        # `_learn_peak` has corrected for a call that was alone and measured.
-        is_uncorrected = step.is_whole and self.sharing.expected_calls > 1
+        measured = None
+        if step.meter is not None:
+            measured = max(metered := step.meter.finish(), step.unmetered_bytes)
+            if step.is_whole and self.sharing.expected_calls > 1 and step.predicted_bytes:
+                self.sharing.shortfall *= max(metered / step.predicted_bytes, 1)
         if budget and step.allocator_bytes > max(budget, measured or 0):
-            measured, is_uncorrected = step.allocator_bytes, not step.is_over
-        if is_uncorrected and largest is not None and measured and not step.cause:
-            largest.evidence.correct(largest.shapes, measured - step.predicted_bytes)
+            measured = step.allocator_bytes
+            if largest is not None and not (step.is_over or step.cause):
+                largest.evidence.correct(largest.shapes, measured - step.predicted_bytes)
         known = self._floor_peaks.get(key := (step.batch, step.most_calls)) if step.is_over else None
         if step.is_over and measured:
             remember(self._floor_peaks, key, measured, _MOST_FLOOR_PEAKS)

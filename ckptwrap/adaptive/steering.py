@@ -83,7 +83,8 @@ class Controller:
 
     def wrappers_of_last(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Mapping[str, Wrapper]:
         """Return the wrappers of the latest call in flight that had such arguments."""
-        wanted, calls = (name, describe_call(args, kwargs).shapes), [] if self._step is None else self._step.calls
+        wanted = name, describe_call(args, kwargs).shapes
+        calls: list[Any] = [] if self._step is None else self._step.calls
         return next((call.wrappers for call in calls[::-1] if (call.batch.kind[0], call.batch.shapes) == wanted), {})
 
     def choose(

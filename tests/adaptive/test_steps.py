@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckptwrap
-from benchmarks import yardstick
+from benchmarks import mixed, yardstick
 from ckptwrap.planning.sizes import parse_bytes
 from tests.adaptive.loops import (
     assert_holds,
@@ -43,6 +43,14 @@ def test_a_step_that_cannot_react_in_time_is_warned_of_with_its_peak_and_cause()
     (warning,) = steps[4].warnings
     assert "2 calls" in warning
     assert parse_bytes(re.search("peaked at (.*?),", warning)[1]) == pytest.approx(steps[4].peak, rel=0.05)
+
+
+def test_two_calls_that_pass_their_prediction_fit_from_then_on():
+    """The later call's weight gradients wait for the first call's, while its own blocks still hold results."""
+    model, budget = mixed.build(), 9 * 2**20
+    lengths = [(241,), (241,), (113,), (241, 113), (241, 113), (113, 241), (113, 241)]
+    works = [with_backward(lambda model, own=own: mixed.step_for(model, mixed.Kind(own, True, 0))()) for own in lengths]
+    assert_holds(run(ckptwrap.autofit(model, budget, minimize="flops"), works), budget, may_pass=[5])
 
 
 def micro_batches(schedule):
@@ -152,6 +160,27 @@ def test_a_size_that_is_given_as_an_int(name):
     assert_holds(*compare(Repeats(), works, share=0.7), may_pass=[4] * (name == "rounds"))
 
 
+class Skips(Net):
+    def forward(self, batch, copies=1, stem=0, skipped=0):
+        x = self.embed(batch).repeat(copies, 1, 1)
+        for _ in range(stem):
+            x = x.sin()
+        for block in self.blocks[skipped:]:
+            x = block(x)
+        return x.square().mean()
+
+
+def test_blocks_that_the_traced_step_skipped_are_allowed_for_once_they_run():
+    works = [with_backward(lambda model, n=n: model(tokens(), skipped=n)) for n in (3, 3, 3, 3, 0, 0)]
+    steps = run(ckptwrap.autofit(Skips(depth=8), 0.6, minimize="flops"), works)
+    assert_holds(steps, steps[-1].status.budget_bytes, may_pass=[4])
+
+
+def test_what_comes_before_the_first_block_counts_in_a_trace_that_starts_there():
+    works = [with_backward(lambda model, n=n: model(tokens(), copies=n, stem=12)) for n in (1, 1, 1, 3, 3)]
+    assert_holds(run(ckptwrap.autofit(Skips(), budget := 6 * 2**20, minimize="flops"), works), budget)
+
+
 class Widens(Block):
     """Its hidden layer is `copies` times as long: an attribute, or else as many as a gate says."""
 
@@ -199,6 +228,12 @@ def confidence_after_four_steps(dim):
 def test_chunks_that_come_to_take_more_hold_the_budget_at_once():
     model = ckptwrap.autofit(Chunked(classes=8192), budget := 6 * 2**20, minimize="flops", exact=False)
     assert_holds(run(model, confidence_after_four_steps(-1)), budget)
+
+
+def test_what_is_made_of_real_logits_counts_in_the_reported_peak():
+    model = ckptwrap.autofit(Chunked(classes=1024), "5 MiB", minimize="flops", exact=False)
+    last = run(model, confidence_after_four_steps(1)[:5])[-1]
+    assert last.status.steps_over_budget == 1 and last.status.peak_bytes == pytest.approx(last.peak, rel=0.03)
 
 
 @pytest.mark.parametrize("dim", [-1, 1], ids=["in chunks", "whole"])

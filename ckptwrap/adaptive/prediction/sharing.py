@@ -29,6 +29,7 @@ class Sharing:
         self._later: list[Load] = []  # the largest that a second, third, ... call has been, with all blocks replayed
         self.expected_calls = 1
         self.shares_backward = True  # until calls in flight are seen to have one each
+        self.shortfall = 1.0  # the factor by which measured steps of several calls have passed their prediction
 
     def note(self, position: int, floor: Load) -> None:
         """Remember the floor of a call that began with `position` others in flight."""
@@ -41,7 +42,7 @@ class Sharing:
         if len(loads) == 1:
             return total
         waiting = gradient_bytes if self.shares_backward else 0
-        return total + max(waiting - loads[-1].resting_bytes, 0)
+        return int(self.shortfall * (total + max(waiting - loads[-1].resting_bytes, 0)))
 
     @property
     def most_earlier_calls(self) -> int:
@@ -54,5 +55,5 @@ class Sharing:
         """
         later = [Load(*map(max, load, floor)) for load in self._later[len(in_flight) :]]
         spare = budget_bytes - self.peak([*in_flight, floor, *later], gradient_bytes)
-        share = spare // max(self.expected_calls - len(in_flight), 1)
+        share = int(spare / self.shortfall) // max(self.expected_calls - len(in_flight), 1)
         return Room(sum(floor) + share, share)
