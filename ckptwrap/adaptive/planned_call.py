@@ -12,7 +12,7 @@ from ckptwrap.adaptive.kind_planner import Choice, KindPlanner, Limits
 from ckptwrap.adaptive.prediction.evidence import NOTICED, Evidence, Outlook
 from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, figures_of
 from ckptwrap.adaptive.prediction.sharing import Load
-from ckptwrap.adaptive.unseen import Span, UnseenMemory
+from ckptwrap.adaptive.unseen import UnseenMemory, UnseenSpan
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine.counting import call_counting_saves
 from ckptwrap.engine.options import NO_OPTIONS, CallOptions
@@ -256,29 +256,31 @@ class PlannedCall(LiveCall):
         self._unseen_blocks, self._unseen_stop = len(self._ran), _compat.next_sequence_number()
         self.unseen = self.unseen or UnseenMemory(meter, self.account)
         if start_bytes is not None:
-            self.unseen.estimate([Span(self.start, self.start + 1, start_bytes, False)])
+            self.unseen.estimate([UnseenSpan(self.start, self.start + 1, start_bytes, False)])
         elif self.outlook is not None:
             self.unseen.estimate(self._spans())
         meter.latest = self.account
         meter.notice([memory.bytes_of(storage) for key in self.outputs if (storage := key()) is not None])
 
-    def _spans(self) -> list[Span]:
+    def _spans(self) -> list[UnseenSpan]:
         """Estimate the memory of what the call had run when the meter started."""
         assert self.outlook is not None
         mix = self.outlook.forecast.guess
         figures, expected, held = mix.call(), mix.blocks(), self._held()
         counts = collections.Counter(name for name, *_ in self._ran)
-        spans, level = [Span(self.start, self.start + 1, int(figures.start_bytes), False)], figures.start_bytes
+        spans, level = [UnseenSpan(self.start, self.start + 1, int(figures.start_bytes), False)], figures.start_bytes
         for name, first, last in self._ran[: self._unseen_blocks]:
             own = expected.get(name, _NO_FIGURES)
-            spans.append(Span(first, last, int(own.added_bytes / own.calls + held[name] / counts[name]), True))
+            spans.append(UnseenSpan(first, last, int(own.added_bytes / own.calls + held[name] / counts[name]), True))
         if self.stop <= self._unseen_stop:
             level += sum(own.added_bytes for own in expected.values())
             rest = max(int(figures.end_bytes - level) - sum(self.outputs.values()), 0) + self._logits_bytes
             if self._ran:
-                spans.append(Span(self._ran[-1][2], self.stop, rest, False))
+                spans.append(UnseenSpan(self._ran[-1][2], self.stop, rest, False))
             else:  # the blocks ran inside a compiled graph
-                spans.append(Span(self.start, self.stop, rest + sum(self.choice.solution.held_bytes.values()), True))
+                spans.append(
+                    UnseenSpan(self.start, self.stop, rest + sum(self.choice.solution.held_bytes.values()), True)
+                )
         return spans
 
     def load(self) -> Load:

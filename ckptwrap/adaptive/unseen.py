@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptwrap.measure.meter import Meter, StorageMeter
 
 
-class Span(NamedTuple):
+class UnseenSpan(NamedTuple):
     """Estimated memory that the operators between two of autograd's sequence numbers hold for backward."""
 
     start: int
@@ -21,10 +21,10 @@ class UnseenMemory:
 
     def __init__(self, meter: StorageMeter, account: Meter) -> None:
         self._meter, self._account = meter, account
-        self._spans: Sequence[Span] = ()
+        self._spans: Sequence[UnseenSpan] = ()
         self._counted_bytes = 0
 
-    def estimate(self, spans: Sequence[Span]) -> None:
+    def estimate(self, spans: Sequence[UnseenSpan]) -> None:
         """Replace the earlier estimate."""
         self._spans = spans
         self.reach(sys.maxsize)

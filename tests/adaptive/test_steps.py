@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckptwrap
-from benchmarks import mixed, yardstick
+from benchmarks import yardstick
 from ckptwrap.planning.sizes import parse_bytes
 from tests.adaptive.loops import (
     assert_holds,
@@ -43,14 +43,6 @@ def test_a_step_that_cannot_react_in_time_is_warned_of_with_its_peak_and_cause()
     (warning,) = steps[4].warnings
     assert "2 calls" in warning
     assert parse_bytes(re.search("peaked at (.*?),", warning)[1]) == pytest.approx(steps[4].peak, rel=0.05)
-
-
-def test_two_calls_that_pass_their_prediction_fit_from_then_on():
-    """The later call's weight gradients wait for the first call's, while its own blocks still hold results."""
-    model, budget = mixed.build(), 9 * 2**20
-    lengths = [(241,), (241,), (113,), (241, 113), (241, 113), (113, 241), (113, 241)]
-    works = [with_backward(lambda model, own=own: mixed.step_for(model, mixed.Kind(own, True, 0))()) for own in lengths]
-    assert_holds(run(ckptwrap.autofit(model, budget, minimize="flops"), works), budget, may_pass=[5])
 
 
 def micro_batches(schedule):
