@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
 
 import pytest
@@ -49,21 +50,30 @@ def by_autofit(model, _runner, budget, **options):
     ckptwrap.autofit(model, budget, minimize="flops", **options)
 
 
+@functools.cache
+def with_all_blocks_replayed(compile, backend):
+    """The peak and the number of products, which four tests compare with."""
+    step = step_for(model := compile(ckptwrap.apply_checkpointing(Net(depth=3)), backend))
+    figures = peak(model, step), products(step)
+    torch.compiler.reset()  # so that the first of those tests starts as the others do
+    return figures
+
+
 @pytest.mark.parametrize("is_compiled_first", [False, True])
 @pytest.mark.parametrize("plan", [by_fit, by_autofit])
 @pytest.mark.parametrize(("compile", "backend"), [(whole, "aot_eager"), (each_block, "aot_eager"), (in_place, "eager")])
 def test_the_budget_holds_with_the_compiled_models_results(compile, backend, plan, is_compiled_first):
-    model = Net(depth=4)
+    model = Net(depth=3)
+    replayed_peak, replayed_products = with_all_blocks_replayed(compile, backend)
     plain = compile(copy.deepcopy(model), backend)
-    replayed = compile(ckptwrap.apply_checkpointing(copy.deepcopy(model)), backend)
-    budget = (peak(plain, step_for(plain)) + peak(replayed, step_for(replayed))) // 2
+    budget = (peak(plain, step_for(plain)) + replayed_peak) // 2
     runner = compile(model, backend, fullgraph=True) if is_compiled_first else model
     plan(model, runner, budget)
     runner = runner if is_compiled_first else compile(model, backend, fullgraph=True)
     for _ in range(3):
         assert peak(model, step_for(runner)) <= budget
         assert_close(*([*outcome(each, step_for(each))[1].values()] for each in (runner, plain)))
-    assert products(step_for(runner)) < products(step_for(replayed))
+    assert products(step_for(runner)) < replayed_products
 
 
 def test_inductor_gives_its_own_dropout_masks_and_is_measured():

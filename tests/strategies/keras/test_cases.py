@@ -1,4 +1,4 @@
-"""Run by `test_keras.py`, once for each back end."""
+"""Run by `test_back_ends.py`, once for each back end."""
 
 import os
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 if "RUN_KERAS_CASES" not in os.environ:
-    pytest.skip("test_keras.py runs these in a process for each back end", allow_module_level=True)
+    pytest.skip("test_back_ends.py runs these in a process for each back end", allow_module_level=True)
 
 import keras
 import torch
