@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 from ckptwrap.block_strategy import Tiles
 
@@ -16,8 +15,6 @@ class _State(threading.local):
     recomputing = False
     recording = False  # inside a call that keeps single results, which covers the wrapped modules within it
     tiles: tuple[str, Tiles] | None = None  # the name and the tiles of the block whose forward is running
-    dry_run: Any = None  # the `DryRun` whose kernels are in force
-    runs = 1  # in a dry run, how many chunks the one that is being computed stands for
 
 
 state = _State()

@@ -48,6 +48,7 @@ from ckptwrap._compat.compiler import (
     graph_is_being_traced,
     in_checkpointed_graph,
     is_exporting,
+    is_under_compile,
     may_break_graph,
     module_path_in_graph,
     never_compiled,
@@ -68,6 +69,7 @@ from ckptwrap._compat.dispatch import (
     default_devices,
     direct_call,
     flops_of,
+    has_dispatch_mode,
     is_any_autocast_enabled,
     is_called_by_a_collective,
     is_torch_function,
@@ -159,6 +161,7 @@ from ckptwrap._compat.patches import (
     set_parametrization_cache,
     spectra_hidden_from_modes,
     surrounded_backward,
+    triton_launches_replaced,
 )
 from ckptwrap._compat.random_state import interpreter_fingerprint
 from ckptwrap._compat.switches import (
@@ -183,7 +186,6 @@ from ckptwrap._compat.tensors import (
     has_own_memory,
     inner_tensors,
     is_batched,
-    is_shared_outside_torch,
     is_wrapper_subclass,
     is_zero_tensor,
     negated_view,

@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+import sys
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -27,6 +28,19 @@ _swap_full_graph_count = private(f"{_FRAMES}.set_fullgraph_compiled_frame_count"
 
 # This is truthy in a `frame_skipped` function that `torch.compile` has reached, whose callees get compiled.
 compiler_callback = _compiler_callback if _CAN_SKIP_FRAMES else bool
+
+
+def is_under_compile(unless_under: str) -> bool:
+    """Whether `torch.compile` has wrapped one of the callers, even if its stance keeps that eager.
+
+    The search ends at a caller whose file is in the folder `unless_under`.
+    """
+    frame: Any = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_filename.startswith(unless_under):
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_exporting() -> bool:

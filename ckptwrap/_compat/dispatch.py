@@ -108,6 +108,11 @@ def without_dispatch_modes(cls: type = DispatchMode) -> Iterator[None]:
 count_dispatch_modes = private("torch._C:_len_torch_dispatch_stack")
 
 
+def has_dispatch_mode(cls: type) -> bool:
+    """Whether a dispatch mode of this class is on, on this thread."""
+    return any(isinstance(_C._get_dispatch_stack_at(index), cls) for index in range(count_dispatch_modes()))
+
+
 def set_lowest_mode(mode: Any, leaves: Callable[[Any], bool]) -> None:
     """Take the dispatch modes that `leaves` accepts off this thread's stack, and put `mode`, if any, below the rest.
 

@@ -372,9 +372,9 @@ def deterministic_kernels(*, is_strict: bool) -> Patch:
 # Dry runs.
 
 
-def cpu_standing_for_cuda() -> Hold:
-    """For this thread, the contexts that name CUDA act on the CPU, and libraries take a GPU's paths."""
-    return _cpu_for_cuda.hold(threading.get_ident())
+def cpu_standing_for_cuda(capability: tuple[int, int]) -> Hold:
+    """For this thread, the contexts that name CUDA act on the CPU, and libraries take the paths of such a GPU."""
+    return _cpu_for_cuda.hold((threading.get_ident(), capability))
 
 
 @Patch
@@ -382,7 +382,7 @@ def _cpu_for_cuda(change: Change) -> None:
     signature, half = inspect.signature(torch.autocast.__init__), torch.get_autocast_dtype("cuda")
 
     def applies() -> bool:
-        return threading.get_ident() in change.listeners()
+        return threading.get_ident() in dict(change.listeners())
 
     def autocast(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
@@ -402,6 +402,10 @@ def _cpu_for_cuda(change: Change) -> None:
             args = (*args[:position], "cpu", *args[position + 1 :])
         return original(*args, **kwargs)
 
+    def capability(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return dict(change.listeners()).get(threading.get_ident()) or original(*args, **kwargs)
+
+    _wrap(change, torch.cuda, "get_device_capability", capability)
     # `custom_fwd` goes by these three.
     _wrap(change, torch, "is_autocast_enabled", functools.partial(on_the_cpu, 0))
     _wrap(change, torch, "get_autocast_dtype", functools.partial(on_the_cpu, 0))
@@ -412,6 +416,21 @@ def _cpu_for_cuda(change: Change) -> None:
     functions: Any = sys.modules.get("bitsandbytes.autograd._functions")
     if hasattr(functions, "MatMul8bitFp"):
         _replace(change, functions, "MatMul8bitFp", functions.MatMul8bitLt)
+
+
+@Patch
+def triton_launches_replaced(change: Change) -> None:
+    """`listener(arguments)` hears of each launch of a Triton kernel. If it returns True, the kernel does not run."""
+
+    def launcher(original: Callable[..., Any], kernel: Any, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            if not any(listener((*args, *kwargs.values())) for listener in change.listeners()):
+                return original(kernel, grid)(*args, **kwargs)
+
+        return launch
+
+    if (jit := sys.modules.get("triton.runtime.jit")) is not None:
+        _wrap(change, jit.KernelInterface, "__getitem__", launcher)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap import contexts
 from ckptwrap._compat.binding import private
 
 _C: Any = torch._C
@@ -60,11 +59,6 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
-
-
-def is_shared_outside_torch(tensor: Tensor) -> bool:
-    """Whether NumPy or a buffer shares the tensor's memory, and so can write it unseen."""
-    return not tensor.untyped_storage().resizable() and contexts.state.dry_run is None  # none of its storages is
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,8 @@ class ChunkedHead:
         if is_scoring and input.numel() <= input.shape[-1] ** 2:
             return forward(module, *args, **kwargs)
         scope = _HeadScope(self.in_force(), classes, input, cache_of(module).setdefault(ChunkedHead, {}))
+        for report in scope.reports:
+            report.before_head(max(linears, key=lambda part: part.out_features), input)
         mode = Deferring(scope, input.shape[:-1].numel())
         if args and not isinstance(module, nn.Linear):  # the head's layers then share one pass in backward
             args = mode.enter(module, input, [], is_saved=False), *args[1:]
@@ -117,6 +120,9 @@ class _HeadScope(Scope):
             if (nbytes := int(min(tokens, rows) * row_bytes)) > report.chunk_bytes:
                 report.chunk_tokens, report.chunk_bytes = min(tokens, rows), nbytes
         return tokens
+
+    def watched(self) -> AbstractContextManager:
+        return self.reports[-1].around_chunks() if self.reports else nullcontext()
 
     def is_narrow(self, view: LazyView) -> bool:
         node = view.memory.node

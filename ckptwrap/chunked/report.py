@@ -6,7 +6,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -33,6 +33,9 @@ class Report:
     before_computing: Callable[[int], None] = lambda _: None
     after_reading: Callable[[int], None] = lambda _: None
     before_chunks: Callable[[float, int], None] = lambda *_: None  # gets a chunk's bytes per token, and its tokens
+    # For a trace, to time the heads: told each head's widest layer and input, and entered around each pass over chunks.
+    before_head: Callable[[torch.nn.Linear, torch.Tensor], None] = lambda *_: None
+    around_chunks: Callable[[], AbstractContextManager] = nullcontext
 
 
 class _Watching(threading.local):

@@ -16,7 +16,7 @@ from ckptwrap.devices import cards
 from ckptwrap.dry_run.adapters import ALL_LINEAR
 from ckptwrap.dry_run.estimate import estimate_on, isolated
 from ckptwrap.dry_run.largest import LargestSearch
-from ckptwrap.dry_run.options import Device, EstimateOptions
+from ckptwrap.dry_run.options import EstimateOptions, Machine
 from ckptwrap.dry_run.result import Estimate
 from ckptwrap.dry_run.running.assumptions import AS_BUILT
 from ckptwrap.dry_run.running.isolation import Isolation
@@ -96,11 +96,11 @@ def _about_the_build(model: Pretrained, sizes: dict[str, Any], flags: argparse.N
         yield f"The config is for {positions:,} positions."
 
 
-def _device(gpu: str | None, asked: torch.device | None) -> Device:
+def _device(gpu: str | None, asked: torch.device | None) -> Machine:
     if asked is None:
-        return Device.named(gpu)
+        return Machine.named(gpu)
     if asked.type == "cpu" and gpu is None:
-        return Device.of_the_cpu()
+        return Machine.of_the_cpu()
     if asked.type == "cuda" and (gpu is not None or cards.installed() is not None):
-        return Device.named(gpu)
+        return Machine.named(gpu)
     raise ValueError(f"a dry run is for the CPU or for the card that --gpu names, so leave out --device {asked}.")

@@ -14,7 +14,7 @@ import torch
 from ckptwrap.cli import batches, dry_run, loading, media, pasting
 from ckptwrap.dry_run.adapters import ALL_LINEAR, QUANTIZERS, Adapted
 from ckptwrap.dry_run.built import under_autocast
-from ckptwrap.dry_run.options import Device
+from ckptwrap.dry_run.options import Machine
 from ckptwrap.dry_run.resident import OPTIMIZERS
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.meter import device_of
@@ -65,7 +65,7 @@ def _budget(text: str) -> float | str:
 
 def _gpu(text: str) -> str:
     try:
-        Device.named(text)
+        Machine.named(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text

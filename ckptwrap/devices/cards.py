@@ -6,9 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from ckptwrap.devices.rates import Rates
+
 _GIB, _GIGA, _TERA = 2**30, 1e9, 1e12
 # Of a card that is sold as N GB, torch sees this share of N GiB, less the driver's part. Fitted below the reports.
 _SEEN_SHARE, _DRIVER_GIB = 0.992, 0.45
+# The shares of its datasheet's peaks that an H100 sustains. They are assumed for the other cards.
+_OF_PEAK_FLOPS, _OF_PEAK_BANDWIDTH, _OF_PEAK_LINK = 0.72, 0.91, 0.86
 
 
 class Gpu(NamedTuple):
@@ -25,8 +29,20 @@ class Gpu(NamedTuple):
     source: str
 
     def supports(self, dtype: torch.dtype) -> bool:
-        """On its tensor cores."""
+        """Whether its tensor cores take this dtype."""
         return dtype != torch.bfloat16 or self.capability >= 80
+
+    def rates(self) -> Rates:
+        def flops_per_second(dtype: torch.dtype) -> float:
+            return _OF_PEAK_FLOPS * (
+                self.half_flops if dtype.itemsize <= 2 and self.supports(dtype) else self.float_flops
+            )
+
+        lanes = 64 if self.capability <= 80 else 128  # for fp32 in one multiprocessor; each does two FLOPs in a cycle
+        return Rates(flops_per_second, _OF_PEAK_BANDWIDTH * self.bytes_per_second, self.float_flops / (2 * lanes))
+
+    def sustained_link(self) -> float:
+        return _OF_PEAK_LINK * self.link_bytes_per_second
 
 
 def _gpu(

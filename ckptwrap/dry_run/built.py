@@ -14,15 +14,15 @@ from torch.utils.checkpoint import checkpoint
 
 from ckptwrap import _compat
 from ckptwrap import offload as offloading
-from ckptwrap.block_strategy import UNWRAPPED
+from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.chunked import Chunking
 from ckptwrap.dry_run import adapters
-from ckptwrap.dry_run.options import Device, EstimateOptions
+from ckptwrap.dry_run.options import EstimateOptions, Machine
 from ckptwrap.dry_run.resident import ResidentMemory
 from ckptwrap.dry_run.running.guesses import Guesses
 from ckptwrap.dry_run.running.isolation import Isolation
 from ckptwrap.dry_run.running.run import DryRun, all_weights
-from ckptwrap.dry_run.running.trials import DryStep, DryTrials
+from ckptwrap.dry_run.running.trials import DryTrials, StepTime
 from ckptwrap.errors import CheckpointError
 from ckptwrap.measure.sandbox import Step, without_full_collections
 from ckptwrap.planning.budget import COMMUNICATOR_BYTES, parse_budget
@@ -52,9 +52,9 @@ class BuiltStep:
     """What `build` returns, with the adapters and quantised weights that `options` asks for."""
 
     def __init__(
-        self, build: Build, device: Device, options: EstimateOptions, isolation: Isolation, on_step: Callable[[], None]
+        self, build: Build, device: Machine, options: EstimateOptions, isolation: Isolation, on_step: Callable[[], None]
     ) -> None:
-        self.device, self.options, self.run = device, options, DryRun(device.hardware, isolation)
+        self.device, self.options, self.run = device, options, DryRun(device.gpu, device.outcomes, isolation)
         self.is_prepared = self.has_too_many_labels = False
         needs_peft = bool(options.lora or options.prepare_kbit)
         adapters.import_libraries(needs_peft=needs_peft, needs_bitsandbytes=options.quantize is not None)
@@ -63,14 +63,14 @@ class BuiltStep:
             self.quantisable_share = adapters.quantisable_share(model)
             self.model = self._adapted(model)
             step = under_autocast(step, "cpu", options.autocast)
-            self._trials = trials = DryTrials(self.run, self.model, step, options.blocks)
+            self._trials = trials = DryTrials(self.run.device, self.model, step, options.blocks)
         gc.collect()
         memory, is_mixed = self.run.memory, options.autocast is not None
         self.resident = ResidentMemory(
             self.model, trials.blocks.values(), memory.sizes(), all_weights(), upcasts_shards=is_mixed
         )
         trials.on_step = on_step
-        self.unwrapped: DryStep
+        self.unwrapped_peak_bytes = 0
         self.torch_failure: str | None = None
         with self._running():
             Guesses(self.run.kernels.assumptions, self._run_unwrapped).settle()
@@ -98,8 +98,8 @@ class BuiltStep:
 
     def _run_unwrapped(self) -> int:
         self._trials.trained = []
-        self.unwrapped = self._trials.run_anew(self._without_checkpointing())
-        return self.unwrapped.peak_bytes
+        self.unwrapped_peak_bytes = self._trials.measure_anew(self._behaviours(UNWRAPPED))
+        return self.unwrapped_peak_bytes
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -150,7 +150,7 @@ class BuiltStep:
     def asked_bytes(self) -> float:
         """The budget that was given. Infinite for "auto"."""
         limit = parse_budget(self.options.budget)
-        return limit.nbytes or (math.inf if limit.share is None else int(limit.share * self.unwrapped.peak_bytes))
+        return limit.nbytes or (math.inf if limit.share is None else int(limit.share * self.unwrapped_peak_bytes))
 
     def budget_bytes(self) -> int:
         """That one, or what the device has left if that is less. It may be negative."""
@@ -169,9 +169,9 @@ class BuiltStep:
     def plan(self, options: EstimateOptions) -> Plan:
         """For `budget_bytes()`. The floor's, if none fits."""
         budget_bytes = self.budget_bytes()
-        self.run.use_tier(tier := offloading.resolve_tier(options.offload))
+        self.run.device.use_tier(tier := offloading.resolve_tier(options.offload))
         # A plan that fills its budget to the byte would pass it by what a dry run misses, such as scalars.
-        is_tight = budget_bytes < self.unwrapped.peak_bytes
+        is_tight = budget_bytes < self.unwrapped_peak_bytes
         aim = max(int(budget_bytes / _MARGIN), 1) if is_tight else budget_bytes
         plan = self._planned(Planner(self._trials, costs.objective_named(options.minimize), tier), aim, options.exact)
         return replace(
@@ -193,37 +193,49 @@ class BuiltStep:
 
     def floor(self, options: EstimateOptions) -> Plan:
         """A plan that peaks as low as any, and is quick to find but may be slow to run."""
-        self.run.use_tier(tier := offloading.resolve_tier(options.offload))
+        self.run.device.use_tier(tier := offloading.resolve_tier(options.offload))
         return self._planned(Planner(self._trials, costs.FLOPS, tier, least_tiles=MANY_TILES), 1, options.exact)
 
     def profile(self) -> Profile:
         """Of the unwrapped step, whose peak a dry run need not predict."""
         with self._running():
             profile = profile_of(self._trials, {})
-        return replace(profile, peak_bytes=self.unwrapped.peak_bytes, unwrapped_peak_bytes=self.unwrapped.peak_bytes)
+        return replace(profile, peak_bytes=self.unwrapped_peak_bytes, unwrapped_peak_bytes=self.unwrapped_peak_bytes)
 
-    def with_torch_checkpoint(self) -> DryStep | None:
-        """On every block. None if it cannot run this step, as when a block writes to a cache."""
-        blocks = map(id, self._trials.blocks.values())
+    def peak_with_torch_checkpoint(self) -> int | None:
+        """The peak with torch's checkpoint on every block. None if that fails, as when a block writes to a cache."""
         try:
-            step = self._measure(self._without_checkpointing() | dict.fromkeys(blocks, _TorchCheckpoint()))
+            with self._running():
+                peak_bytes = self._trials.measure(self._torch_checkpoints())
         except RuntimeError as error:
             self.torch_failure = str(error).strip().partition("\n")[0][:200]
             return None
         # Each call holds the generator's state in host memory, which no operator makes.
-        states = 0 if self.run.is_gpu else len(self._trials.blocks) * torch.get_rng_state().nbytes
-        return step._replace(peak_bytes=step.peak_bytes + states)
+        return peak_bytes + (0 if self.run.is_gpu else len(self._trials.blocks) * torch.get_rng_state().nbytes)
 
-    def under(self, plan: Plan) -> DryStep:
-        return self._measure(behaviours_of(plan.blocks, chunking_of(plan), self._trials.parts))
+    def peak_under(self, plan: Plan) -> int:
+        with self._running():
+            return self._trials.measure(behaviours_of(plan.blocks, chunking_of(plan), self._trials.parts))
 
-    def _without_checkpointing(self) -> dict[int, Any]:
-        blocks = tuple(BlockPlan.of(name, UNWRAPPED, 0) for name in self._trials.blocks)
+    def time_with_torch_checkpoint(self) -> StepTime:
+        return self._time(self._torch_checkpoints())
+
+    def time_under(self, plan: Plan) -> StepTime:
+        return self._time(behaviours_of(plan.blocks, chunking_of(plan), self._trials.parts))
+
+    def time_with_every_block(self, strategy: BlockStrategy) -> StepTime:
+        return self._time(self._behaviours(strategy))
+
+    def _torch_checkpoints(self) -> dict[int, Any]:
+        return self._behaviours(UNWRAPPED) | dict.fromkeys(map(id, self._trials.blocks.values()), _TorchCheckpoint())
+
+    def _behaviours(self, strategy: BlockStrategy) -> dict[int, Any]:
+        blocks = tuple(BlockPlan.of(name, strategy, 0) for name in self._trials.blocks)
         return behaviours_of(blocks, Chunking(), self._trials.parts)
 
-    def _measure(self, behaviours: dict[int, Any]) -> DryStep:
+    def _time(self, behaviours: dict[int, Any]) -> StepTime:
         with self._running():
-            return self._trials.step_with(behaviours)
+            return self._trials.time(behaviours)
 
 
 def under_autocast(step: Step, device_type: str, dtype: torch.dtype | None) -> Step:

@@ -9,14 +9,15 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ckptwrap.block_strategy import UNWRAPPED
 from ckptwrap.devices import cards
 from ckptwrap.dry_run.adapters import ALL_LINEAR, Adapted, peft_task
 from ckptwrap.dry_run.built import Build, BuiltStep
-from ckptwrap.dry_run.options import Device, EstimateOptions, autocast_dtype
+from ckptwrap.dry_run.options import EstimateOptions, Machine, autocast_dtype
 from ckptwrap.dry_run.remedies import find_remedies
 from ckptwrap.dry_run.result import Alternative, Estimate
 from ckptwrap.dry_run.running.isolation import Isolation
-from ckptwrap.dry_run.running.trials import DryStep
+from ckptwrap.dry_run.running.trials import StepTime
 from ckptwrap.modules.blocks import Selector
 from ckptwrap.planning import allocator
 from ckptwrap.planning.budget import Budget
@@ -25,7 +26,7 @@ from ckptwrap.planning.printing import progress_bar
 from ckptwrap.planning.sizes import format_bytes
 
 _LEAST_QUANTISED_SHARE, _MOST_BATCH_SHARE = 0.5, 0.01  # beyond these there is a note
-_ON_A_GPU = "On an H100, dry runs predicted 0.98 to 1.00 of the allocated peak, and times that were too low."
+_ON_A_GPU = "On an H100, dry runs predicted 0.98 to 1.00 of the allocated peak. Only that card's times are calibrated."
 
 
 def estimate(
@@ -87,7 +88,7 @@ def estimate(
         lora_dropout,
         prepare_kbit,
     )
-    device = Device.named(gpu)
+    device = Machine.named(gpu)
     with progress_bar(progress) as on_step:
         return isolated(build, lambda isolation: estimate_on(device, build, options, isolation, on_step))
 
@@ -106,7 +107,7 @@ def isolated(build: Callable[..., object], answer: Callable[[Isolation], Estimat
 
 
 def estimate_on(
-    device: Device, build: Build, options: EstimateOptions, isolation: Isolation, on_step: Callable[[], None]
+    device: Machine, build: Build, options: EstimateOptions, isolation: Isolation, on_step: Callable[[], None]
 ) -> Estimate:
     start, built = time.monotonic(), BuiltStep(build, device, options, isolation, on_step)
     result = describe(built, built.plan(options))
@@ -120,17 +121,16 @@ def describe(built: BuiltStep, plan: Plan) -> Estimate:
     """Without remedies."""
     device, options, shards = built.device, built.options, built.options.shards
 
-    def alternative(name: str, step: DryStep) -> Alternative:
-        peak = step.peak_bytes
+    def alternative(name: str, peak: int, step: StepTime) -> Alternative:
         return Alternative(name, peak, built.total_bytes(peak, options), built.has_room(peak, options), step.seconds)
 
-    planned = built.under(plan)._replace(peak_bytes=plan.peak_bytes)  # which allows for blocks that did not run
-    ways = {
-        "no checkpointing": built.unwrapped,
-        "torch, all blocks": built.with_torch_checkpoint(),
-        "ckptwrap": planned,
-    }
-    alternatives = [alternative(name, step) for name, step in ways.items() if step is not None]
+    unwrapped = built.time_with_every_block(UNWRAPPED)
+    is_unwrapped = not (plan.chunked_heads or any(block.wrapped for block in plan.blocks))
+    planned = unwrapped if is_unwrapped else built.time_under(plan)
+    alternatives = [alternative("no checkpointing", built.unwrapped_peak_bytes, unwrapped)]
+    if (peak_bytes := built.peak_with_torch_checkpoint()) is not None:
+        alternatives.append(alternative("torch, all blocks", peak_bytes, built.time_with_torch_checkpoint()))
+    alternatives.append(alternative("ckptwrap", plan.peak_bytes, planned))
     own, held, profile = alternatives[-1], built.resident.on_each(shards, options.optimizer), built.profile()
     asked = built.asked_bytes()
     return Estimate(
@@ -143,15 +143,17 @@ def describe(built: BuiltStep, plan: Plan) -> Estimate:
         reserve_bytes=own.total_bytes - sum(held) - plan.peak_bytes,
         alternatives=(*alternatives,),
         remedies=(),
-        notes=(*built.notes(), *_notes(built, planned)),
+        notes=(*built.notes(), *_notes(built, plan.peak_bytes, planned.offloaded_bytes)),
         profile=profile,
-        plan=replace(plan, unwrapped_peak_bytes=built.unwrapped.peak_bytes),
+        plan=replace(
+            plan, unwrapped_peak_bytes=built.unwrapped_peak_bytes, slowdown=planned.seconds / unwrapped.seconds
+        ),
         budget_bytes=int(asked) if asked <= built.budget_bytes() else None,
         adapted=Adapted(built.is_prepared, peft_task(built.model)),
     )
 
 
-def _notes(built: BuiltStep, planned: DryStep) -> Iterator[str]:
+def _notes(built: BuiltStep, peak_bytes: int, offloaded_bytes: int) -> Iterator[str]:
     options, resident = built.options, built.resident
     if 0 < (room := built.budget_bytes()) < built.asked_bytes() < math.inf:
         yield f"The budget is more than the device has left, so the plan is for {format_bytes(room)}."
@@ -163,18 +165,18 @@ def _notes(built: BuiltStep, planned: DryStep) -> Iterator[str]:
         yield f"The reserve has {format_bytes(resident.batch_bytes)} of data and caches, taken to be on the device."
     if resident.outside_bytes:
         yield f"Weights include {format_bytes(resident.outside_bytes)} outside the model, which are not sharded."
-    if planned.offloaded_bytes:
+    if offloaded_bytes:
         place = "host memory" if options.offload == "cpu" else "disk"
-        yield f"The plan also needs {format_bytes(planned.offloaded_bytes)} of {place}. Its copies are not in the time."
-    yield from _about_the_optimizer(built, planned)
+        yield f"The plan also needs {format_bytes(offloaded_bytes)} of {place}."
+    yield from _about_the_optimizer(built, peak_bytes)
     yield from _about_the_device(built)
 
 
-def _about_the_optimizer(built: BuiltStep, planned: DryStep) -> Iterator[str]:
+def _about_the_optimizer(built: BuiltStep, peak_bytes: int) -> Iterator[str]:
     options, resident = built.options, built.resident
-    if options.optimizer == "adamw" and not built.has_room(planned.peak_bytes, options):
+    if options.optimizer == "adamw" and not built.has_room(peak_bytes, options):
         update = format_bytes(resident.update_bytes(options.shards, "adamw", is_gpu=built.run.is_gpu))
-        if built.has_room(planned.peak_bytes, replace(options, optimizer="adamw_fused")):
+        if built.has_room(peak_bytes, replace(options, optimizer="adamw_fused")):
             yield f"AdamW's default update takes {update}. With fused=True, which is Trainer's default, it takes none."
     if nbytes := resident.embedding_state_bytes(options.shards, options.optimizer):
         yield f"The reserve has {format_bytes(nbytes)} for the embeddings' state, which Trainer keeps in 32 bits."
@@ -189,8 +191,8 @@ def _about_the_optimizer(built: BuiltStep, planned: DryStep) -> Iterator[str]:
 
 
 def _about_the_device(built: BuiltStep) -> Iterator[str]:
-    if (gpu := built.device.hardware.gpu) is None:
-        yield "Time is predicted by a roofline (rates measured here), for the kernels of forward and backward."
+    if (gpu := built.device.gpu) is None:
+        yield "Times are predicted for forward and backward, from rates that were measured on this machine."
         return
     if not gpu.supports(built.options.autocast or torch.float32) or not all(
         gpu.supports(weight.dtype) for weight in built.model.parameters()
@@ -203,5 +205,5 @@ def _about_the_device(built: BuiltStep) -> Iterator[str]:
         yield "This counts on expandable segments in CUDA's allocator, which the plan switches on at its first step."
     else:
         yield f"The reserve is larger without expandable segments, which are off: {allocator.obstacle_to_segments()}."
-    yield f"Time is predicted by a roofline ({gpu.source}), for the kernels of forward and backward."
+    yield f"Times are predicted for forward and backward on a simulated card ({gpu.source})."
     yield _ON_A_GPU

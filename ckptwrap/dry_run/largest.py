@@ -13,7 +13,7 @@ from torch import nn
 
 from ckptwrap.dry_run.built import BuiltStep
 from ckptwrap.dry_run.estimate import describe, estimate_on
-from ckptwrap.dry_run.options import Device, EstimateOptions
+from ckptwrap.dry_run.options import EstimateOptions, Machine
 from ckptwrap.dry_run.result import Estimate
 from ckptwrap.dry_run.running.isolation import Isolation
 from ckptwrap.measure.sandbox import Step
@@ -33,7 +33,7 @@ class LargestSearch:
         build: Callable[..., tuple[nn.Module, Step]],
         name: str,
         most: int,
-        device: Device,
+        device: Machine,
         options: EstimateOptions,
         isolation: Isolation,
         on_step: Callable[[], None],
@@ -73,7 +73,7 @@ class LargestSearch:
         built = self._built(first)
         if built.budget_bytes() <= 0:
             return 0
-        peak = (built.with_torch_checkpoint() or built.unwrapped).peak_bytes
+        peak = built.peak_with_torch_checkpoint() or built.unwrapped_peak_bytes
         size = self._within(first * built.budget_bytes() / max(peak, 1) * (1 if self._options.exact else 2))
         for _ in range(2):
             plan = self._built(size).floor(self._options)
@@ -90,7 +90,7 @@ class LargestSearch:
     def _load(self, plan: Plan, size: int) -> float:
         """The share of the budget that the plan takes at this size."""
         if size not in self._loads:
-            self._loads[size] = self._share(size, self._built(size).under(plan).peak_bytes)
+            self._loads[size] = self._share(size, self._built(size).peak_under(plan))
         return self._loads[size]
 
     def _search(self, size: int, load_at: Callable[[int], float], fitting: int = 0) -> int:

@@ -4,19 +4,19 @@ import numbers
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ckptwrap import devices
 from ckptwrap import offload as offloading
 from ckptwrap.devices import cards
 from ckptwrap.dry_run.adapters import ALL_LINEAR, QUANTIZERS
 from ckptwrap.dry_run.resident import OPTIMIZERS
-from ckptwrap.dry_run.running.hardware import Hardware
 from ckptwrap.modules.blocks import Selector
 from ckptwrap.planning import allocator
-from ckptwrap.planning.budget import Budget, free_bytes, parse_budget, process_share
+from ckptwrap.planning.budget import Budget, parse_budget
 from ckptwrap.planning.model import costs
 from ckptwrap.planning.sizes import parse_bytes
 
@@ -87,31 +87,32 @@ def _check_count(name: str, value: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Device:
-    """What an estimate is for. `context_bytes` of its memory are never torch's to use."""
+class Machine:
+    """The card that an estimate is for or, without one, this CPU. torch can never use `context_bytes` of its memory."""
 
     name: str
-    hardware: Hardware
+    gpu: cards.Gpu | None
     memory_bytes: int
     context_bytes: int = 0
     has_expandable_segments: bool = False
+    outcomes: dict = field(default_factory=dict, compare=False)  # what its dry runs have learnt of its kernels
 
     @property
     def headroom(self) -> allocator.Headroom:
-        return allocator.headroom(is_gpu=self.hardware.gpu is not None, is_expandable=self.has_expandable_segments)
+        return allocator.headroom(is_gpu=self.gpu is not None, is_expandable=self.has_expandable_segments)
 
     @classmethod
-    def of_the_cpu(cls) -> "Device":
-        return cls("this machine", Hardware(None), free_bytes(torch.device("cpu")))
+    def of_the_cpu(cls) -> "Machine":
+        return cls("this machine", None, devices.of(devices.CPU).free_bytes())
 
     @classmethod
-    def named(cls, gpu: str | None) -> "Device":
+    def named(cls, gpu: str | None) -> "Machine":
         """None is this machine: its GPU if it has one, or else the memory that is free."""
         share = 1.0
         if gpu is None:
             if (card := cards.installed()) is None:
                 return cls.of_the_cpu()
-            share = process_share(torch.device("cuda", torch.cuda.current_device()))
+            share = devices.of(torch.device("cuda")).process_share()
         elif not isinstance(gpu, str):
             raise TypeError(f"gpu must be a name such as 'H100' or a size such as '24GB' or '24GiB', not {gpu!r}.")
         elif label := _LABEL.fullmatch(gpu):
@@ -124,4 +125,4 @@ class Device:
         memory = int(share * card.memory_bytes)
         context = max(context - (card.memory_bytes - memory), int(_WORKSPACE_SHARE * context))
         name = card.name if share == 1 else f"this process's {share:.0%} of {card.name}"
-        return cls(name, Hardware(card), memory, context, allocator.can_count_on_segments())
+        return cls(name, card, memory, context, allocator.can_count_on_segments())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.engine import operators
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
@@ -48,8 +48,7 @@ class Backups(_compat.DispatchMode):
 
     def __init__(self, tensors: list[Tensor], names: dict[int, str]) -> None:
         super().__init__()
-        if (dry_run := contexts.state.dry_run) is not None:
-            tensors = [*filter(dry_run.memory.has_values, tensors)]
+        tensors = [tensor for tensor in tensors if devices.of(tensor.device).holds_values(tensor)]
         self._guarded = {weakref.ref(tensor.untyped_storage()) for tensor in tensors}
         self._copies: dict[weakref.ref, tuple[torch.UntypedStorage, bytes]] = {}
         self._checksums: dict[weakref.ref, tuple[str, int]] = {}
@@ -77,7 +76,7 @@ class Backups(_compat.DispatchMode):
         unseen = [(key(), *known) for key, known in checksums.items() if key not in self._copies]
         for key, (storage, copy) in list(self._copies.items()):
             if not _on_host(storage).startswith(copy):
-                with nullcontext() if contexts.state.dry_run is None else _compat.own_kernels():
+                with nullcontext() if devices.of(storage.device).has_values else _compat.own_kernels():
                     memory.bytes_of(storage)[: len(copy)].copy_(torch.frombuffer(bytearray(copy), dtype=torch.uint8))
             elif is_first and len(copy) > memory.SMALL_BYTES:
                 del self._copies[key]

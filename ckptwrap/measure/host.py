@@ -1,20 +1,20 @@
 """Measures what each kind of region costs the host, on this machine and for this device."""
 
 import functools
-import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
+from ckptwrap.devices import Device
 from ckptwrap.measure.trace import HostCosts
 from ckptwrap.wrapper import checkpoint_wrapper
 
 _WIDTH = 8  # so narrow that kernels take no time
 _OPERATORS_PER_LAYER = 4
 _FEW, _MANY = 1, 8  # layers
-_ROUNDS = 7
+_ROUNDS, _SIMULATED_ROUNDS = 7, 2  # a simulated clock has no noise, but a first call runs more Python
 _LEAST_SECONDS = 1e-7
 
 
@@ -30,24 +30,29 @@ class _Layer(nn.Module):
         return x + self.activation(nn.functional.linear(x, self.weight)) * x
 
 
-def _seconds(block: nn.Module, x: Tensor) -> tuple[float, float]:
-    """Of forward and of backward. Nothing waits for the device, whose queue these few kernels cannot fill."""
-    start = time.perf_counter()
-    y = block(x)
-    middle = time.perf_counter()
-    y.backward(x.detach())
-    return middle - start, time.perf_counter() - middle
+def _seconds(device: Device, block: nn.Module, x: Tensor) -> tuple[float, float]:
+    """The host's time for forward and for backward."""
+    with device.stopwatch() as forward:
+        y = block(x)
+    with device.stopwatch() as backward:
+        y.backward(x.detach())
+    return forward.host_seconds, backward.host_seconds
 
 
-def _measure(device: torch.device) -> HostCosts:
+def _measure(device: Device) -> HostCosts:
     wraps: list[Callable[[nn.Module], nn.Module]] = [
         lambda block: block,
         checkpoint_wrapper,
         functools.partial(checkpoint_wrapper, keep="0:mm#0"),  # by name, as in a plan
     ]
-    blocks = [wrap(nn.Sequential(*(_Layer(device) for _ in range(count)))) for wrap in wraps for count in (_FEW, _MANY)]
-    x = torch.zeros(1, _WIDTH, _WIDTH, device=device, dtype=torch.float32, requires_grad=True)
-    rounds = [[_seconds(block, x) for block in blocks] for _ in range(_ROUNDS)]
+    blocks = [
+        wrap(nn.Sequential(*(_Layer(device.device) for _ in range(count)))) for wrap in wraps for count in (_FEW, _MANY)
+    ]
+    x = torch.zeros(1, _WIDTH, _WIDTH, device=device.device, dtype=torch.float32, requires_grad=True)
+    rounds = [
+        [_seconds(device, block, x) for block in blocks]
+        for _ in range(_ROUNDS if device.has_values else _SIMULATED_ROUNDS)
+    ]
     best = [[min(times) for times in zip(*own)] for own in zip(*rounds)]  # per block: forward, backward
 
     def line(kind: int, direction: int, above: tuple[float, float] = (0.0, 0.0)) -> tuple[float, float]:
@@ -60,17 +65,21 @@ def _measure(device: torch.device) -> HostCosts:
     forward, backward = line(0, 0), line(0, 1)
     whole = *line(1, 0, forward), *line(1, 1, backward)
     recorded = *line(2, 0, forward), *line(2, 1, backward)
-    return HostCosts(forward[1], backward[1], *whole, *recorded, device.type != "cpu")
+    return HostCosts(forward[1], backward[1], *whole, *recorded, device.is_accelerator)
 
 
-@functools.cache
-def costs_on(device: torch.device) -> HostCosts:
-    """It takes a fraction of a second, draws no random numbers, and is hidden from the caller's modes."""
-    with (
-        _compat.without_modes(),
-        torch.autocast(device.type, enabled=False),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        contexts.enable_checkpointing(),
-    ):
-        return _measure(device)
+_known: dict[str, HostCosts] = {}  # by the device's name
+
+
+def costs_on(device: Device) -> HostCosts:
+    """Measuring takes a fraction of a second, draws no random numbers, and is hidden from the caller's modes."""
+    if device.name not in _known:
+        with (
+            _compat.without_modes(),
+            torch.autocast(device.device.type, enabled=False),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            contexts.enable_checkpointing(),
+        ):
+            _known[device.name] = _measure(device)
+    return _known[device.name]

@@ -40,6 +40,8 @@ class Operator:
     flops: int
     moved_bytes: int
     seconds: float = 0.0
+    backward_share: float = 0.0  # the time of its backward, over `seconds`
+    waits: bool = False  # whether the host waits for its result
     scratch_bytes: int = 0
     like: "Operator | None" = None  # while tracing, an identical one that those two are measured on
     runs: int = 1  # in a dry run, one chunk's stands for every chunk's, and its FLOPs, bytes and seconds are their sum
@@ -118,5 +120,7 @@ class Trace:
     peaks: list[int]
     levels: list[int]
     backward_start: int
-    forward_seconds: float  # in operators
     host: HostCosts
+    between: list[Operator]  # forward's operators outside the blocks and outside the chunks of a head
+    head: list[Operator]  # those of the chunked heads, in forward and in backward
+    plain_head_seconds: float  # predicted, for the same heads and a cross-entropy without chunks

@@ -89,6 +89,7 @@ class Trials:
                 behaviours[id(block)] = TracedBlock(tracer, Wrapper(strategy, name))
             try:
                 with chunked.watch() as report:
+                    tracer.follow_heads(report)
                     self._run(behaviours, meter, tracer.forward())
             except ChangedInPlace:  # as in `x += block(x)`
                 if self.copy_inputs or is_distributed():

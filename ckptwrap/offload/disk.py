@@ -15,10 +15,9 @@ from typing import Any
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.offload.devices import DeviceInterface
+from ckptwrap.devices import Device
+from ckptwrap.errors import OffloadError
 from ckptwrap.offload.space import Space, chunks
-
-from ..errors import OffloadError
 
 CHUNK_BYTES = 16 * 1024 * 1024  # Also the size of a device's one pinned staging buffer.
 
@@ -75,40 +74,40 @@ def _memory_of(host: Tensor) -> memoryview:
 class DiskCopy:
     """An extent of `nbytes` in a tier's file, written once and read any number of times."""
 
-    def __init__(self, interface: DeviceInterface, nbytes: int, tier: str) -> None:
+    def __init__(self, device: Device, nbytes: int, tier: str) -> None:
         self._use = _compat.in_use(_WORKER_KEPT)
-        if interface.has_streams and interface not in _staging:
-            _staging[interface] = interface.pin(CHUNK_BYTES)
+        if device.has_streams and device not in _staging:
+            _staging[device] = device.pin(CHUNK_BYTES)
         directory = tempfile.gettempdir() if tier == "disk" else tier
-        self._interface, self.file = interface, _files.get(directory) or _File(directory)
+        self._device, self.file = device, _files.get(directory) or _File(directory)
         _files[directory] = self.file
         self._runs = self.file.space.take(nbytes)
         weakref.finalize(self, self.file.space.give_back, self._runs)
 
     def write(self, data: Tensor) -> "DiskTransfer":
-        return DiskTransfer(self, data, self._interface.record(self._interface.current()), writing=True)
+        return DiskTransfer(self, data, self._device.record(self._device.current()), writing=True)
 
     def read(self, data: Tensor) -> "DiskTransfer":
-        return DiskTransfer(self, data, self._interface.record(self._interface.current()), writing=False)
+        return DiskTransfer(self, data, self._device.record(self._device.current()), writing=False)
 
     def move(self, data: Tensor, ready: Any, writing: bool) -> None:
         """The worker's part. `ready` follows the producer of a source, or the last tenant of a buffer."""
-        interface = self._interface
-        interface.wait(interface.outbound if writing else interface.inbound, ready)
+        device = self._device
+        device.wait(device.outbound if writing else device.inbound, ready)
         for at, part in chunks(self._runs, CHUNK_BYTES):
             chunk = data[part]
-            if not interface.has_streams:
+            if not device.has_streams:
                 (self.file.write if writing else self.file.read)(chunk, at)
                 continue
-            host = _staging[interface][: len(chunk)]
+            host = _staging[device][: len(chunk)]
             if writing:
-                interface.copy(interface.outbound, host, chunk)
-                interface.host_wait(interface.record(interface.outbound))
+                device.copy(device.outbound, host, chunk)
+                device.host_wait(device.record(device.outbound))
                 self.file.write(host, at)
             else:
                 self.file.read(host, at)
-                interface.copy(interface.inbound, chunk, host)
-                interface.host_wait(interface.record(interface.inbound))
+                device.copy(device.inbound, chunk, host)
+                device.host_wait(device.record(device.inbound))
 
 
 class DiskTransfer:
@@ -177,7 +176,7 @@ _worker = _new_worker()
 _WORKER_KEPT = _compat.cleanup(_end_worker)
 _this_thread = threading.local()
 _files: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
-_staging: weakref.WeakKeyDictionary[DeviceInterface, Tensor] = weakref.WeakKeyDictionary()
+_staging: weakref.WeakKeyDictionary[Device, Tensor] = weakref.WeakKeyDictionary()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ckptwrap import contexts
-from ckptwrap.offload.devices import DeviceInterface
+from ckptwrap.devices import Device
 from ckptwrap.offload.disk import DiskCopy, DiskTransfer
 from ckptwrap.offload.layout import ALIGNMENT_BYTES, Span, View
 from ckptwrap.offload.pinned import PinnedCopy, StreamTransfer
@@ -14,10 +13,9 @@ from ckptwrap.offload.pinned import PinnedCopy, StreamTransfer
 Transfer = StreamTransfer | DiskTransfer
 
 
-def room_on(tier: str, interface: DeviceInterface, nbytes: int) -> PinnedCopy | DiskCopy:
-    if contexts.state.dry_run is not None:
-        return contexts.state.dry_run.room_on_tier(nbytes)
-    return PinnedCopy(interface, nbytes) if tier == "cpu" else DiskCopy(interface, nbytes, tier)
+def room_on(tier: str, device: Device, nbytes: int) -> PinnedCopy | DiskCopy:
+    """Without values there is nothing to write to a disk, so every tier is then reached by the device's link."""
+    return PinnedCopy(device, nbytes) if tier == "cpu" or not device.has_values else DiskCopy(device, nbytes, tier)
 
 
 class Claim:
@@ -33,22 +31,22 @@ class Piece:
     Starts its copy out when it is made, and holds its source until `settle`.
     """
 
-    def __init__(self, storage: UntypedStorage, span: Span, interface: DeviceInterface, tier: str) -> None:
+    def __init__(self, storage: UntypedStorage, span: Span, device: Device, tier: str) -> None:
         self.source = weakref.ref(storage)  # torch keeps this object for as long as the memory lives.
-        self._span, self._interface = span, interface
+        self._span, self._device = span, device
         self._shift_bytes = (storage.data_ptr() + span.start_bytes) % ALIGNMENT_BYTES - span.start_bytes
         self._claim: weakref.ref[Claim] | None = None
         self._reloaded: weakref.ref[UntypedStorage] | None = None
         self._reload_stream: Any = None
-        self._copy = room_on(tier, interface, span.moved_bytes)
-        data = interface.empty(span.moved_bytes) if span.packed else span.bytes_on(storage)
+        self._copy = room_on(tier, device, span.moved_bytes)
+        data = device.empty(span.moved_bytes) if span.packed else span.bytes_on(storage)
         for dense, strided in span.pairs(data, storage):
-            interface.copy(interface.current(), dense, strided)
+            device.copy(device.current(), dense, strided)
         self._outgoing: tuple[Transfer, UntypedStorage] | None = self._copy.write(data), storage
 
     def settle(self) -> None:
         """Wait for the copy out, and let go of the source."""
-        if self._outgoing is not None and not self._interface.is_capturing():
+        if self._outgoing is not None and not self._device.is_capturing():
             self._outgoing[0].finish()
             self._outgoing = None
 
@@ -68,18 +66,18 @@ class Piece:
             if self._outgoing is not None and self._outgoing[0].can_fail:
                 self.settle()  # Else a full disk would go unreported.
             return view.on(source)
-        interface, claim = self._interface, self.claim()
+        device, claim = self._device, self.claim()
         buffer = self._reload(claim)
         if claim.incoming is not None:
             transfer, data = claim.incoming
             transfer.finish()
             for dense, strided in self._span.pairs(data, buffer, self._shift_bytes):
-                interface.copy(self._reload_stream, strided, dense)
+                device.copy(self._reload_stream, strided, dense)
             claim.incoming, self._reloaded = None, weakref.ref(buffer)
-        tensor, stream = view.on(buffer, self._shift_bytes), interface.current()
+        tensor, stream = view.on(buffer, self._shift_bytes), device.current()
         if stream != self._reload_stream:
-            interface.wait(stream, interface.record(self._reload_stream))
-            interface.record_stream(tensor, stream)
+            device.wait(stream, device.record(self._reload_stream))
+            device.record_stream(tensor, stream)
         return tensor
 
     def _live_source(self) -> UntypedStorage | None:
@@ -92,9 +90,9 @@ class Piece:
         if claim.buffer is None and self._reloaded is not None:
             claim.buffer = self._reloaded()
         if claim.buffer is None:
-            interface, span = self._interface, self._span
-            buffer = interface.empty(span.stop_bytes + self._shift_bytes).untyped_storage()
-            data = interface.empty(span.moved_bytes) if span.packed else span.bytes_on(buffer, self._shift_bytes)
+            device, span = self._device, self._span
+            buffer = device.empty(span.stop_bytes + self._shift_bytes).untyped_storage()
+            data = device.empty(span.moved_bytes) if span.packed else span.bytes_on(buffer, self._shift_bytes)
             claim.incoming = self._copy.read(data), data
-            claim.buffer, self._reload_stream = buffer, interface.current()
+            claim.buffer, self._reload_stream = buffer, device.current()
         return claim.buffer

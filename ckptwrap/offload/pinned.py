@@ -10,11 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.offload.devices import DeviceInterface
+from ckptwrap.devices import Device
+from ckptwrap.devices.cgroups import limited_cgroups
+from ckptwrap.errors import OffloadError
 from ckptwrap.offload.space import Runs, Space, chunks
-
-from ..errors import OffloadError
-from .cgroups import limited_cgroups
 
 SLAB_BYTES = 64 * 1024 * 1024  # A power of two, because torch rounds pinned requests up to one.
 
@@ -35,31 +34,31 @@ class _Pool:
         self.space = Space()
         self.last_reads: deque[Any] = deque()
 
-    def take(self, interface: DeviceInterface, nbytes: int) -> Runs:
+    def take(self, device: Device, nbytes: int) -> Runs:
         runs = self.space.take(nbytes)
         try:
             while len(self.slabs) * SLAB_BYTES < runs[-1][1]:
-                self.slabs.append(_pin_slab(interface))
+                self.slabs.append(_pin_slab(device))
         except BaseException:
             self.space.give_back(runs)
             raise
         while self.last_reads:  # A reload may still be reading the bytes that were given back.
-            interface.wait(interface.outbound, self.last_reads.popleft())
+            device.wait(device.outbound, self.last_reads.popleft())
         return runs
 
 
-_pools: weakref.WeakKeyDictionary[DeviceInterface, _Pool] = weakref.WeakKeyDictionary()
+_pools: weakref.WeakKeyDictionary[Device, _Pool] = weakref.WeakKeyDictionary()
 _POOLS_KEPT = _compat.cleanup(_pools.clear)
 
 
-def _pin_slab(interface: DeviceInterface) -> Tensor:
-    pinned_bytes = SLAB_BYTES * sum(len(pool.slabs) for pool in _pools.values())
+def _pin_slab(device: Device) -> Tensor:
+    pinned_bytes = SLAB_BYTES * sum(len(pool.slabs) for own, pool in _pools.items() if own.has_values)
     problem = f"cannot pin more than {pinned_bytes / 2**20:.0f} MiB of host memory for offload"
     remedy = "Offload fewer modules, or use offload='disk'."
-    if pinned_bytes + SLAB_BYTES > cap_bytes():
+    if device.has_values and pinned_bytes + SLAB_BYTES > cap_bytes():
         raise OffloadError(f"{problem}: that is this process's share of the host or container. {remedy}")
     try:
-        return interface.pin(SLAB_BYTES)
+        return device.pin(SLAB_BYTES)
     except RuntimeError as error:
         raise OffloadError(f"{problem}: {error}. {remedy}") from error
 
@@ -73,19 +72,17 @@ class StreamTransfer:
     can_fail = False
     _tensor: Tensor | None = None
 
-    def __init__(
-        self, interface: DeviceInterface, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]
-    ) -> None:
-        self._interface, self._owner, self._pid = interface, interface.current(), os.getpid()
+    def __init__(self, device: Device, side: Any, tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> None:
+        self._device, self._owner, self._pid = device, device.current(), os.getpid()
         # For the producer of a source, or the last user of a buffer.
-        interface.wait(side, interface.record(self._owner))
+        device.wait(side, device.record(self._owner))
         for target, source in copies:
-            interface.copy(side, target, source)
-        self.done, self._tensor = interface.record(side), tensor
+            device.copy(side, target, source)
+        self.done, self._tensor = device.record(side), tensor
 
     def finish(self) -> None:
         if self._tensor is not None:
-            self._interface.wait(self._owner, self.done)
+            self._device.wait(self._owner, self.done)
             self._tensor = None
 
     def __del__(self) -> None:
@@ -101,10 +98,10 @@ class PinnedCopy:
     _written: Any = None
     _read: Any = None
 
-    def __init__(self, interface: DeviceInterface, nbytes: int) -> None:
+    def __init__(self, device: Device, nbytes: int) -> None:
         self._use = _compat.in_use(_POOLS_KEPT)
-        self._interface, self._pool = interface, _pools.setdefault(interface, _Pool())
-        self._runs = self._pool.take(interface, nbytes)
+        self._device, self._pool = device, _pools.setdefault(device, _Pool())
+        self._runs = self._pool.take(device, nbytes)
         self._chunks = [
             (self._pool.slabs[at // SLAB_BYTES].narrow(0, at % SLAB_BYTES, part.stop - part.start), part)
             for at, part in chunks(self._runs, SLAB_BYTES)
@@ -112,14 +109,14 @@ class PinnedCopy:
 
     def write(self, data: Tensor) -> StreamTransfer:
         copies = [(host, data[part]) for host, part in self._chunks]
-        transfer = StreamTransfer(self._interface, self._interface.outbound, data, copies)
+        transfer = StreamTransfer(self._device, self._device.outbound, data, copies)
         self._written = transfer.done
         return transfer
 
     def read(self, data: Tensor) -> StreamTransfer:
-        self._interface.wait(self._interface.inbound, self._written)
+        self._device.wait(self._device.inbound, self._written)
         copies = [(data[part], host) for host, part in self._chunks]
-        transfer = StreamTransfer(self._interface, self._interface.inbound, data, copies)
+        transfer = StreamTransfer(self._device, self._device.inbound, data, copies)
         self._read = transfer.done
         return transfer
 

@@ -2,14 +2,12 @@
 
 import functools
 import math
-import timeit
-from collections.abc import Callable
 
 import torch
 
+from ckptwrap import devices
+from ckptwrap.offload import store
 from ckptwrap.offload.piece import room_on
-
-from . import devices, store
 
 
 def bandwidth(tier: str, device: torch.device | str) -> float:
@@ -17,32 +15,26 @@ def bandwidth(tier: str, device: torch.device | str) -> float:
 
     It is infinite from the CPU to "cpu", where nothing moves.
     """
-    device = torch.device(device)
-    if device.type == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-    return 1 / seconds if (seconds := _seconds_per_byte(tier, device)) else math.inf
+    own = devices.of(torch.device(device))
+    if own.link_bytes_per_second is not None:
+        return own.link_bytes_per_second
+    return 1 / seconds if (seconds := _seconds_per_byte(tier, own)) else math.inf
 
 
 @functools.cache
-def _seconds_per_byte(tier: str, device: torch.device) -> float:
-    interface = devices.interface_for(device)
-    if interface is None:  # Such a device reaches its tier by way of the CPU.
-        onward = _seconds_per_byte(tier, torch.device("cpu"))
+def _seconds_per_byte(tier: str, device: devices.Device) -> float:
+    if not device.is_addressable:  # Such a device reaches its tier by way of the CPU.
+        onward = _seconds_per_byte(tier, devices.of(devices.CPU))
         host = torch.zeros(2**19, dtype=torch.uint8, device="cpu")
-        return onward + _best_seconds(lambda: host.to(device).to("cpu")) / (2 * len(host))
-    if tier == "cpu" and not interface.has_streams:
+        return onward + device.best_seconds(lambda: host.to(device.device).to("cpu")) / (2 * len(host))
+    if tier == "cpu" and not device.is_accelerator:
         return 0.0
-    data = interface.empty(2**24 if interface.has_streams else 2**20)
+    data = device.empty(2**24 if device.is_accelerator else 2**20)
     with store.lock():
-        copy = room_on(tier, interface, len(data))
+        copy = room_on(tier, device, len(data))
 
     def round_trip() -> None:
         copy.write(data).finish()
         copy.read(data).finish()
-        interface.host_wait(interface.record(interface.current()))
 
-    return _best_seconds(round_trip) / (2 * len(data))
-
-
-def _best_seconds(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=5))
+    return device.best_seconds(round_trip) / (2 * len(data))

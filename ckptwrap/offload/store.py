@@ -17,13 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckptwrap import devices
 from ckptwrap._compat import after_collective, flatten_subclass, is_wrapper_subclass, version
+from ckptwrap.errors import OffloadError
 from ckptwrap.offload.layout import View, spans_of
 from ckptwrap.offload.piece import Claim, Piece
 from ckptwrap.offload.tiers import would_move
-
-from ..errors import OffloadError
-from . import devices
 
 
 class _Reader:
@@ -68,15 +67,14 @@ class _Store:
         for tensor, reader in leaves:
             by_storage[tensor.untyped_storage()].append((version(tensor), reader))
         for storage, members in by_storage.items():
-            interface = devices.interface_for(storage.device)
-            assert interface is not None
+            device = devices.of(storage.device)
             versions = frozenset(seen for seen, _ in members)
             spans = spans_of([reader.view for _, reader in members])
             for _, reader in members:
                 key = id(storage), versions, spans[reader.view], tier
                 piece = self._shared.get(key)
                 if piece is None or piece.source() is not storage:  # An id is reused once its storage is gone.
-                    piece = self._shared[key] = Piece(storage, spans[reader.view], interface, tier)
+                    piece = self._shared[key] = Piece(storage, spans[reader.view], device, tier)
                 reader.piece, reader.claim = piece, piece.claim()
         group = _Group(next(self._numbers), [reader.piece for _, reader in leaves])
         if leaves:
@@ -150,7 +148,7 @@ def _take_apart(value: Any, tier: str, leaves: list[tuple[Tensor, _Reader]]) -> 
         parts, assemble = flatten_subclass(tensor)
         reads = {name: _take_apart(part, tier, leaves) for name, part in parts.items()}
         return lambda: assemble({name: read() for name, read in reads.items()})
-    if devices.interface_for(tensor.device) is None:
+    if not devices.of(tensor.device).is_addressable:
         view = View.of(tensor)
         stored = tensor[tuple(slice(size) for size in view.stored().shape)]
         return functools.partial(_to_device, _take_apart(stored.to("cpu"), tier, leaves), tensor.device, view)

@@ -6,10 +6,8 @@ import os
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import contexts
+from ckptwrap import devices
 from ckptwrap._compat import base, flatten_subclass, is_wrapper_subclass
-
-from . import devices
 
 MIN_BYTES = 64 * 1024
 
@@ -55,12 +53,12 @@ def would_move(tensor: Tensor, tier: str) -> bool:
     # An inference tensor has no version, so a stale copy of it could not be told from a fresh one.
     if tensor.is_quantized or tensor.is_inference() or _distinct_bytes(tensor) < MIN_BYTES:
         return False
-    interface = devices.interface_for(tensor.device)
-    if interface is None:
+    device = devices.of(tensor.device)
+    if not device.is_addressable:
         return not (tensor.is_meta and type(tensor) is Tensor)
-    if tier == "cpu" and not (interface.has_streams or getattr(contexts.state.dry_run, "is_gpu", False)):
+    if tier == "cpu" and not device.is_accelerator:
         return False
-    return type(tensor) is Tensor and _has_plain_memory(tensor) and not interface.is_capturing()
+    return type(tensor) is Tensor and _has_plain_memory(tensor) and not device.is_capturing()
 
 
 def _distinct_bytes(tensor: Tensor) -> int:

@@ -7,15 +7,13 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from ckptwrap import _compat
+from ckptwrap import _compat, devices
 from ckptwrap._pickling import pickled_as
 from ckptwrap.measure.sandbox import is_distributed
-from ckptwrap.offload.cgroups import limited_cgroups
 from ckptwrap.planning import allocator
 from ckptwrap.planning.sizes import format_bytes, parse_bytes
 from ckptwrap.planning.updates import OptimizerBytes, adam_bytes, optimizer_bytes
@@ -116,22 +114,9 @@ def parse_budget(budget: Any) -> Limit:
     return Limit(nbytes=int(value))
 
 
-def process_share(device: torch.device) -> float:
-    """The share of a GPU's total memory that `set_per_process_memory_fraction` lets this process reserve."""
-    read = getattr(torch.get_device_module(device), "get_per_process_memory_fraction", None)
-    return 1.0 if read is None else min(read(device.index), 1.0)
-
-
 def free_bytes(device: torch.device) -> int:
     """Return the bytes that this process can still allocate on the device, counting its allocator's cache."""
-    module = torch.get_device_module(device)
-    if not hasattr(module, "mem_get_info"):  # the CPU, or a device that shares its memory
-        return min([psutil.virtual_memory().available, *(group.free_bytes for group in limited_cgroups())])
-    reserved = torch.accelerator.memory_reserved(device)
-    unreserved = module.mem_get_info(device)[0]
-    if (share := process_share(device)) < 1:
-        unreserved = min(unreserved, int(share * module.get_device_properties(device).total_memory) - reserved)
-    return unreserved + reserved - torch.accelerator.memory_allocated(device)
+    return devices.of(device).free_bytes()
 
 
 def resident_bytes(model: nn.Module) -> int:

@@ -306,7 +306,7 @@ class Planner:
 
     def _finish(self, traced: TracedStep, solution: Solution, peaks: list[int], table: Table | None) -> Plan:
         analysis, model = traced.analysis, self._trials.model
-        times = costs.UnwrappedTimes.of(analysis.trace)
+        times = costs.UnwrappedTimes.of(analysis.trace) if table is None else table.times
         points = [] if table is None else table.trade_off(self._objective, _TRADE_OFF_POINTS)
         return Plan(
             Identity.of(model),

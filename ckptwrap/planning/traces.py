@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from ckptwrap import contexts
+from ckptwrap import devices
 from ckptwrap import offload as offloading
 from ckptwrap.block_strategy import Tiles
 from ckptwrap.chunked import ChunkedHead, Chunking, Report
@@ -30,12 +30,9 @@ _MOST_TRIES = 4  # each shows which modules cannot be tiled, so that the next ca
 
 
 def tier_model(tier: str | None, device: torch.device) -> TierModel | None:
-    dry_run = contexts.state.dry_run
-    is_accelerator = device.type != "cpu" if dry_run is None else dry_run.is_gpu
-    if tier is None or (tier == "cpu" and not is_accelerator):
+    if tier is None or (tier == "cpu" and not devices.of(device).is_accelerator):
         return None
-    bandwidth = offloading.bandwidth(tier, device) if dry_run is None else dry_run.tier_bandwidth
-    return TierModel(bandwidth, is_accelerator, offloading.MIN_BYTES)
+    return TierModel(offloading.bandwidth(tier, device), offloading.MIN_BYTES)
 
 
 @dataclass

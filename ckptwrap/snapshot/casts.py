@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.snapshot import memory, optimizers
 from ckptwrap.snapshot.history import History
 
@@ -59,7 +59,7 @@ def are_stale(history: History, weights: Iterable[Tensor]) -> bool:
     """Whether these weights have changed since their module's first call in the autocast context that is open."""
     if not (_compat.is_any_autocast_enabled() and torch.is_autocast_cache_enabled()):
         return False
-    if contexts.state.dry_run is not None:
+    if not devices.of(devices.CPU).has_values:
         return False
     if (cache := getattr(_thread, "cache", None)) is None or cache.cast() is None:
         cache = _thread.cache = _AutocastCache()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 
 SMALL_BYTES = 64 * 2**10  # up to this size, a copy costs less than finding out whether it is needed
 
@@ -29,8 +29,12 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def is_on_an_accelerator(tensor: Tensor) -> bool:
-    """Whether it is on one, or stands for a tensor on one in a dry run."""
-    return not tensor.is_cpu or (contexts.state.dry_run is not None and contexts.state.dry_run.is_gpu)
+    return not tensor.is_cpu or devices.of(devices.CPU).is_accelerator
+
+
+def is_shared_outside_torch(tensor: Tensor) -> bool:
+    """Whether NumPy or a buffer shares its memory, and can write it unseen. A dry run's only seems to be."""
+    return not tensor.untyped_storage().resizable() and devices.of(tensor.device).has_values
 
 
 def dense_tensors(tree: object) -> list[Tensor]:
@@ -117,7 +121,7 @@ def checksum(tensor: Tensor) -> int | None:
 
 
 def checksum_of(storage: torch.UntypedStorage, start: int = 0, stop: int | None = None) -> int:
-    if contexts.state.dry_run is not None:
+    if not devices.of(storage.device).has_values:
         return 0
     with _compat.no_dispatch_modes(), _compat.no_function_modes():
         data = bytes_of(storage)[start:stop]
@@ -153,7 +157,7 @@ def is_always_audited(buffer: Tensor) -> bool:
 def resident_probe(tensor: Tensor, is_data: bool) -> Callable[[], bool]:
     """A function that says whether a tensor that stays in memory has changed, also by a write through NumPy."""
     version = _compat.version(tensor)
-    is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and _compat.is_shared_outside_torch(tensor)
+    is_exposed = is_data and tensor.is_cpu and is_dense(tensor) and is_shared_outside_torch(tensor)
     if not (is_exposed and tensor.nbytes <= ALWAYS_AUDITED_BYTES):
         return lambda: _compat.version(tensor) != version
     known = checksum(tensor)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.snapshot import memory
 from ckptwrap.snapshot.history import History
 from ckptwrap.snapshot.nodes import Node, Rewind
@@ -122,7 +122,7 @@ class StorageBytes:
 
     def write(self, copies: list[Tensor], versions: list[int]) -> None:
         for (views, sizes), copy in zip(self._groups, copies):
-            if views[0].is_cpu and contexts.state.dry_run is None:  # only CUDA has one kernel for them all
+            if views[0].is_cpu and devices.of(devices.CPU).has_values:  # only CUDA has one kernel for them all
                 for view, start, size in zip(views, itertools.accumulate(sizes, initial=copy.data_ptr()), sizes):
                     ctypes.memmove(view.data_ptr(), start, min(size, view.untyped_storage().nbytes()))
             else:

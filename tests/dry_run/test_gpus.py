@@ -10,7 +10,7 @@ from torch import nn
 import ckptwrap
 from benchmarks import dry_runs, yardstick
 from ckptwrap.devices import cards
-from ckptwrap.dry_run.options import Device
+from ckptwrap.dry_run.options import Machine
 from tests.dry_run.test_estimate import estimate, llama
 from tests.oracle import Log
 from tests.planning.models import Net, assert_exact, peak, step_for
@@ -146,7 +146,7 @@ def test_a_faster_card_is_predicted_faster_and_the_answer_says_how_far_to_trust_
     assert 2 < slow.alternatives[0].predicted_seconds / fast.alternatives[0].predicted_seconds < 3.2
     weights = 4 * (4 * 4096**2 + 3 * 4096 * 16384)
     assert 1 < slow.alternatives[0].predicted_seconds / (6 * weights * 4096 / 312e12) < 2
-    assert "predicted" in str(fast) and "times that were too low" in str(fast)
+    assert "predicted" in str(fast) and "simulated card" in str(fast)
 
 
 def test_an_update_that_only_a_fused_optimizer_has_room_for_does_not_fit():
@@ -212,7 +212,7 @@ def test_a_card_with_other_memory_is_not_taken_for_its_namesake(name):
 
 @pytest.mark.parametrize(("size", "card"), [("24GB", "RTX4090"), ("80 gb", "A100-80GB"), ("141GB", "H200")])
 def test_a_size_in_gb_is_a_card_that_is_sold_so(size, card):
-    assert 0.99 < Device.named(size).memory_bytes / Device.named(card).memory_bytes <= 1
+    assert 0.99 < Machine.named(size).memory_bytes / Machine.named(card).memory_bytes <= 1
 
 
 def test_a_size_names_the_cards_that_have_less():
@@ -225,7 +225,7 @@ def test_this_machines_gpu_counts_with_the_share_that_the_process_may_use(monkey
     answers = {"is_available": True, "current_device": 0, "get_device_properties": card}
     for name, value in (answers | {"get_per_process_memory_fraction": 0.25}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    device = Device.named(None)
+    device = Machine.named(None)
     assert 0.95 * 2**32 < device.memory_bytes - device.context_bytes < 2**32
 
 

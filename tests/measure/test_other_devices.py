@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from ckptwrap import _compat
+from ckptwrap import _compat, devices
 from ckptwrap.measure.meter import meter_for
-from ckptwrap.measure.tracing import clock
 
 MPS = torch.device("mps", 0)
 
@@ -13,7 +12,7 @@ MPS = torch.device("mps", 0)
 def test_an_operator_is_timed_by_waiting_for_the_device(monkeypatch):
     events = []
     monkeypatch.setattr(torch.accelerator, "synchronize", events.append)
-    _, seconds = clock.timed(MPS, events.append, ("operator",), {})
+    _, seconds = devices.of(MPS).timed(events.append, ("operator",), {})
     assert events == [MPS, "operator", MPS] and seconds() >= 0
 
 

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ckptwrap import _compat
-from ckptwrap.offload import devices, disk, pinned
-from tests.offload.simulator import Simulator
+from ckptwrap import _compat, devices
+from ckptwrap.offload import disk, pinned
+from tests.offload.races import CheckedCard
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +22,8 @@ def simulate(monkeypatch):
     file_methods = {"read": disk._File.read, "write": disk._File.write}
 
     def install(*args, **kwargs):
-        sim = Simulator(*args, **kwargs)
-        monkeypatch.setattr(devices, "interface_for", lambda device: sim)
+        sim = CheckedCard(*args, **kwargs)
+        monkeypatch.setattr(devices, "of", lambda device: sim)
         monkeypatch.setattr(pinned, "SLAB_BYTES", 2**18)
         monkeypatch.setattr(pinned, "_pools", {})
         monkeypatch.setattr(disk, "CHUNK_BYTES", 2**17)

@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from ckptwrap import offload
+from ckptwrap.devices.clocks import Stream
 from ckptwrap.errors import OffloadError
 from ckptwrap.offload import bandwidth, pinned, put, would_move
 from tests.offload.helpers import BYTES, N, put_away
-from tests.offload.simulator import SCHEDULES, Stream
+from tests.offload.races import SCHEDULES
 
 pytestmark = pytest.mark.usefixtures("no_gc")
 
 WAITS = [
     (path.name, node.lineno)
     for path in sorted(Path(offload.__file__).parent.glob("*.py"))
-    if path.name not in ("devices.py", "speed.py")  # One defines the waits. The other's has a test of its own.
     for node in ast.walk(ast.parse(path.read_text()))
     if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("wait", "host_wait", "record_stream")
 ]
@@ -61,11 +61,11 @@ def a_stream_per_phase(sim, tier):
         groups = forward(sim, tier)
         put([], tier)
         while groups:
-            streams.append(sim.compute)
-            sim.compute = Stream()
+            streams.append(sim.clocks.compute)
+            sim.clocks.compute = Stream()
             results += backward(sim, [groups.pop()])
-        streams.append(sim.compute)
-        sim.compute = Stream()
+        streams.append(sim.clocks.compute)
+        sim.clocks.compute = Stream()
     sim.drain(*streams)
     return results
 
@@ -122,10 +122,11 @@ def test_later_steps_pin_nothing_and_the_host_never_waits(simulate):
 def test_compute_waits_for_neither_the_newest_copy_out_nor_the_prefetch(simulate):
     sim = simulate()
     tickets = [put([sim.produce(torch.randn(N))], "cpu")[0] for _ in range(3)]
+    compute, outbound, inbound = (sim.orders[stream] for stream in (sim.current(), sim.outbound, sim.inbound))
     tickets[2].get()
-    assert (sim.outbound.clock[sim.outbound], sim.compute.clock[sim.outbound]) == (3, 2)
+    assert (outbound.clock[outbound], compute.clock[outbound]) == (3, 2)
     tickets[1].get()
-    assert (sim.inbound.clock[sim.inbound], sim.compute.clock[sim.inbound]) == (2, 1)
+    assert (inbound.clock[inbound], compute.clock[inbound]) == (2, 1)
 
 
 def test_the_disk_stages_through_one_small_buffer(simulate):
@@ -147,8 +148,8 @@ def test_the_cap_is_a_ranks_share_of_the_container(monkeypatch, tmp_path):
     (tmp_path / "job" / "task").mkdir(parents=True)
     for name, text in {"own": "0::/job/task", "job/memory.max": "8000", "job/task/memory.max": "max"}.items():
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr("ckptwrap.offload.cgroups.MEMBERSHIPS", tmp_path / "own")
-    monkeypatch.setattr("ckptwrap.offload.cgroups.MOUNT", tmp_path)
+    monkeypatch.setattr("ckptwrap.devices.cgroups.MEMBERSHIPS", tmp_path / "own")
+    monkeypatch.setattr("ckptwrap.devices.cgroups.MOUNT", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert pinned.cap_bytes() == 3000
 
@@ -164,7 +165,7 @@ def test_nothing_moves_during_graph_capture(simulate):
 
 def test_bandwidth_waits_for_the_copies_that_it_times(simulate):
     sim = simulate()
-    offload.speed._seconds_per_byte.cache_clear()
-    bandwidth("cpu", "cpu")
-    offload.speed._seconds_per_byte.cache_clear()
-    assert sim.inbound.done == len(sim.inbound.queue) > 0
+    assert bandwidth("cpu", "cpu") == sim.link_bytes_per_second
+    measured = 1 / offload.speed._seconds_per_byte("cpu", sim)
+    assert 0 < measured < sim.link_bytes_per_second
+    assert sim.orders[sim.inbound].done == len(sim.orders[sim.inbound].queue) > 0

@@ -23,9 +23,8 @@ def table_at(host_seconds, batch=2):
     trace = Trials(model, step_for(model, batch=batch), None).trace()[0]
     for operator in (operator for call in trace.calls for operator in call.operators):
         operator.seconds = 1e-9 * (operator.flops + operator.moved_bytes)
-    seconds = sum(operator.seconds for call in trace.calls for operator in call.operators)
     host = trace.host if host_seconds is None else HostCosts(*[host_seconds] * 10, is_queued=True)
-    analysis = Analysis(dataclasses.replace(trace, host=host, forward_seconds=seconds))
+    analysis = Analysis(dataclasses.replace(trace, host=host, between=[]))
     candidates = candidates_for(analysis.trace, [costs.TIME.of_operator])
     return table_for(analysis.trace, candidates, analysis.baseline), int(analysis.memory({}).max())
 

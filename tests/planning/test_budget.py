@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ckptwrap
 from benchmarks import yardstick
-from ckptwrap.offload import cgroups
+from ckptwrap.devices import cgroups
 from ckptwrap.planning import budget, updates
 from ckptwrap.planning.budget import Limit, parse_budget
 from tests.planning.models import Net, fit, peak, step_for

@@ -144,6 +144,6 @@ def blend(first: Table, a: float, second: Table, b: float) -> Table:
         for block, strategies in first.rows.items()
         if (others := second.rows.get(block)) is not None
     }
-    times = first.times._replace(forward_seconds=a * first.times.forward_seconds + b * second.times.forward_seconds)
+    times = first.times.blended(a, second.times, b)
     typical = mix(first.typical_large_bytes, second.typical_large_bytes)
     return Table(rows, mix(first.outside_peak_bytes, second.outside_peak_bytes), times, typical)

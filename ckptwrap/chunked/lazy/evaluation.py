@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.chunked.lazy.expressions import RowCall, RowNode, Shared, Total
 from ckptwrap.chunked.lazy.held import Constants
 from ckptwrap.chunked.lazy.layout import Rows, as_index
@@ -154,7 +154,7 @@ def _run(
 ) -> None:
     chunks = _chunks(sinks, count, chunk_size)
     first = next(chunks)
-    if contexts.state.dry_run is None or count <= 2 * len(first[-1].rows):
+    if devices.of(device).has_values or count <= 2 * len(first[-1].rows):
         for lines in itertools.chain([first], chunks):
             _run_chunk(lines, constants)
     else:
@@ -206,15 +206,11 @@ def _run_for_all(
     """In a dry run, let one chunk stand for all of its kind, beside the results and casts that earlier chunks leave."""
     for sink in sinks:
         if (result := sink.allocate(device)).is_floating_point():  # integers stay an assumed choice
-            contexts.state.dry_run.memory.lose_values(result)
-    earlier = contexts.state.runs
+            devices.of(device).lose_values(result)
     for lines, chunks in kinds:
         _cast_weights(lines, constants)
-        try:
-            contexts.state.runs = earlier * chunks
+        with devices.of(device).repeated(chunks):
             _run_chunk(lines, constants)
-        finally:
-            contexts.state.runs = earlier
 
 
 def evaluate(wanted: Sequence[tuple[RowNode, int]], device: torch.device, chunk_size: ChunkSize | None) -> list[Tensor]:

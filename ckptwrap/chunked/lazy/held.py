@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.engine.check.waiting import refuse_if
 from ckptwrap.errors import CheckpointError
 from ckptwrap.snapshot import memory
@@ -50,9 +50,10 @@ class Held:
 
     def _differs(self) -> Tensor | None:
         """A flag on the tensor's device that says whether its values have changed since `seal`, or None if unsealed."""
-        if self._checksum is None or contexts.state.dry_run is not None:
+        if self._checksum is None:
             return None
-        return (memory.checksum_on_device(self.tensor) != self._checksum).any()
+        differs = (memory.checksum_on_device(self.tensor) != self._checksum).any()  # a dry run times this too
+        return differs if devices.of(self.tensor.device).has_values else None
 
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.chunked.lazy import evaluation
 from ckptwrap.chunked.lazy.expressions import FromNode, RowCall, RowNode
 from ckptwrap.chunked.lazy.invocation import Bound
@@ -70,7 +70,7 @@ class _Checked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
         (replayed,) = ctx.saved_tensors
-        if contexts.state.dry_run is None:
+        if devices.of(devices.CPU).has_values:
             error = ReplayError(
                 f"{ctx.owner} were computed from other numbers or tensors in the replay than in forward. Something "
                 "that the module reads has changed in between, such as a NumPy buffer or a tensor's `.data`. Pass a "

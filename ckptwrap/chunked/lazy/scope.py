@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from ckptwrap.chunked.lazy import evaluation, layout
 from ckptwrap.chunked.lazy.expressions import RowNode
 from ckptwrap.chunked.lazy.held import Held
 from ckptwrap.chunked.report import open_reports
+from ckptwrap.snapshot.memory import is_shared_outside_torch
 
 
 class Scope:
@@ -34,7 +36,7 @@ class Scope:
         held.is_trained = is_weight and tensor.requires_grad
         held.is_constant &= not is_weight
         # While forward runs, `before_writing` hears of every write that torch makes. The rest are sealed when it ends.
-        if copy or not self.is_open or _compat.is_shared_outside_torch(tensor):
+        if copy or not self.is_open or is_shared_outside_torch(tensor):
             with evaluation.computing(self.device):
                 held.copy() if copy else held.seal()
         return held
@@ -42,9 +44,13 @@ class Scope:
     def close(self, *, copy: bool = False) -> None:
         """End the module's forward. With `copy`, later changes to the module's weights and inputs do not matter."""
         self.is_open = False
-        with evaluation.computing(self.device):
+        with self.watched(), evaluation.computing(self.device):
             for held in list(self.held):
                 held.copy() if copy else held.seal()
+
+    def watched(self) -> AbstractContextManager:
+        """A context for work that a trace should time."""
+        return nullcontext()
 
     def defers(self) -> bool:
         """Whether an operator on this scope's tensors may stay lazy just now."""
@@ -125,7 +131,8 @@ def values_of(views: Sequence[LazyView]) -> list[Tensor]:
     """Compute the views into fresh tensors, in chunks and in one pass. Each view must cover its memory."""
     scope = views[0].memory.scope
     wanted = [(view.memory.node, view.memory.inner) for view in views]
-    results = evaluation.evaluate(wanted, scope.device, scope.chunk_size)
+    with scope.watched():
+        results = evaluation.evaluate(wanted, scope.device, scope.chunk_size)
     with evaluation.computing(scope.device):
         flat = (values.expand(view.memory.size).contiguous() for view, values in zip(views, results))
         return [layout.viewed(values, view.like).detach() for view, values in zip(views, flat)]

@@ -158,7 +158,7 @@ class Loss:
         assert self.origin is not None
         node, device, constants = self.origin.node, self.scope.device, Constants()
         projection, size = node.function, self.scope.chunk_size(len(self._labels), 4 * self._classes)
-        with evaluation.computing(device):
+        with self.scope.watched(), evaluation.computing(device):
             weight, *rest = (each.take(range(0), constants) for each in node.arguments[1:])
             bias = next(iter(rest), None)
             head = kernel.Head(_input_of(projection, constants), weight, bias, projection.needs_grad, size)

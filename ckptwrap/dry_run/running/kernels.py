@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.dry_run.running import assumptions
-from ckptwrap.dry_run.running.hardware import Hardware
+from ckptwrap.dry_run.running.device import DryDevice
 from ckptwrap.dry_run.running.isolation import Isolation
-from ckptwrap.dry_run.running.memory import AssumedChoice, DryMemory, Form
+from ckptwrap.dry_run.running.memory import AssumedChoice, Form
 from ckptwrap.dry_run.running.outcomes import Argument, Outcome, mapped, outcome_of, with_new_mapped
+from ckptwrap.dry_run.running.pricing import triton_kernel
 from ckptwrap.engine import operators
 from ckptwrap.engine.operators import Facts
 from ckptwrap.errors import CheckpointError
-from ckptwrap.snapshot.memory import tensor_arguments
+from ckptwrap.snapshot.memory import is_weight, tensor_arguments
 
 _aten = torch.ops.aten
 # Made of other operators on every device, with results in between that are as large as their input.
@@ -41,21 +42,23 @@ def _signature(value: Any, tensors: list[Tensor]) -> Any:
 
 
 class DryKernels:
-    """Runs each operator of one dry run, and adds its predicted time to `seconds`."""
+    """Runs each operator of one dry run, and launches its kernels on the simulated device.
 
-    def __init__(self, hardware: Hardware, memory: DryMemory, isolation: Isolation) -> None:
-        self._hardware, self._memory, self._isolation = hardware, memory, isolation
-        self.assumptions = assumptions.Assumptions()
-        self.seconds = 0.0
+    `outcomes` is a cache by the signature of a call, which dry runs for the same device may share.
+    """
+
+    def __init__(self, device: DryDevice, outcomes: dict[tuple, Outcome], isolation: Isolation) -> None:
+        self._device, self._outcomes, self._isolation = device, outcomes, isolation
+        self._memory, self.assumptions = device.memory, device.assumptions
 
     def empty(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         """The two operators that every factory function allocates with."""
-        with _compat.own_kernels():
+        with self._device.uncounted(), _compat.own_kernels():
             form = Form.of(func(*args, **kwargs | {"device": torch.device("meta"), "pin_memory": False}))
             return self._memory.new(form, has_values=self._memory.can_hold_values(form))
 
     def run(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        with _compat.own_kernels(), _compat.no_function_modes():
+        with self._device.uncounted(), _compat.own_kernels(), _compat.no_function_modes():
             facts, inputs = operators.facts_of(func), list[Tensor]()
             key = id(func), (*kwargs,), _signature((*args, *kwargs.values()), inputs)
             if not all(tensor.is_cpu for tensor in inputs) or getattr(kwargs.get("device"), "type", "cpu") != "cpu":
@@ -73,7 +76,6 @@ class DryKernels:
             if facts.name in ("arange", "range"):  # the only sizes that follow from floats
                 key += (args,)  # type: ignore[assignment]
             outcome = self._outcome(key, facts, args, kwargs)
-            self.seconds += outcome.seconds * contexts.state.runs
             if facts.allocates:
                 has_values = not outcome.results.dtype.is_floating_point
             if has_values and all(map(memory.can_hold_values, outcome.made)):
@@ -81,7 +83,21 @@ class DryKernels:
             else:
                 result = self._skip(facts, args, kwargs, inputs, outcome)
             memory.spike(outcome.scratch_bytes)
+            written = [*tensor_arguments((result,), {}), *facts.written(args, kwargs)] if self._device.is_timing else []
+            self._device.launch_call(outcome.kernels, read, [*{id(tensor): tensor for tensor in written}.values()])
             return result
+
+    def run_triton(self, arguments: tuple) -> bool:
+        """Stand in for a Triton kernel, if it is this dry run's. Each floating-point argument counts as written."""
+        if devices.of(devices.CPU) is not self._device:
+            return False
+        with self._device.uncounted(), _compat.no_function_modes():
+            tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+            written = [tensor for tensor in tensors if tensor.is_floating_point() and not is_weight(tensor)]
+            for tensor in written:
+                self._memory.lose_values(tensor)
+            self._device.launch_call((triton_kernel(tensors),), tensors, written)
+        return True
 
     def use(self, tensor: Tensor) -> None:
         """Its values are about to be read."""
@@ -93,15 +109,15 @@ class DryKernels:
             self._isolation.before_change(tensor, of_contents=of_contents)
 
     def _outcome(self, key: tuple, facts: Facts, args: tuple, kwargs: dict[str, Any]) -> Outcome:
-        if (outcome := self._hardware.outcomes.get(key)) is None:
+        if (outcome := self._outcomes.get(key)) is None:
             try:
-                outcome = outcome_of(facts, args, kwargs, self._hardware, self._memory.has_values)
+                outcome = outcome_of(facts, args, kwargs, self._device.gpu, self._memory.has_values)
             except NotImplementedError as error:
                 raise CheckpointError(
                     f"{assumptions.place()} calls {facts.operator}, whose results a dry run cannot size. Give it a "
                     "fake kernel with torch.library.register_fake, or measure a real step with fit."
                 ) from error
-            self._hardware.outcomes[key] = outcome
+            self._outcomes[key] = outcome
         return outcome
 
     def _compute(
@@ -151,6 +167,7 @@ class DryKernels:
         if name == "index":
             indices = [part for index in args[1] for part in self._positions(index)]
             return self.run(facts.operator, (first, indices), {})
+        self._device.synchronize()
         if name == "masked_select" and not has_values:
             return self._selection(*torch.broadcast_tensors(*args))
         if has_values:
@@ -171,7 +188,7 @@ class DryKernels:
                 return self._memory.new(form)
             return self._memory.copy_of(torch.ones_like(first, dtype=torch.bool).nonzero())
         if name == "_ctc_loss" or (name == "repeat_interleave" and kwargs.get("output_size") is not None):
-            outcome = outcome_of(facts, args, kwargs, self._hardware, self._memory.has_values)
+            outcome = outcome_of(facts, args, kwargs, self._device.gpu, self._memory.has_values)
             return self._skip(facts, args, kwargs, [], outcome)
         assumptions.refuse(f"the size of the result of {name}")
 

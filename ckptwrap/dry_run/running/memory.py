@@ -149,6 +149,10 @@ class DryMemory:
             self.real_data[key] = max(self.real_data.get(key, 0), min(tensor.nbytes, Form.of(tensor).nbytes))
         return not is_weight if maker is None else maker.has_values(tensor)
 
+    def reference_to(self, tensor: Tensor) -> weakref.ref | None:
+        """A reference that dies with the tensor's storage, or None if that was not made here."""
+        return getattr(self._allocations.get(_compat.storage_address(tensor)), "reference", None)
+
     def has_made(self, address: int | None) -> bool:
         return bool(getattr(self._allocations.get(address), "counted_bytes", 0))  # type: ignore[arg-type]
 

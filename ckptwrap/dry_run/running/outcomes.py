@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
-from ckptwrap.dry_run.running.hardware import Hardware
+from ckptwrap.devices.cards import Gpu
+from ckptwrap.devices.rates import Kernel
 from ckptwrap.dry_run.running.memory import Form
+from ckptwrap.dry_run.running.pricing import kernels_of
 from ckptwrap.dry_run.running.scratch import scratch_bytes
 from ckptwrap.engine.operators import Facts
 from ckptwrap.measure.meter.storages import may_need_scratch, run_apart
@@ -17,9 +19,6 @@ from ckptwrap.snapshot.memory import tensor_arguments
 # A CPU kernel within these limits runs once, on zeros, to show its scratch memory. Many CPUs are slow in 16 bits.
 _MOST_PROBED_BYTES = 256 * 2**20
 _MOST_PROBED_FLOPS, _MOST_PROBED_HALF_FLOPS = 1e10, 1e8
-_ATTENTION_BACKWARD_PER_FORWARD = 2.5
-_READ_FEW_ROWS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")  # of their first argument
-_WRITE_FEW_ROWS = ("index_add_", "index_put_", "index_copy_", "scatter_", "scatter_add_")
 
 
 class Argument(NamedTuple):
@@ -35,7 +34,7 @@ class Outcome(NamedTuple):
     results: Any
     made: tuple[Form, ...]
     scratch_bytes: int
-    seconds: float
+    kernels: tuple[Kernel, ...]
 
 
 def mapped(function: Callable[[Any], Any], value: Any, leaf: Any = Tensor) -> Any:
@@ -50,10 +49,10 @@ def with_new_mapped(function: Callable[[Tensor], Tensor], result: Any, given: li
 
 
 def outcome_of(
-    facts: Facts, args: tuple, kwargs: dict[str, Any], hardware: Hardware, has_values: Callable[[Tensor], bool]
+    facts: Facts, args: tuple, kwargs: dict[str, Any], gpu: Gpu | None, has_values: Callable[[Tensor], bool]
 ) -> Outcome:
     """Raises NotImplementedError if only running the kernel would tell, and it is too large for that."""
-    inputs, is_gpu = tensor_arguments(args, kwargs), hardware.gpu is not None
+    inputs, is_gpu = tensor_arguments(args, kwargs), gpu is not None
     written = facts.written(args, kwargs)
 
     def with_zeros(tensor: Tensor) -> Tensor:
@@ -73,7 +72,8 @@ def outcome_of(
             raise NotImplementedError from error
         call = _Call(facts, args, kwargs, with_zeros)
         call.run()
-    flops, dtype = _flops(facts, call.args, call.kwargs, call.result), inputs[0].dtype if inputs else torch.float32
+    kernels = kernels_of(facts, call.args, call.kwargs, call.result, gpu)
+    flops, dtype = sum(kernel.flops for kernel in kernels), inputs[0].dtype if inputs else torch.float32
     outputs = tensor_arguments((call.result,), {})
     scratch = scratch_bytes(facts, args, inputs, outputs, is_gpu=is_gpu)
     most_flops = (
@@ -87,8 +87,7 @@ def outcome_of(
             call, scratch = real, max(peak - sum(form.nbytes for form in real.made()), 0)
         except (RuntimeError, IndexError):  # zeros do not suit every kernel, such as a factorisation
             pass
-    seconds = 0.0 if facts.allocates else hardware.seconds(flops, _moved_bytes(facts, inputs, outputs), dtype)
-    return Outcome(call.results(), call.made(), scratch, seconds)
+    return Outcome(call.results(), call.made(), scratch, kernels)
 
 
 class _Call:
@@ -153,21 +152,3 @@ _META_KERNELS: dict[str, Callable[..., Any]] = {
     "_index_put_impl_": _as_it_is,
     "mkldnn_rnn_layer": _lstm_layer,
 }
-
-
-def _flops(facts: Facts, args: tuple, kwargs: dict[str, Any], result: Any) -> float:
-    if facts.name == "_grouped_mm":
-        return 2 * args[0].numel() * args[1].shape[-1] / (len(args[0]) if args[0].dim() > args[1].dim() else 1)
-    if not facts.name.startswith("_scaled_dot_product"):
-        return _compat.flops_of(facts.operator, args, kwargs, result)
-    share = 0.5 if facts.argument("is_causal", args, kwargs) else 1.0
-    if "backward" in facts.name:
-        return share * _ATTENTION_BACKWARD_PER_FORWARD * _compat.attention_flops(*args[1:4])
-    return share * _compat.attention_flops(*args[:3])
-
-
-def _moved_bytes(facts: Facts, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    if facts.name in _WRITE_FEW_ROWS:
-        return 3 * sum(tensor.nbytes for tensor in inputs[1:])
-    skips_first = facts.ignores_first or facts.overwrites_first or facts.name in _READ_FEW_ROWS
-    return sum(min(Form.of(tensor).nbytes, tensor.nbytes) for tensor in (*inputs[skips_first:], *outputs))

@@ -12,19 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ckptwrap import _compat, contexts, offload
+from ckptwrap import _compat, devices
+from ckptwrap.devices import CPU
+from ckptwrap.devices.cards import Gpu
 from ckptwrap.dry_run.running import assumptions, cuda, kernels
-from ckptwrap.dry_run.running.hardware import Hardware
+from ckptwrap.dry_run.running.device import DryDevice
 from ckptwrap.dry_run.running.isolation import Isolation
-from ckptwrap.dry_run.running.memory import DryMemory, DryMeter
 from ckptwrap.errors import CheckpointError
-from ckptwrap.measure import host
-from ckptwrap.measure.meter import Meter
 
-_CPU = torch.device("cpu")
+_GPU_GRAIN_BYTES = 512
 _EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read values by no operator
 _SIZES = (Tensor.__int__, Tensor.__index__)
+_DEVICE = Tensor.device.__get__
+_ASK_FOR_CUDA = ("liger_kernel.ops.fused_linear_cross_entropy",)  # modules with a much slower path for other devices
 _SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _FREEZES = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _MOVES = (
@@ -35,12 +36,23 @@ _MOVES = (
     Tensor.squeeze_,
     Tensor.unsqueeze_,
 )  # no kernel sees them
-_WATCHED = {*_EXPORTS, *_SIZES, *_MOVES, *_FREEZES, Tensor.cuda, Tensor.pin_memory, Tensor.to, _compat.parse_to}
+_WATCHED = {
+    *_EXPORTS,
+    *_SIZES,
+    *_MOVES,
+    *_FREEZES,
+    Tensor.cuda,
+    Tensor.pin_memory,
+    Tensor.to,
+    _compat.parse_to,
+    _DEVICE,
+}
 _REPLACED = (
     "build must make a new model, and cannot cast or replace the weights of one that was made before. Cast a teacher "
     "before calling estimate, or give a copy.deepcopy of it inside build: that takes no memory."
 )
 _one_at_a_time = threading.Lock()  # the generator's state and the compiler's stance are the process's
+_running: list["DryRun"] = []
 
 
 def all_weights() -> list[nn.Parameter]:
@@ -49,53 +61,33 @@ def all_weights() -> list[nn.Parameter]:
 
 
 class DryRun:
-    """Kernels that take no memory, for this thread while `running()`, and what the planner asks of their device."""
+    """Kernels that take no memory, for this thread while `running()`. `gpu` is None for this machine's CPU."""
 
-    def __init__(self, hardware: Hardware, isolation: Isolation) -> None:
-        self.hardware, self.isolation, self.is_gpu = hardware, isolation, hardware.gpu is not None
-        self.memory = isolation.new_memory(hardware.grain_bytes)
-        self.kernels = kernels.DryKernels(hardware, self.memory, isolation)
+    def __init__(self, gpu: Gpu | None, outcomes: dict, isolation: Isolation) -> None:
+        self.isolation, self.is_gpu = isolation, gpu is not None
+        self.memory = isolation.new_memory(_GPU_GRAIN_BYTES if self.is_gpu else 1)
+        self.device = DryDevice(gpu, self.memory)
+        self.kernels = kernels.DryKernels(self.device, outcomes, isolation)
         self._earlier_weights = {id(weight): weakref.ref(weight) for weight in all_weights()}
-        self.meter, self.on_tier = Meter(), Meter()  # of the latest step
-        self.host_costs = host.costs_on(_CPU)._replace(is_queued=self.is_gpu)
-        self.tier_bandwidth = hardware.link_bandwidth()
 
     def was_made_earlier(self, weight: Tensor) -> bool:
         return self._earlier_weights.get(id(weight), type(None))() is weight
 
-    def use_tier(self, tier: str | None) -> None:
-        """Outside `running()`, since a disk's speed is measured on this machine's."""
-        self.tier_bandwidth = min(self.hardware.link_bandwidth(), offload.bandwidth(tier or "cpu", _CPU))
-
-    @property
-    def seconds(self) -> float:
-        """Predicted, of all kernels so far."""
-        return self.kernels.seconds
-
-    def new_meter(self) -> Meter:
-        self.kernels.assumptions.begin_step()
-        self.on_tier = Meter()
-        self.meter = DryMeter(self.memory)
-        return self.meter
-
-    def room_on_tier(self, nbytes: int) -> "_CountedCopy":
-        self.on_tier.change(nbytes)
-        weakref.finalize(copy := _CountedCopy(self.memory), self.on_tier.change, -nbytes)
-        return copy
-
     @contextmanager
     def running(self) -> Iterator[None]:
         """Enter it again after importing a package that brings operators of its own."""
-        if contexts.state.dry_run is not None or _compat.fake_mode_is_on():
+        if not devices.of(CPU).has_values or _compat.fake_mode_is_on():
             raise ValueError("estimate makes its own tensors without memory. Call it outside any other fake mode.")
         with _one_at_a_time, ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would really run
             stack.enter_context(_compat.default_device_restored())
-            stack.callback(setattr, contexts.state, "dry_run", None)
-            contexts.state.dry_run = self
-            if self.is_gpu:
-                stack.enter_context(_compat.cpu_standing_for_cuda())
+            stack.enter_context(devices.standing_in(self.device))
+            stack.callback(_running.clear)
+            _running.append(self)
+            if (gpu := self.device.gpu) is not None:
+                stack.enter_context(_compat.cpu_standing_for_cuda(divmod(gpu.capability, 10)))
+                stack.enter_context(_compat.triton_launches_replaced.hold(self.kernels.run_triton))
             calls = stack.enter_context(_DryCalls(self))
             stack.enter_context(_compat.surrounded_backward.hold(calls.around_backward))
             self.isolation.hold(_table().patch)  # registering takes a tenth of a second
@@ -113,25 +105,6 @@ class DryRun:
                 raise CheckpointError(f"{assumptions.place_of(error)} needs a real GPU. {remedy}.") from error
 
 
-class _CountedCopy:
-    """Room on a tier that nothing is written to. It is its own transfer, which is over at once."""
-
-    can_fail = False
-
-    def __init__(self, memory: DryMemory) -> None:
-        self._memory = memory
-
-    def write(self, _source: Tensor) -> "_CountedCopy":
-        return self
-
-    def read(self, target: Tensor) -> "_CountedCopy":
-        self._memory.lose_values(target)
-        return self
-
-    def finish(self) -> None:
-        pass
-
-
 class _DryCalls(TorchFunctionMode):
     """The function mode for what no kernel sees: values that leave torch, and a GPU's name for the device."""
 
@@ -139,17 +112,21 @@ class _DryCalls(TorchFunctionMode):
 
     def __init__(self, run: DryRun) -> None:
         self._run = run
-        self.device = "dry", run.hardware.gpu  # so that no other run uses what is learnt here of a call's operators
+        self.device = "dry", run.device.gpu  # so that no other run uses what is learnt here of a call's operators
 
     def around_backward(self, _roots: tuple, _retains_graph: bool, run: Callable[[], Any]) -> Any:
         """`backward` is a call that has passed through this mode, which is then off."""
-        with self if contexts.state.dry_run is self._run else nullcontext():
+        with self if devices.of(CPU) is self._run.device else nullcontext():
             return run()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        self._run.device.count_torch_call()
         if func not in _WATCHED and not (kwargs and "device" in kwargs):
             return func(*args, **kwargs) if kwargs else func(*args)
         run, kwargs = self._run, kwargs or {}
+        if func == _DEVICE:
+            is_told_cuda = run.is_gpu and _compat.current_frame(1).f_globals["__name__"] in _ASK_FOR_CUDA
+            return torch.device("cuda", 0) if is_told_cuda else func(*args)
         if (func == _SETS_DATA or func in _FREEZES) and run.was_made_earlier(args[0]):
             run.isolation.note_reached(args[0])
             if func == _SETS_DATA and args[1] is not args[0]:  # Module.to assigns even a weight that stays
@@ -160,6 +137,7 @@ class _DryCalls(TorchFunctionMode):
             if not run.memory.has_values(args[0]):
                 assumptions.refuse("an integer" if func in _SIZES else "a tensor's contents")
             run.kernels.use(args[0])
+            run.device.synchronize()
             if func in (Tensor.numpy, Tensor.__array__):  # the array can be written
                 run.isolation.before_change(args[0], of_contents=True)
         elif run.is_gpu:
@@ -174,12 +152,12 @@ class _DryCalls(TorchFunctionMode):
 
 def _on_the_cpu(device: Any) -> Any:
     is_gpu = type(device) is int or (isinstance(device, (str, torch.device)) and str(device).startswith("cuda"))
-    return _CPU if is_gpu else device
+    return CPU if is_gpu else device
 
 
 @functools.cache
 def _table() -> _compat.KernelTable:
-    table = _compat.KernelTable(lambda *call: contexts.state.dry_run.kernels.run(*call), kernels.is_replaced)
+    table = _compat.KernelTable(lambda *call: _running[0].kernels.run(*call), kernels.is_replaced)
     table.intercept(_EMPTY, _empty)
     table.intercept([torch.ops.aten.lift_fresh.default], _constant)
     table.intercept(cuda.operators_that_differ(), _as_on_the_device)
@@ -187,19 +165,22 @@ def _table() -> _compat.KernelTable:
 
 
 def _empty(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
-    is_dense_on_cpu = (kwargs.get("device") or _CPU).type == "cpu" and kwargs.get("layout") in (None, torch.strided)
+    is_dense_on_cpu = (kwargs.get("device") or CPU).type == "cpu" and kwargs.get("layout") in (None, torch.strided)
     if not is_dense_on_cpu or _compat.dispatch_mode_is_next():
         return proceed()
-    return contexts.state.dry_run.kernels.empty(func, args, kwargs)
+    return _running[0].kernels.empty(func, args, kwargs)
 
 
 def _constant(_func: Any, args: tuple, _kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
     """`torch.tensor` allocates unseen, and then calls this."""
     if args[0].is_cpu and args[0].untyped_storage().resizable():  # else it is NumPy's
-        contexts.state.dry_run.memory.count(args[0])
+        _running[0].memory.count(args[0])
+    if args[0].dim():  # it would be copied from the host, which waits for the device
+        _running[0].device.synchronize()
     return proceed()
 
 
 def _as_on_the_device(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
-    gpu = contexts.state.dry_run.hardware.gpu
-    return proceed() if gpu is None else cuda.run(gpu, func, args, kwargs, proceed)
+    device = _running[0].device
+    with device.uncounted():
+        return proceed() if device.gpu is None else cuda.run(device.gpu, func, args, kwargs, proceed)

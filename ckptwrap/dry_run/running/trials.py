@@ -5,29 +5,28 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ckptwrap import chunked
-from ckptwrap.dry_run.running.run import DryRun
-from ckptwrap.measure.sandbox import Step
+from ckptwrap.dry_run.running.device import DryDevice
+from ckptwrap.measure.sandbox import Gradients, Step, loss_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.trials import NOTHING_CHUNKED, Trials
 from ckptwrap.modules.blocks import Selector
 
 
-class DryStep(NamedTuple):
-    """One step's figures. Its seconds are predicted, and those of its kernels alone."""
+class StepTime(NamedTuple):
+    """The predicted time of one step, and the bytes that it sends to a tier."""
 
-    peak_bytes: int
     seconds: float
     offloaded_bytes: int
 
 
 class DryTrials(Trials):
-    """`Trials` for use while `run` is running."""
+    """The trials of a step on `device`, for use while its dry run is running."""
 
-    def __init__(self, run: DryRun, model: nn.Module, step: Step, selector: Selector | None) -> None:
+    def __init__(self, device: DryDevice, model: nn.Module, step: Step, selector: Selector | None) -> None:
         super().__init__(model, step, selector)
-        self._dry_run = run
+        self._device = device
         self._traces: dict[str, tuple[Trace, chunked.Report]] = {}
-        self._steps: dict[str, DryStep] = {}
+        self._peaks: dict[str, int] = {}
 
     def trace(self, chunking: chunked.Chunking = NOTHING_CHUNKED) -> tuple[Trace, chunked.Report]:
         if (key := repr(chunking)) not in self._traces:
@@ -35,19 +34,35 @@ class DryTrials(Trials):
         return self._traces[key]
 
     def measure(self, behaviours: dict[int, Any]) -> int:
-        return self.step_with(behaviours).peak_bytes
+        key = repr((behaviours, self.first_call_findings(), self._device.assumptions.true))
+        if key not in self._peaks:
+            self._peaks[key] = self.measure_anew(behaviours)
+        return self._peaks[key]
 
-    def step_with(self, behaviours: dict[int, Any]) -> DryStep:
-        run = self._dry_run
-        if (key := repr((behaviours, self.first_call_findings(), run.kernels.assumptions.true))) not in self._steps:
-            self._steps[key] = self.run_anew(behaviours)
-        return self._steps[key]
-
-    def run_anew(self, behaviours: dict[int, Any]) -> DryStep:
-        run = self._dry_run
+    def measure_anew(self, behaviours: dict[int, Any]) -> int:
         try:
-            start, peak = run.seconds, super().measure(behaviours)
+            return super().measure(behaviours)
         except Exception:
-            run.memory.failed_steps.append(run.meter)
+            self._device.memory.failed_steps.append(self._device.meter)
             raise
-        return DryStep(peak, run.seconds - start, run.on_tier.finish())
+
+    def time(self, behaviours: dict[int, Any]) -> StepTime:
+        """Time a settled step, which adds to existing gradients. A block's first call runs several times the Python."""
+        try:
+            return self._time(behaviours, warm_ups=1)
+        except Exception:  # it ran once, so it has used something up, such as an iterator of one batch
+            self._device.memory.failed_steps.append(self._device.meter)
+        return self._time(behaviours, warm_ups=0)
+
+    def _time(self, behaviours: dict[int, Any], warm_ups: int) -> StepTime:
+        device, sandbox = self._device, self._sandbox
+        pairs = ((part, behaviours.get(id(part))) for part in self.model.modules())
+        with chunked.watch(), sandbox.trial(pairs, gradients=Gradients.ADDED_TO_ZEROS, meter=device.own_meter()):
+            for _ in range(warm_ups):
+                sandbox.backward([loss_of(sandbox.forward())])
+                device.assumptions.begin_step()
+            sent_bytes = device.offloaded_bytes
+            with device.stopwatch() as elapsed:
+                sandbox.backward([loss_of(sandbox.forward())])
+        self.on_step()
+        return StepTime(elapsed.seconds, device.offloaded_bytes - sent_bytes)

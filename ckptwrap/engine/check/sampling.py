@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.engine.check import room
 
 RUNS, MOST_ROWS, COLUMNS = 4, 32, 8
@@ -29,7 +29,7 @@ _turns = itertools.count()
 
 def is_possible(tensor: Tensor) -> bool:
     """Whether samples can be read here. They cannot where tensors have no values, or reading compiles a graph."""
-    if contexts.state.dry_run is not None:
+    if not devices.of(devices.CPU).has_values:
         return False
     if tensor.is_cpu or tensor.is_cuda:
         return tensor.is_cpu or not torch.cuda.is_current_stream_capturing()

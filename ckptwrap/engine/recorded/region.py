@@ -165,7 +165,7 @@ class RecordedRegion:
             if key in storages.arguments:
                 if self._strategy.copy_inputs:
                     value.make_private()
-                elif tier is None and tensor.is_cpu and _compat.is_shared_outside_torch(tensor):
+                elif tier is None and tensor.is_cpu and memory.is_shared_outside_torch(tensor):
                     value.changed = memory.resident_probe(tensor.detach(), True)
             elif not value.is_activation:
                 # The next forward may update this buffer. A small buffer is copied too, in case the caller changes it.

@@ -144,7 +144,7 @@ class Storages:
         entry = value, _ref(tensor), layout, version
         if type(tensor) is nn.Parameter or memory.is_weight(tensor):
             value.is_activation = False
-        elif key in self.exported or (_compat.is_shared_outside_torch(tensor) and key not in self.arguments):
+        elif key in self.exported or (memory.is_shared_outside_torch(tensor) and key not in self.arguments):
             # Another library can write this storage at any moment, so each reader needs its own copy or a checksum.
             value.is_activation = False
             if tensor.untyped_storage().nbytes() <= memory.SMALL_BYTES:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, contexts, devices
 from ckptwrap.block_strategy import BlockStrategy
 from ckptwrap.engine import messages
 from ckptwrap.engine.check.fingerprint import Fingerprint
@@ -255,7 +255,7 @@ class ReplayedRegion:
         is_in_backward = _compat.backward_id() != -1
         if is_in_backward:  # what this backward does not use must not outlast it
             _compat.after_backward(functools.partial(_forget, weakref.ref(self)))
-        on_cpu = contexts.state.dry_run is None and all(device.type == "cpu" for device in snapshot.devices)
+        on_cpu = devices.of(devices.CPU).has_values and all(device.type == "cpu" for device in snapshot.devices)
         self.frees_on_opening = not (on_cpu and is_in_backward) or _compat.backward_retains_graph()
         self._notify_done()
         return result

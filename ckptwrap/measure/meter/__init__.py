@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import nn
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, devices
 from ckptwrap.measure.meter.allocator import AllocatorMeter, LogMeter
 from ckptwrap.measure.meter.base import Meter
 from ckptwrap.measure.meter.storages import StorageMeter
@@ -20,17 +20,17 @@ def device_of(model: nn.Module) -> torch.device:
             f"{type(model).__name__} is on fake tensors, whose memory cannot be measured. To plan without memory, give "
             "ckptwrap.estimate a function that builds the model, outside FakeTensorMode."
         )
-    devices = {parameter.device for parameter in model.parameters()} - {torch.device("cpu")}
-    if len(devices) > 1 or any(device.type == "meta" for device in devices):
-        names = ", ".join(sorted(map(str, devices)))
+    places = {parameter.device for parameter in model.parameters()} - {torch.device("cpu")}
+    if len(places) > 1 or any(device.type == "meta" for device in places):
+        names = ", ".join(sorted(map(str, places)))
         raise ValueError(f"a budget covers one real device, but this model is on {names}. Plan each part on its own.")
-    return next(iter(devices), torch.device("cpu"))
+    return next(iter(places), torch.device("cpu"))
 
 
 def meter_for(device: torch.device, *, repeatable: bool = False) -> Meter:
     """`repeatable` leaves out the slack in an accelerator's large blocks, which depends on what it has cached."""
-    if contexts.state.dry_run is not None:
-        return contexts.state.dry_run.new_meter()
+    if (own := devices.of(device).own_meter()) is not None:
+        return own
     if device.type == "cpu":
         return StorageMeter(device) if _compat.profiler_is_running() else LogMeter()
     try:

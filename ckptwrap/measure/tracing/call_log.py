@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat
 from ckptwrap.engine import operators
 from ckptwrap.engine.recorded import keep, templates
 from ckptwrap.engine.recorded.decomposition import outputs_of
@@ -24,10 +24,12 @@ class StepLog(Protocol):
 
     results_of: dict[int, list[Result]]  # by the id of an operator that may be repeated
 
+    @property
+    def runs(self) -> int: ...
     def mark(self, operators: int = 0, *, is_empty: bool = False) -> int: ...
     def next_interval(self) -> int: ...
     def note_death(self, storage: torch.UntypedStorage, record: Any) -> None: ...
-    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> Any: ...
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator) -> Any: ...
 
 
 class CallLog:
@@ -65,7 +67,7 @@ class CallLog:
         is_counted = self.is_in_known_call or not call.is_recordable
         name = self._name(self._path(), facts.name if is_counted else f"{facts.name} (held)")
         arguments = [tensor for tensor in memory.tensor_arguments(args, kwargs) if memory.is_dense(tensor)]
-        operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0, runs=contexts.state.runs)
+        operator = Operator(name, facts.kind, step.mark(), [], [], [], False, 0, 0, runs=step.runs)
         call.reads_values = call.reads_values or facts.name in _CHOICES or facts.depends_on_data(args)
         result = step.execute(facts.operator, args, kwargs, operator)
         operator.flops = _compat.flops_of(facts.operator, args, kwargs, result) * operator.runs
@@ -98,6 +100,7 @@ class CallLog:
         for position, like in enumerate(watched):
             name = self._name(path, like.name.rpartition(":")[2].partition("#")[0])
             operator = Operator(name, like.kind, self._time, [], [], [], False, like.flops, like.moved_bytes, like=like)
+            operator.backward_share, operator.waits = like.backward_share, like.waits
             call.operators.append(operator)
             if template is not None:
                 self._repeat_results(operator, template.operators[position], indices)

@@ -1,6 +1,5 @@
 """Records a step as a `Trace`. Blocks are replayed whole meanwhile, so it needs no more than torch's checkpoint."""
 
-import collections
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, contexts, devices
+from ckptwrap.chunked import Report
 from ckptwrap.engine import operators
 from ckptwrap.engine.recorded.submodules import takes_fast_path
 from ckptwrap.engine.replay.chain import chainable_outputs
 from ckptwrap.measure import host
 from ckptwrap.measure.meter import Meter
-from ckptwrap.measure.trace import NEVER, Call, Operator, Outside, Result, Trace
-from ckptwrap.measure.tracing import clock
+from ckptwrap.measure.trace import NEVER, Call, Outside, Result, Trace
 from ckptwrap.measure.tracing.call_log import CallLog
 from ckptwrap.measure.tracing.call_tracer import CallTracer
 from ckptwrap.measure.tracing.recorder import WatchedCall
+from ckptwrap.measure.tracing.timing import Timings
 from ckptwrap.snapshot import memory
 from ckptwrap.wrapper import Wrapper, must_run_unwrapped
 
@@ -31,20 +31,21 @@ class Tracer:
     """Collects the `Trace` of one step, from its blocks, its other operators and a meter."""
 
     def __init__(self, model: nn.Module, meter: Meter, device: torch.device) -> None:
-        self.meter, self.device = meter, device
+        self.meter, self._device = meter, devices.of(device)
         self.calls: list[Call] = []
         self.is_open, self.is_replaying, self.retains_graph = True, False, False
         self.ddp: nn.Module | None = None  # one that the step turned out to run under
         self.is_compiled = False  # whether `torch.compile` would have compiled a block
         self.current: CallLog | None = None  # while a block's own forward runs
-        self._host = host.costs_on(device) if contexts.state.dry_run is None else contexts.state.dry_run.host_costs
+        self._host = host.costs_on(self._device)
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._has_children = {path: any(True for _ in module.children()) for path, module in model.named_modules()}
         self._has_fast_path = any(takes_fast_path(module, model) for module in model.modules())
         self._outside: list[Outside] = []
         self._by_storage: dict[weakref.ref, Outside] = {}
         self._watches: list[weakref.ref] = []
-        self._timings: dict[Hashable, list[tuple[Operator | None, Callable[[], float]]]] = collections.defaultdict(list)
+        self.timings = Timings(self._device)
+        self.execute = self.timings.execute
         self.by_signature: dict[Hashable, WatchedCall] = {}
         self.results_of: dict[int, list[Result]] = {}
         self._skipped, self._is_opening = 0, False
@@ -94,12 +95,20 @@ class Tracer:
 
         self._watches.append(weakref.ref(storage, died))
 
-    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator | None) -> Any:
-        """An operator's result. Its time is pooled with that of identical ones."""
-        result, seconds = clock.timed(self.device, func, args, kwargs)
-        shapes = tuple((arg.dtype, arg.shape) for arg in args if isinstance(arg, Tensor) and not arg.is_nested)
-        self._timings[id(func), shapes, contexts.state.runs].append((operator, seconds))
-        return result
+    @property
+    def runs(self) -> int:
+        """How many runs the operator that is running stands for."""
+        return self._device.repeats
+
+    def follow_heads(self, report: Report) -> None:
+        """Time the chunked heads that this report hears of."""
+        report.around_chunks, report.before_head = self._around_chunks, self.timings.note_head
+
+    @contextmanager
+    def _around_chunks(self) -> Iterator[None]:
+        """In backward, and inside a lazy tensor's operator, no mode of the trace is on."""
+        with self.timings.in_head(), nullcontext() if _compat.has_dispatch_mode(_Operators) else _HeadOperators(self):
+            yield
 
     @_compat.frame_skipped
     def uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +121,7 @@ class Tracer:
 
     def run_block(self, wrapper: Wrapper, module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
         self.ddp = self.ddp or _compat.active_ddp()
+        self.is_compiled = self.is_compiled or self._device.runs_compiled_code()
         call = Call(wrapper.path, type(module).__name__, self.mark())
         self.calls.append(call)
         inputs = self._note_inputs(call, args, kwargs)
@@ -155,7 +165,7 @@ class Tracer:
 
     def run_outside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         born = self.mark()
-        result = self.execute(func, args, kwargs, None)
+        result = self.timings.execute_outside(func, args, kwargs)
         inputs = {weakref.ref(tensor.untyped_storage()): tensor for tensor in memory.dense_tensors((args, kwargs))}
         path = self._paths.get(id(_compat.calling_module(None)))
         for tensor in memory.dense_tensors(result):
@@ -185,20 +195,11 @@ class Tracer:
         self.by_signature.clear()
         self.meter.finish()
         peaks, levels = self.meter.peaks, self.meter.levels
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        seconds = 0.0
-        for timings in self._timings.values():  # one timing is noise, and the first is cold
-            typical = sorted(read() for _, read in timings)[(len(timings) - 1) // 3]
-            seconds += typical * len(timings)
-            for operator, _ in timings:
-                if operator is not None:
-                    operator.seconds = typical
+        self.timings.finish()
         for call in self.calls:
             for operator in call.operators:
                 if (like := operator.like) is not None:
                     operator.seconds, operator.scratch_bytes, operator.like = like.seconds, like.scratch_bytes, None
-                    seconds += operator.seconds
                 elif operator.repeatable:
                     made = sum(call.results[index].nbytes for index in operator.results if not operator.overwrites)
                     operator.scratch_bytes = max(0, peaks[operator.time] - levels[operator.time - 1] - made)
@@ -206,7 +207,9 @@ class Tracer:
                 call.replay_bytes = peaks[call.replayed_at] - levels[call.replayed_at - 1]
         for item in self._inputs:
             item.credit()
-        return Trace(self.calls, self._outside, peaks, levels, self._backward_start, seconds, self._host)
+        return Trace(
+            self.calls, self._outside, peaks, levels, self._backward_start, self._host, *self.timings.outside()
+        )
 
 
 @dataclass
@@ -270,3 +273,13 @@ class _Operators(_compat.DispatchMode):
             if contexts.state.checkpointing:
                 return func(*args, **(kwargs or {}))
             return tracer.run_outside(func, args, kwargs or {})
+
+
+class _HeadOperators(_Operators):
+    """The dispatch mode that times a chunked head's operators where the tracer does not follow their memory."""
+
+    @_compat.skipped_by_compiler
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types or operators.facts_of(func).is_view:
+            return func(*args, **(kwargs or {}))
+        return self._tracer.timings.execute_outside(func, args, kwargs or {})

@@ -1,15 +1,18 @@
-"""What a block's strategy adds to the step, in time and in FLOPs."""
+"""What a block's strategy adds to the step, in time and in FLOPs. The times come from the device's clocks."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ckptwrap.devices import clocks
 from ckptwrap.measure.trace import Call, HostCosts, Operator, Trace
 
 _MASK_BYTES_PER_SECOND = 4e9
 _FASTER_SIDE_WEIGHT = 0.05  # of device or host, whichever does not set the time
-_BACKWARD_PER_FORWARD = 2  # two products for each of forward's
 _CALLS_PER_TILED = 3  # from Python, in backward, for each of a tile's operators in forward
+_CALLS_PER_LAZY = 14  # whose host time equals that of recording one operator on a lazy tensor, in either direction
+_OPERATORS_PER_OFFLOAD = 12  # whose host time equals that of sending one tensor to a tier, or of fetching it
+_LEAST_EXPOSED = 0.05  # of a copy's time, however much compute there is to hide it
 
 # Counting FLOPs alone would make every other operator free. This settles ties, the same way on every run.
 _FLOPS_PER_BYTE = 1e-3
@@ -32,29 +35,52 @@ class Cost(NamedTuple):
 
 
 class UnwrappedTimes(NamedTuple):
-    """The unwrapped step's times. An accelerator works while the host queues more, and the slower sets the time."""
+    """The unwrapped step's times. An accelerator works while the host queues more, and the slower sets the time.
+
+    If the heads are chunked, the first four leave them out. Their loop waits for the device, so it hides nothing.
+    """
 
     forward_seconds: float = 0.0  # of the device
+    backward_seconds: float = 0.0
     host_forward_seconds: float = 0.0
     host_backward_seconds: float = 0.0
     is_queued: bool = False
+    chunked_head_seconds: float = 0.0
+    plain_head_seconds: float = 0.0
 
     @classmethod
     def of(cls, trace: Trace) -> "UnwrappedTimes":
-        count, host = len(trace.outside) + sum(_runs(call.operators) for call in trace.calls), trace.host
-        forward, backward = count * host.forward_per_operator, count * host.backward_per_operator
-        return cls(trace.forward_seconds, forward, backward, host.is_queued)
+        host, operators = trace.host, [*trace.between, *(each for call in trace.calls for each in call.operators)]
+        count, is_queued = len(operators), host.is_queued
+        return cls(
+            _occupied_seconds(operators, host.forward_per_operator, is_queued),
+            _backward_seconds(operators),
+            count * host.forward_per_operator,
+            count * host.backward_per_operator,
+            is_queued,
+            clocks.elapsed_seconds(_launches(trace.head, host.forward_per_operator), is_queued),
+            trace.plain_head_seconds,
+        )
 
-    def step_seconds(self, cost: Cost) -> float:
-        backward = _BACKWARD_PER_FORWARD * self.forward_seconds + cost.seconds
+    def blended(self, own_weight: float, other: "UnwrappedTimes", other_weight: float) -> "UnwrappedTimes":
+        """A weighted sum of the device's times. The host's do not depend on the batch's size."""
+        names = "forward_seconds", "backward_seconds", "chunked_head_seconds", "plain_head_seconds"
+        return self._replace(**{n: own_weight * getattr(self, n) + other_weight * getattr(other, n) for n in names})
+
+    def _blocks_seconds(self, cost: Cost) -> float:
+        backward = self.backward_seconds + cost.seconds
         host_forward = self.host_forward_seconds + cost.host_forward_seconds
         host_backward = self.host_backward_seconds + cost.host_backward_seconds
         if not self.is_queued:
             return self.forward_seconds + backward + host_forward + host_backward
         return max(self.forward_seconds + backward, host_forward + max(backward, host_backward))
 
+    def step_seconds(self, cost: Cost) -> float:
+        return self._blocks_seconds(cost) + self.chunked_head_seconds
+
     def slowdown(self, cost: Cost) -> float:
-        return 1.0 if cost == Cost() else self.step_seconds(cost) / max(self.step_seconds(Cost()), 1e-9)
+        unwrapped = self._blocks_seconds(Cost(self.plain_head_seconds))  # the host does not wait for a plain head
+        return self.step_seconds(cost) / unwrapped if unwrapped else 1.0
 
     def weights(self) -> list[Cost]:
         """`step_seconds` is the largest of several sums, and the solver takes one at a time."""
@@ -103,9 +129,24 @@ def _runs(operators: list[Operator]) -> int:
     return sum(operator.runs for operator in operators)
 
 
-def _of_operators(operators: list[Operator]) -> Cost:
+def _launches(operators: Iterable[Operator], host_seconds: float) -> list[clocks.Launch]:
+    return [(host_seconds * each.runs, each.seconds, each.waits * each.runs) for each in operators]
+
+
+def _occupied_seconds(operators: list[Operator], host_seconds: float, is_queued: bool) -> float:
+    """The device's time for these operators, with its idling after any that the host waits for."""
+    if is_queued and any(each.waits for each in operators):
+        return clocks.occupied_seconds(_launches(operators, host_seconds))
+    return sum(each.seconds for each in operators)
+
+
+def _backward_seconds(operators: list[Operator]) -> float:
+    return sum(each.seconds * each.backward_share for each in operators)
+
+
+def _of_operators(host: HostCosts, operators: list[Operator]) -> Cost:
     return Cost(
-        sum(operator.seconds for operator in operators),
+        _occupied_seconds(operators, host.replay_per_operator, host.is_queued),
         sum(operator.flops for operator in operators),
         1 + sum(operator.moved_bytes for operator in operators),
     )
@@ -114,15 +155,15 @@ def _of_operators(operators: list[Operator]) -> Cost:
 def of_replayed(host: HostCosts, call: Call, replayed: list[Operator]) -> Cost:
     forward = host.snapshot + host.hooks_per_operator * _runs(call.operators)
     backward = host.rewind + host.replay_per_operator * _runs(replayed)
-    return _of_operators(replayed).plus(Cost(host_forward_seconds=forward, host_backward_seconds=backward))
+    return _of_operators(host, replayed).plus(Cost(host_forward_seconds=forward, host_backward_seconds=backward))
 
 
 def of_recorded(host: HostCosts, call: Call, replayed: list[Operator], kept: list[int]) -> Cost:
-    mask_bytes = sum(call.results[index].nbytes for index in kept if call.results[index].packed_bytes)
     forward = host.recording + host.recording_per_operator * len(call.operators)
     backward = host.opening + host.recomputing_per_operator * len(replayed)
-    packing = Cost(seconds=mask_bytes / _MASK_BYTES_PER_SECOND, moved_bytes=1)
-    return _of_operators(replayed).plus(packing._replace(host_forward_seconds=forward, host_backward_seconds=backward))
+    mask_bytes = sum(call.results[index].nbytes for index in kept if call.results[index].packed_bytes)
+    packing = Cost(mask_bytes / _MASK_BYTES_PER_SECOND, 0, 1, forward, backward)
+    return _of_operators(host, replayed).plus(packing)
 
 
 def of_tiles(host: HostCosts, call: Call) -> Cost:
@@ -132,12 +173,23 @@ def of_tiles(host: HostCosts, call: Call) -> Cost:
         own = [each for each in call.operators if each.name.startswith(f"{module}:")]
         last = next((each.flops / each.runs for each in reversed(own) if each.flops), 0) * call.tiles.number  # type: ignore[union-attr]
         runs = _runs(own)
-        forward, backward = runs * host.forward_per_operator, runs * _CALLS_PER_TILED * host.replay_per_operator
-        cost = cost.plus(_of_operators(own)).plus(Cost(0, -last, 0, forward, backward))
+        recording = len({each.name.partition("#")[0] for each in own}) * _CALLS_PER_LAZY
+        forward = (recording + runs) * host.forward_per_operator
+        backward = (recording + runs * _CALLS_PER_TILED) * host.replay_per_operator
+        cost = cost.plus(_of_operators(host, own)).plus(Cost(0, -last, 0, forward, backward))
     return cost._replace(flops=max(cost.flops, 0))
 
 
-def of_transfer(nbytes: int, bytes_per_second: float, hidden_seconds: float) -> Cost:
-    """Out and back. Copies hide behind `hidden_seconds` of compute, but are never quite free."""
-    seconds = nbytes / bytes_per_second
-    return Cost(seconds=2 * max(seconds - hidden_seconds, 0.05 * seconds), moved_bytes=nbytes)
+def of_offloading(
+    host: HostCosts, call: Call, replay_seconds: float, sizes: list[int], bytes_per_second: float
+) -> Cost:
+    """The cost of moving tensors of these sizes to a tier and back.
+
+    On an accelerator the copies out hide behind the next block's forward, and the copies back behind its backward.
+    """
+    seconds = sum(sizes) / bytes_per_second
+    forward = sum(each.seconds for each in call.operators)
+    hidden = (forward, _backward_seconds(call.operators) + replay_seconds) if host.is_queued else (0.0, 0.0)
+    exposed = sum(max(seconds - compute, _LEAST_EXPOSED * seconds) for compute in hidden)
+    python = (len(sizes) + bool(sizes)) * _OPERATORS_PER_OFFLOAD * host.forward_per_operator
+    return Cost(exposed, 0, sum(sizes), python, python)

@@ -29,7 +29,6 @@ class TierModel(NamedTuple):
     """What the planner knows of an offload tier."""
 
     bytes_per_second: float
-    overlaps: bool  # with compute; on a CPU the writer takes the same cores
     smallest_bytes: int
 
 

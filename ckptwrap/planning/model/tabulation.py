@@ -163,9 +163,7 @@ def _rows(per_call: list[_CallIntervals], candidates: Candidates, tier: TierMode
         simulated = [intervals.measure(strategy) for intervals in per_call]
         rows[strategy] = _in_sequence([item.row for item in simulated])
         if tier is not None and strategy.wrapped:
-            moved = _in_sequence(
-                [_offloaded(intervals.call, item, tier) for intervals, item in zip(per_call, simulated)]
-            )
+            moved = _in_sequence([_offloaded(intervals, item, tier) for intervals, item in zip(per_call, simulated)])
             if moved.offloaded_bytes:
                 rows[strategy._replace(offload=SOME_TIER)] = moved
     return rows
@@ -184,11 +182,10 @@ def _in_sequence(rows: list[Row]) -> Row:
     return total
 
 
-def _offloaded(call: Call, simulated: _Simulated, tier: TierModel) -> Row:
-    nbytes, row = sum(size for size in simulated.movable if size >= tier.smallest_bytes), simulated.row
-    hidden = sum(operator.seconds for operator in call.operators) if tier.overlaps else 0.0
-    cost = row.cost.plus(costs.of_transfer(nbytes, tier.bytes_per_second, hidden))
-    return Row(row.held_bytes - nbytes, row.peak_bytes, cost, nbytes)
+def _offloaded(intervals: _CallIntervals, simulated: _Simulated, tier: TierModel) -> Row:
+    sizes, row = [size for size in simulated.movable if size >= tier.smallest_bytes], simulated.row
+    moving = costs.of_offloading(intervals.host, intervals.call, row.cost.seconds, sizes, tier.bytes_per_second)
+    return Row(row.held_bytes - sum(sizes), row.peak_bytes, row.cost.plus(moving), sum(sizes))
 
 
 class _ChainPart(NamedTuple):

@@ -1,6 +1,6 @@
-"""A device made of CPU memory, whose streams delay their work and whose every access is checked for races.
+"""The simulated card, with real bytes in CPU memory: its streams delay their work, and each access is checked.
 
-A stream is a queue of deferred operations with a vector clock. Two accesses to the same bytes, one of them a write,
+Each stream gets a queue of deferred operations and a vector clock. Two accesses to the same bytes, one of them a write,
 must be ordered by those clocks. Allocating and freeing count as writes on the stream that owns the memory, since the
 allocator reissues a freed block there at once.
 """
@@ -17,19 +17,23 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ckptwrap.offload.devices import DeviceInterface
+from ckptwrap.devices import Device, cards
+from ckptwrap.devices.simulated import SimulatedDevice
 from ckptwrap.offload.layout import View
 
 SCHEDULES = ["copies late", "copies early", "random"]
 
 
-class Stream:
+class Order:
+    """The deferred operations of a stream or of a host thread, and its vector clock."""
+
     def __init__(self):
         self.queue, self.done, self.clock = [], 0, Counter()
 
 
 class Event(NamedTuple):
-    stream: Stream
+    seconds: float  # the card's own event
+    order: Order
     position: int
     clock: Counter
 
@@ -42,55 +46,57 @@ class Block:
         self.owner, self.borrowers, self.accesses = owner, [], []
 
 
-class Simulator(DeviceInterface):
-    has_streams = True
+class CheckedCard(SimulatedDevice):
+    has_values = True
+    synchronize = Device.synchronize
 
     def __init__(self, schedule="copies late", skipped=None):
-        super().__init__(torch.device("cpu"))
-        self.outbound, self.inbound, self.compute = Stream(), Stream(), Stream()
+        super().__init__(cards.named("H100"))
         self.schedule, self.skipped, self.capturing = schedule, skipped, False
         self.races, self.moved, self.host_waits, self.pins = [], Counter(), 0, []
         self.live_bytes = self.peak_bytes = 0
-        self._blocks, self._hosts = {}, defaultdict(Stream)
-        self._random, self._lock = random.Random(0), threading.RLock()
-
-    def current(self):
-        return self.compute
+        self.orders = defaultdict(Order)  # by stream, or by a host thread's id
+        self._blocks, self._random, self._lock = {}, random.Random(0), threading.RLock()
 
     def is_capturing(self):
         return self.capturing
 
     def record(self, stream):
         with self._lock:
-            return Event(stream, len(stream.queue), stream.clock | self._host().clock)
+            order = self.orders[stream]
+            return Event(super().record(stream), order, len(order.queue), order.clock | self._host().clock)
 
     def wait(self, stream, event):
         with self._lock:
             if not self._is_skipped():
-                stream.clock |= event.clock
-                stream.queue.append(lambda: self._run(event.stream, event.position))
+                super().wait(stream, event.seconds)
+                self.orders[stream].clock |= event.clock
+                self.orders[stream].queue.append(lambda: self._run(event.order, event.position))
 
     def host_wait(self, event):
         with self._lock:
             if not self._is_skipped():
+                super().host_wait(event.seconds)
                 self.host_waits += 1
                 self._host().clock |= event.clock
-                self._run(event.stream, event.position)
+                self._run(event.order, event.position)
 
     def record_stream(self, tensor, stream):
         if not self._is_skipped():
             self._block_of(tensor).borrowers.append(stream)
 
     def copy(self, stream, target, source):
+        if stream in (self.outbound, self.inbound):
+            super().copy(stream, target, source)
         self.moved[stream] += source.nbytes
-        self.launch(stream, torch.Tensor.copy_, target, source)
+        self.defer(stream, torch.Tensor.copy_, target, source)
 
     def empty(self, nbytes):
         with self._lock:
-            block, tensor = self._allocate(nbytes, self.compute)
+            block, tensor = self._allocate(nbytes, self.current())
             self.live_bytes += nbytes
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-            self.launch(self.compute, lambda memory: memory.fill_(255), tensor)
+            self.defer(self.current(), lambda memory: memory.fill_(255), tensor)
             weakref.finalize(tensor.untyped_storage(), self._free, block).atexit = False
             return tensor
 
@@ -98,15 +104,15 @@ class Simulator(DeviceInterface):
         self.pins.append(nbytes)
         return self._allocate(nbytes, None)[1]
 
-    def launch(self, stream, kernel, written, *read):
+    def defer(self, stream, kernel, written, *read):
         """Queue `kernel(written, *read)`."""
         with self._lock:
-            self._tick(stream)
-            twins = [self._access(stream, tensor, tensor is written) for tensor in (written, *read)]
-            stream.queue.append(lambda: kernel(*twins))
+            self._tick(order := self.orders[stream])
+            twins = [self._access(order, tensor, tensor is written) for tensor in (written, *read)]
+            order.queue.append(lambda: kernel(*twins))
             is_early = self.schedule == "copies early" and stream in (self.outbound, self.inbound)
             if is_early or (self.schedule == "random" and self._random.random() < 0.5):
-                self._run(stream, len(stream.queue))
+                self._run(order, len(order.queue))
 
     def host_access(self, tensor, writing):
         with self._lock:
@@ -133,22 +139,22 @@ class Simulator(DeviceInterface):
     def produce(self, values):
         """A device tensor that the current stream fills with `values`, some time later."""
         tensor = self.empty(values.nbytes).view(values.dtype).view(values.shape)
-        self.launch(self.compute, lambda memory: memory.copy_(values), tensor)
+        self.defer(self.current(), lambda memory: memory.copy_(values), tensor)
         return tensor
 
     def consume(self, tensor):
         """What the current stream reads in `tensor`. It is known after `drain`."""
         result = self._allocate(tensor.nbytes, None)[1].view(tensor.dtype).view(tensor.shape)
-        self.launch(self.compute, torch.Tensor.copy_, result, tensor)
+        self.defer(self.current(), torch.Tensor.copy_, result, tensor)
         return result
 
     def drain(self, *streams):
         with self._lock:
-            for stream in (*streams, self.compute, self.outbound, self.inbound):
-                self._run(stream, len(stream.queue))
+            for stream in (*streams, self.current(), self.outbound, self.inbound):
+                self._run(self.orders[stream], len(self.orders[stream].queue))
 
     def _host(self):
-        return self._hosts[threading.get_ident()]
+        return self.orders[threading.get_ident()]
 
     def _is_skipped(self):
         caller = sys._getframe(2)
@@ -167,26 +173,21 @@ class Simulator(DeviceInterface):
             self.live_bytes -= len(block.array)
             for stream in block.borrowers:
                 self.wait(block.owner, self.record(stream))
-            self.launch(block.owner, lambda memory: memory.fill_(255), torch.from_numpy(block.array))
+            self.defer(block.owner, lambda memory: memory.fill_(255), torch.from_numpy(block.array))
 
-    def _tick(self, stream):
-        stream.clock |= self._host().clock
-        stream.clock[stream] += 1
+    def _tick(self, order):
+        order.clock |= self._host().clock
+        order.clock[order] += 1
 
-    def _access(self, stream, tensor, writing):
+    def _access(self, order, tensor, writing):
         block, view = self._block_of(tensor), View.of(tensor)
         for other, time, start, stop, wrote in block.accesses:
-            if (
-                (writing or wrote)
-                and start < view.stop_bytes
-                and view.start_bytes < stop
-                and stream.clock[other] < time
-            ):
-                self.races.append((other, stream))
-        block.accesses.append((stream, stream.clock[stream], view.start_bytes, view.stop_bytes, writing))
+            if (writing or wrote) and start < view.stop_bytes and view.start_bytes < stop and order.clock[other] < time:
+                self.races.append((other, order))
+        block.accesses.append((order, order.clock[order], view.start_bytes, view.stop_bytes, writing))
         return view.on(block.twin)
 
-    def _run(self, stream, position):
-        while stream.done < position:
-            stream.done += 1
-            stream.queue[stream.done - 1]()
+    def _run(self, order, position):
+        while order.done < position:
+            order.done += 1
+            order.queue[order.done - 1]()

@@ -1,0 +1,63 @@
+"""A CUDA device."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptwrap.devices.interface import Device
+from ckptwrap.devices.rates import SHORTEST_KERNEL_SECONDS
+
+
+class Cuda(Device):
+    """One CUDA device, with a side stream for each direction of its link."""
+
+    is_accelerator = has_streams = True
+
+    @functools.cached_property
+    def outbound(self) -> Any:
+        return torch.cuda.Stream(self.device)
+
+    @functools.cached_property
+    def inbound(self) -> Any:
+        return torch.cuda.Stream(self.device)
+
+    def current(self) -> Any:
+        return torch.cuda.current_stream(self.device)
+
+    def record(self, stream: Any) -> Any:
+        return stream.record_event()
+
+    def wait(self, stream: Any, event: Any) -> None:
+        stream.wait_event(event)
+
+    def host_wait(self, event: Any) -> None:
+        event.synchronize()
+
+    def record_stream(self, tensor: Tensor, stream: Any) -> None:
+        tensor.record_stream(stream)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def copy(self, stream: Any, target: Tensor, source: Tensor) -> None:
+        # Device first: else the disk worker's thread would open a context on device 0.
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            target.copy_(source, non_blocking=True)
+
+    def timed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Callable[[], float]]:
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream = self.current()
+        is_idle = stream.query()  # then the events also span the wait for the host
+        before.record(stream)
+        start = time.perf_counter()
+        result = operator(*args, **kwargs)
+        waited = time.perf_counter() - start if is_idle else 0.0
+        after.record(stream)
+        return result, lambda: max(before.elapsed_time(after) / 1000 - waited, SHORTEST_KERNEL_SECONDS)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)

@@ -1,0 +1,94 @@
+"""Times the operators of a traced step on their device, and predicts the time of what is not traced."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptwrap.devices import Device, rates
+from ckptwrap.devices.rates import Kernel
+from ckptwrap.engine import operators
+from ckptwrap.measure.trace import Operator
+
+# The time of an operator's backward over its own. A product's is one for each operand that needs a gradient.
+_ATTENTION_BACKWARD, _OTHER_BACKWARD = 2.5, 1.4
+
+
+class Timings:
+    """The times of one trace's operators. They are known after `finish`."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._by_signature: dict[Hashable, list[tuple[Operator, Callable[[], float]]]] = collections.defaultdict(list)
+        self._between: list[Operator] = []
+        self._head: list[Operator] = []
+        self._plain_head: list[Kernel] = []
+        self._is_in_head = False
+
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any], operator: Operator) -> Any:
+        """Run an operator and return its result. Its time is pooled with that of identical ones."""
+        facts, tensors = operators.facts_of(func), [arg for arg in args if isinstance(arg, Tensor)]
+        operator.waits, operator.backward_share = facts.depends_on_data(args), _backward_share(facts.kind, tensors)
+        result, seconds = self._device.timed(func, args, kwargs)
+        shapes = tuple((tensor.dtype, tensor.shape) for tensor in tensors if not tensor.is_nested)
+        self._by_signature[id(func), shapes, operator.runs].append((operator, seconds))
+        return result
+
+    def execute_outside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator that is not in a block."""
+        operator = Operator("", "other", 0, [], [], [], False, 0, 0, runs=self._device.repeats)
+        (self._head if self._is_in_head else self._between).append(operator)
+        result = self.execute(func, args, kwargs, operator)
+        if not torch.is_grad_enabled():  # a teacher's forward, or a fused loss that has its gradients already
+            operator.backward_share = 0.0
+        return result
+
+    @contextmanager
+    def in_head(self) -> Iterator[None]:
+        earlier, self._is_in_head = self._is_in_head, True
+        try:
+            yield
+        finally:
+            self._is_in_head = earlier
+
+    def note_head(self, layer: nn.Linear, input: Tensor) -> None:
+        """Note the kernels that this chunked head and a cross-entropy in fp32 would run without chunks."""
+        tokens, kind, is_trained = input.shape[:-1].numel(), input.device.type, torch.is_grad_enabled()
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
+        logits, product = (
+            tokens * layer.out_features,
+            Kernel.product(tokens, layer.in_features, layer.out_features, dtype),
+        )
+        cast_bytes = (dtype.itemsize + 4) * logits * (dtype.itemsize < 4)
+        widening = Kernel(rates.CASTING, cast_bytes, elements=logits * bool(cast_bytes))
+        self._plain_head += [product, widening, Kernel(rates.NORMALISATION, 8 * logits)]
+        if is_trained:
+            self._plain_head += [
+                Kernel(rates.CONTIGUOUS, 4 * logits + cast_bytes),
+                Kernel(rates.NORMALISATION, 12 * logits),
+            ]
+            self._plain_head += [product] * (input.requires_grad + layer.weight.requires_grad)
+
+    def finish(self) -> None:
+        self._device.synchronize()
+        for timings in self._by_signature.values():  # one timing is noise, and the first is cold
+            typical = sorted(read() for _, read in timings)[(len(timings) - 1) // 3]
+            for operator, _ in timings:
+                operator.seconds = typical
+
+    def outside(self) -> tuple[list[Operator], list[Operator], float]:
+        """The last three fields of a `Trace`."""
+        return self._between, self._head, sum(self._device.rates.seconds(kernel) for kernel in self._plain_head)
+
+
+def _backward_share(kind: str, tensors: list[Tensor]) -> float:
+    if not any(tensor.requires_grad for tensor in tensors):
+        return 0.0
+    if not torch.is_grad_enabled():  # inside a custom Function or a tile, which as a rule mirror their forward
+        return 1.0
+    if kind in ("matmul", "convolution"):
+        return sum(tensor.requires_grad for tensor in tensors if tensor.dim() > 1)
+    return _ATTENTION_BACKWARD if kind == "attention" else _OTHER_BACKWARD
