@@ -1,6 +1,7 @@
 """With `exact=False`, chunks follow the budget, and blocks get tiles only where it needs them."""
 
 import copy
+import functools
 import json
 import pickle
 import warnings
@@ -22,7 +23,7 @@ TOKENS = torch.randint(64, (1, LENGTH), generator=torch.Generator().manual_seed(
 
 def language_model(family="llama", vocabulary=64, **others):
     torch.manual_seed(0)
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 8 * WIDTH, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 8 * WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 1, "head_dim": 16} if family not in ("gpt2", "gpt_neox", "bloom") else {}
     config = hf.AutoConfig.for_model(family, vocab_size=vocabulary, pad_token_id=0, **sizes | others)
     return hf.AutoModelForCausalLM.from_config(config).train()
@@ -48,7 +49,7 @@ def test_tiles_lower_the_floor(family, one_thread):
 
 
 def test_no_block_is_tiled_unless_the_budget_needs_it():
-    step = step_for(model := language_model(num_hidden_layers=8))
+    step = step_for(model := language_model(num_hidden_layers=5))
     exact_floor = floor_of(model, step)
     assert not any(block.tiled for block in fit(model, step, exact_floor, exact=False).blocks)
     plan = fit(model, step, exact_floor - 2 * HIDDEN_BYTES, exact=False, minimize="flops")
@@ -112,7 +113,7 @@ def test_planning_goes_on_with_tiles_where_a_whole_block_runs_out_of_memory():
 
 
 def test_chunks_follow_the_budget():
-    step = step_for(model := language_model(vocabulary=16384, num_hidden_layers=2), TOKENS.repeat(4, 1))
+    step = step_for(model := language_model(vocabulary=16384), TOKENS.repeat(4, 1))
     ample, small = (fit(model, step, budget, exact=False) for budget in ("600 MiB", "12 MiB"))
     assert ample.chunk_bytes == 32 * 2**20 and small.least_chunk_tokens < 128
     assert peak(model, step) <= 12 * 2**20
@@ -142,13 +143,18 @@ def test_a_saved_plan_keeps_its_chunks_and_tiles(tmp_path):
             assert peak(other, step_for(other)) <= plan.budget_bytes
 
 
+@functools.cache
+def tiled_plan_as_json():
+    return json.dumps(at_floor(*stack_of(Mixer)).to_dict())
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"tiles": 1}, "both `tiles` and `tiled`"), ({"keep": []}, "no `keep`"), ({"tiled": ["gone"]}, "no module")],
 )
 def test_damaged_tiles_are_refused(change, message, tmp_path):
-    model, step = stack_of(Mixer)
-    document = at_floor(model, step).to_dict()
+    model, _ = stack_of(Mixer)
+    document = json.loads(tiled_plan_as_json())
     document["blocks"][-1] |= change
     (path := tmp_path / "plan.json").write_text(json.dumps(document))
     with pytest.raises(ckptwrap.PlanError, match=message):
