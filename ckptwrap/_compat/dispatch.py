@@ -136,9 +136,11 @@ def may_change_modes() -> bool:
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Lift all dispatch and function modes. New modes work inside, unlike under `no_dispatch_modes`."""
+    """Lift all dispatch modes, and the function modes above a dry run's. New modes work inside."""
     with without_dispatch_modes(object), ExitStack() as stack:
-        while _C._len_torch_function_stack():
+        while count_function_modes() and not getattr(
+            torch.overrides._get_current_function_mode(), "only_sets_device", 0
+        ):
             stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
         yield
 

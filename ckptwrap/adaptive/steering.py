@@ -105,6 +105,7 @@ class Controller:
                 call.trial = trial_of(module, *call.arguments)
             else:
                 call.tracer = Tracer(module, call.account, step.device)
+                call.tracer.follow_heads(step.report)
         call.start_with(planner, shapes, choice)
         gradient_bytes = learner.gradient_bytes.get(call.batch.kind, 0)
         if not call.is_inference and step.would_miss(self.record.budget_bytes or 0, gradient_bytes):

@@ -50,7 +50,7 @@ class DryTrials(Trials):
         """Time a settled step, which adds to existing gradients. A block's first call runs several times the Python."""
         try:
             return self._time(behaviours, warm_ups=1)
-        except Exception:  # it ran once, so it has used something up, such as an iterator of one batch
+        except Exception:  # it ran once, so it has used something up, such as the room in a cache
             self._device.memory.failed_steps.append(self._device.meter)
         return self._time(behaviours, warm_ups=0)
 
