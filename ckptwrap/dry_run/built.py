@@ -122,7 +122,9 @@ class BuiltStep:
         if any(getattr(part, _compat.OWN_CHECKPOINT_FLAG, False) for part in self.model.modules()):
             notes.append("The model's own checkpointing gives way to the plan, and is off in the other rows too.")
         if any(map(_compat.is_compiled, self.model.modules())):
-            notes.append("The model is compiled. This is for the eager step, which as a rule holds more.")
+            notes.append(
+                "The model is compiled. Times allow for that, but memory is the eager step's, which may differ."
+            )
         return notes
 
     def total_bytes(self, peak_bytes: int, options: EstimateOptions) -> int:

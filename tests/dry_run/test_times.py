@@ -176,3 +176,19 @@ def test_a_real_plans_slowdown_counts_every_chunk_of_the_head(way, monkeypatch):
         return ckptwrap.status(model).plan.slowdown
 
     assert slowdown(2048) > 2 * slowdown(256) > 2
+
+
+def test_a_size_that_a_triton_kernel_may_have_written_is_refused():
+    triton = pytest.importorskip("triton")
+
+    def function(x, weight):
+        count = torch.zeros(1, dtype=torch.long)
+        triton.jit(_kernel)[(1,)](count)
+        return x[: int(count)] @ weight
+
+    with pytest.raises(ckptwrap.CheckpointError, match="needs an integer"):
+        seconds(stack(function, 8))
+
+
+def _kernel(pointer):
+    pass

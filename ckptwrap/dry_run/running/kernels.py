@@ -15,7 +15,7 @@ from ckptwrap.dry_run.running.pricing import triton_kernel
 from ckptwrap.engine import operators
 from ckptwrap.engine.operators import Facts
 from ckptwrap.errors import CheckpointError
-from ckptwrap.snapshot.memory import is_weight, tensor_arguments
+from ckptwrap.snapshot.memory import tensor_arguments
 
 _aten = torch.ops.aten
 # Made of other operators on every device, with results in between that are as large as their input.
@@ -88,12 +88,12 @@ class DryKernels:
             return result
 
     def run_triton(self, arguments: tuple) -> bool:
-        """Stand in for a Triton kernel, if it is this dry run's. Each floating-point argument counts as written."""
+        """Stand in for a Triton kernel, if it is this dry run's. It may write any tensor that the step has made."""
         if devices.of(devices.CPU) is not self._device:
             return False
         with self._device.uncounted(), _compat.no_function_modes():
             tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-            written = [tensor for tensor in tensors if tensor.is_floating_point() and not is_weight(tensor)]
+            written = [tensor for tensor in tensors if self._memory.was_made_in_this_step(tensor)]
             for tensor in written:
                 self._memory.lose_values(tensor)
             self._device.launch_call((triton_kernel(tensors),), tensors, written)

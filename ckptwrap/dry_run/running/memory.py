@@ -153,6 +153,10 @@ class DryMemory:
         """A reference that dies with the tensor's storage, or None if that was not made here."""
         return getattr(self._allocations.get(_compat.storage_address(tensor)), "reference", None)
 
+    def was_made_in_this_step(self, tensor: Tensor) -> bool:
+        allocation = self._allocations.get(_compat.storage_address(tensor))
+        return allocation is not None and self.meter is not None and allocation.meter is self.meter
+
     def has_made(self, address: int | None) -> bool:
         return bool(getattr(self._allocations.get(address), "counted_bytes", 0))  # type: ignore[arg-type]
 
