@@ -2,8 +2,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# glibc would hand freed tensors back to the system, and each step would fault their pages in again.
+KEEP_HEAP := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 # A worker with one thread for each core. Each takes a run of neighbouring tests, which share imports and fixtures.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(KEEP_HEAP) $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 .PHONY: demo quick test test-oldest test-newest lint benchmark gpu
 

@@ -237,10 +237,14 @@ def assert_same(found, expected):
     assert_close(found.seen, expected.seen, rtol=0, atol=0)
 
 
-def compare(build, wrap, *, replays=DEPTH, **training):
-    """Train `build(wrap)` and `build(unwrapped)`. Each backward must recompute at least `replays` blocks."""
-    expected, found = (train(build(how), **training) for how in (unwrapped, wrap))
+def assert_replayed_to_the_same(found, expected, replays=DEPTH):
     assert_same(found, expected)
     assert not any(expected.replays)
     assert min(found.replays) >= replays, f"recomputed {found.replays} blocks, not {replays} each time"
+
+
+def compare(build, wrap, *, replays=DEPTH, **training):
+    """Train `build(wrap)` and `build(unwrapped)`. Each backward must recompute at least `replays` blocks."""
+    expected, found = (train(build(how), **training) for how in (unwrapped, wrap))
+    assert_replayed_to_the_same(found, expected, replays)
     return found, expected

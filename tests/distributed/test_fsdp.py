@@ -18,8 +18,16 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 every_wrap = pytest.mark.parametrize("how", WRAPS)
 
 
+@functools.cache
+def trained_unwrapped(kind, nesting, mixed):
+    return train(sharded(kind, jobs.unwrapped, nesting, mixed=mixed))
+
+
 def nested(kind, how, nesting, mixed):
-    found, expected = compare(lambda wrap: sharded(kind, wrap, nesting, mixed=mixed), WRAPS[how])
+    # With nothing wrapped, the order of wrapping and sharding makes no difference.
+    expected = trained_unwrapped(kind, "wrapped first" if nesting == "sharded first" else nesting, mixed)
+    found = train(sharded(kind, WRAPS[how], nesting, mixed=mixed))
+    jobs.assert_replayed_to_the_same(found, expected)
     return found.replays[-1], found.collectives - expected.collectives
 
 

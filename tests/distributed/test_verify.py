@@ -27,6 +27,11 @@ def build(kind, block=Block, nesting="wrapped first", **options):
     return DistributedDataParallel(net, **DDP[kind])
 
 
+@functools.cache
+def trained_without_verify(kind, no_sync, **options):
+    return train(build(kind, **options), micro_batches=2, no_sync=no_sync)
+
+
 def leaves_no_trace(kind, moment, no_sync=False, **options):
     model, verdicts = None, []
 
@@ -34,7 +39,7 @@ def leaves_no_trace(kind, moment, no_sync=False, **options):
         if now == moment:
             verdicts.append(verify(model, functools.partial(jobs.loss_of, model, 50)))
 
-    expected = train(build(kind, **options), micro_batches=2, no_sync=no_sync)
+    expected = trained_without_verify(kind, no_sync, **options)
     model = build(kind, **options)
     found = train(model, micro_batches=2, no_sync=no_sync, before=before)
     (verdict,) = verdicts

@@ -46,6 +46,11 @@ def trained(model, step):
     return history(model, lambda _: step().backward())
 
 
+@functools.cache
+def trained_unwrapped(name):
+    return trained(*build(name))
+
+
 def name_of(release, row):
     return f"{release.name}-{row.get('file') or '+'.join([row['model'], *row['keep']])}"
 
@@ -62,7 +67,7 @@ def test_plans_and_keep_names(release, row):
     if row["model"].startswith("wide"):  # chunks and tiles round differently
         assert ckptwrap.verify(model, step)
     else:
-        assert trained(model, step) == trained(*build(row["model"]))
+        assert trained(model, step) == trained_unwrapped(row["model"])
     assert yardstick.peak_bytes(model, step) <= 1.05 * row["peak_bytes"]
     assert yardstick.flops(step) <= 1.03 * row["flops"]
 
