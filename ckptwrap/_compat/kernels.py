@@ -32,14 +32,14 @@ def _keys(*names: str) -> Any:
 
 
 def _operator_named(name: str) -> Any:
-    """As in "aten::sum.dim_IntList"."""
+    """The operator with a name such as "aten::sum.dim_IntList"."""
     namespace, _, rest = name.partition("::")
     stem, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")
 
 
 def autocast_operators(device_type: str) -> set[Any]:
-    """Those whose arguments that device's autocast casts."""
+    """The operators whose arguments autocast casts on this type of device."""
     key = f"Autocast{device_type.upper()}"
     return {_operator_named(name) for name in _C._dispatch_get_registrations_for_dispatch_key(key) if "aten::" in name}
 
@@ -65,7 +65,7 @@ class KernelTable:
         return self._low(func, args, kwargs)
 
     def _kernels_of_new_operators(self) -> Iterator[PythonKernel]:
-        """An operator that is written with others is left to run those, unless it is torch's and may touch memory.
+        """Kernels for operators not seen before. A composite gets none, unless it may touch memory itself.
 
         The fallback is only for operators that are newer than this call: torch cannot call it under a dispatch mode.
         """
@@ -82,7 +82,7 @@ class KernelTable:
                 yield PythonKernel(func, _LOW, torch.library.fallthrough_kernel)
 
     def intercept(self, funcs: Iterable[Any], high: Callable[..., Any]) -> None:
-        """Above autocast and autograd. `high` also gets a function that goes on with the call."""
+        """Have `high` run for these operators, above autocast and autograd. It gets a function that goes on."""
 
         def kernel(func: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             def proceed(*, skips_autocast: bool = False) -> Any:
@@ -113,7 +113,7 @@ def own_kernels() -> AbstractContextManager:
 
 
 def dispatch_mode_is_next() -> bool:
-    """For `KernelTable.intercept`. The mode will call the operator again."""
+    """Whether an intercepted operator goes on to a dispatch mode, which will call it again."""
     is_off = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
     return bool(_C._len_torch_dispatch_stack()) and not is_off
 

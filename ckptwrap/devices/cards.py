@@ -136,7 +136,7 @@ def with_less_than(gpu: Gpu) -> list[Gpu]:
 
 
 def installed() -> Gpu | None:
-    """This machine's."""
+    """This machine's card, or None if it has none."""
     if not torch.cuda.is_available():
         return None
     own = torch.cuda.get_device_properties(torch.cuda.current_device())

@@ -21,7 +21,7 @@ class Cgroup(NamedTuple):
 
 
 def limited_cgroups() -> Iterator[Cgroup]:
-    """This process's own and their ancestors, where they have a limit. Slurm sets it on the job, above the task."""
+    """This process's cgroups and their ancestors that have a limit. Slurm sets it on the job, not the task."""
     own = _own_paths()
     for controller, (folder, limit, usage) in _HIERARCHIES.items():
         path = own.get(controller, PurePosixPath())
@@ -34,7 +34,7 @@ def limited_cgroups() -> Iterator[Cgroup]:
 
 
 def _own_paths() -> dict[str, PurePosixPath]:
-    """By controller, below the root of its hierarchy."""
+    """The path of this process's cgroup for each controller, below the root of its hierarchy."""
     try:
         entries = [line.split(":", 2) for line in MEMBERSHIPS.read_text().splitlines()]
     except OSError:  # not Linux

@@ -128,7 +128,7 @@ class BuiltStep:
         return notes
 
     def total_bytes(self, peak_bytes: int, options: EstimateOptions) -> int:
-        """On each device, with what `fit` leaves free for the allocator. Only shards and the optimizer may differ."""
+        """The memory that each device needs for this peak. `options` may change the shards and the optimizer."""
         update = self.resident.update_bytes(options.shards, options.optimizer, is_gpu=self.run.is_gpu)
         highest, held = (
             max(peak_bytes, update, self.resident.between_steps_bytes(options.shards)),
@@ -137,7 +137,7 @@ class BuiltStep:
         return self._outside_torch_bytes(options) + held + self.device.headroom.needed_bytes(highest, held)
 
     def _outside_torch_bytes(self, options: EstimateOptions) -> int:
-        """CUDA's context, and with shards NCCL's buffers. A small card's are smaller."""
+        """The bytes of CUDA's context and, with shards, of NCCL's buffers. A small card's are smaller."""
         context = self.device.context_bytes
         return context + (options.shards > 1) * min(COMMUNICATOR_BYTES, context // 2)
 
@@ -150,12 +150,12 @@ class BuiltStep:
         )
 
     def asked_bytes(self) -> float:
-        """The budget that was given. Infinite for "auto"."""
+        """The budget that was given, which is infinite for "auto"."""
         limit = parse_budget(self.options.budget)
         return limit.nbytes or (math.inf if limit.share is None else int(limit.share * self.unwrapped_peak_bytes))
 
     def budget_bytes(self) -> int:
-        """That one, or what the device has left if that is less. It may be negative."""
+        """The budget that was given, or what the device has left if that is less. It may be negative."""
         device, held = self.device, self._held_bytes(self.options)
         free = device.memory_bytes - self._outside_torch_bytes(self.options) - held
         return int(min(self.asked_bytes(), device.headroom.usable_bytes(free, held)))
@@ -164,12 +164,12 @@ class BuiltStep:
         return peak_bytes <= self.asked_bytes() and self.total_bytes(peak_bytes, options) <= self.device.memory_bytes
 
     def fits(self, options: EstimateOptions) -> bool:
-        """With other options for the planner."""
+        """Whether the step would fit with these options for the planner."""
         quick = replace(options, minimize="flops")
         return self.has_room(1, options) and self.has_room(self.plan(quick).peak_bytes, options)
 
     def plan(self, options: EstimateOptions) -> Plan:
-        """For `budget_bytes()`. The floor's, if none fits."""
+        """The best plan for `budget_bytes()` or, if none fits, the one that peaks lowest."""
         budget_bytes = self.budget_bytes()
         self.run.device.use_tier(tier := offloading.resolve_tier(options.offload))
         # A plan that fills its budget to the byte would pass it by what a dry run misses, such as scalars.
@@ -199,7 +199,7 @@ class BuiltStep:
         return self._planned(Planner(self._trials, costs.FLOPS, tier, least_tiles=MANY_TILES), 1, options.exact)
 
     def profile(self) -> Profile:
-        """Of the unwrapped step, whose peak a dry run need not predict."""
+        """The profile of the unwrapped step, with the peak that this dry run counted."""
         with self._running():
             profile = profile_of(self._trials, {})
         return replace(profile, peak_bytes=self.unwrapped_peak_bytes, unwrapped_peak_bytes=self.unwrapped_peak_bytes)

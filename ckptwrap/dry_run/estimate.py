@@ -118,7 +118,7 @@ def estimate_on(
 
 
 def describe(built: BuiltStep, plan: Plan) -> Estimate:
-    """Without remedies."""
+    """The estimate for a step under this plan, without remedies."""
     device, options, shards = built.device, built.options, built.options.shards
 
     def alternative(name: str, peak: int, step: StepTime) -> Alternative:

@@ -29,7 +29,7 @@ _HALVES = {"bfloat16": torch.bfloat16, "bf16": torch.bfloat16, "float16": torch.
 
 @dataclass(frozen=True)
 class EstimateOptions:
-    """As `estimate` takes them."""
+    """The options of `estimate`, which are checked when this is made."""
 
     budget: Budget = "auto"
     optimizer: str = "adamw"
@@ -107,7 +107,7 @@ class Machine:
 
     @classmethod
     def named(cls, gpu: str | None) -> "Machine":
-        """None is this machine: its GPU if it has one, or else the memory that is free."""
+        """The machine that a `gpu` argument names. None is this one: its GPU, or else its free memory."""
         share = 1.0
         if gpu is None:
             if (card := cards.installed()) is None:

@@ -15,7 +15,7 @@ OWNERS = ("weights", "gradients", "optimizer", "activations", "reserve")
 
 @dataclass(frozen=True)
 class Alternative:
-    """One way to run the step. Its seconds are predicted, and those of its kernels alone."""
+    """One way to run the step, with the predicted time of its forward and backward."""
 
     name: str
     activations_bytes: int
@@ -71,7 +71,7 @@ class Estimate:
             lines.append("No option was found to be enough, of inexact plans, offload, LoRA, quantising and shards.")
         owners = [OWNERS, [format_bytes(getattr(self, f"{owner}_bytes")) for owner in OWNERS]]
         ways = [("", "activations", "total", "predicted time", "fits"), *map(_row, self.alternatives)]
-        return ["\n".join(lines), owners, ways, *["\n".join(self.notes)] * bool(self.notes)]
+        return ["\n".join(lines), owners, ways, *[printing.Prose("\n".join(self.notes))] * bool(self.notes)]
 
     def __repr__(self) -> str:
         return printing.as_text(self.sections())

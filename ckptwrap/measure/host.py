@@ -56,7 +56,7 @@ def _measure(device: Device) -> HostCosts:
     best = [[min(times) for times in zip(*own)] for own in zip(*rounds)]  # per block: forward, backward
 
     def line(kind: int, direction: int, above: tuple[float, float] = (0.0, 0.0)) -> tuple[float, float]:
-        """Seconds per call and per operator."""
+        """Fit the seconds for each call and for each operator, less those in `above`."""
         few, many = best[2 * kind][direction], best[2 * kind + 1][direction]
         slope = (many - few) / ((_MANY - _FEW) * _OPERATORS_PER_LAYER)
         fixed = few - slope * _FEW * _OPERATORS_PER_LAYER
@@ -72,7 +72,7 @@ _known: dict[str, HostCosts] = {}  # by the device's name
 
 
 def costs_on(device: Device) -> HostCosts:
-    """Measuring takes a fraction of a second, draws no random numbers, and is hidden from the caller's modes."""
+    """The host's costs on a device, measured once. That draws no random numbers, and the caller's modes miss it."""
     if device.name not in _known:
         with (
             _compat.without_modes(),

@@ -96,7 +96,7 @@ class Outside:
 
 
 class HostCosts(NamedTuple):
-    """Seconds of the host's work. All but the first two are added to the unwrapped block's."""
+    """The host's seconds for each kind of work. The first two are an unwrapped block's, and the rest are added."""
 
     forward_per_operator: float
     backward_per_operator: float

@@ -91,7 +91,7 @@ class DiskCopy:
         return DiskTransfer(self, data, self._device.record(self._device.current()), writing=False)
 
     def move(self, data: Tensor, ready: Any, writing: bool) -> None:
-        """The worker's part. `ready` follows the producer of a source, or the last tenant of a buffer."""
+        """On the worker, copy between `data` and the file, once the event `ready` says that `data` may be used."""
         device = self._device
         device.wait(device.outbound if writing else device.inbound, ready)
         for at, part in chunks(self._runs, CHUNK_BYTES):
@@ -143,7 +143,7 @@ class DiskTransfer:
 
 
 def _run(job: list[Any]) -> str | None:
-    """Failures are returned as text, because a traceback would keep the tensor alive."""
+    """Run one job. A failure is returned as text, because a traceback would keep the tensor alive."""
     _this_thread.is_worker = True
     try:
         DiskCopy.move(*job)
@@ -164,7 +164,7 @@ def _end_worker() -> None:
 
 
 def _after_fork() -> None:
-    """A child has no worker, and must neither write to its parent's files nor keep their space in use."""
+    """Start afresh in a child, which must neither write to its parent's files nor keep their space in use."""
     global _worker
     _worker = _new_worker()
     for file in list(_files.values()):

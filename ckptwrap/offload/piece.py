@@ -14,7 +14,7 @@ Transfer = StreamTransfer | DiskTransfer
 
 
 def room_on(tier: str, device: Device, nbytes: int) -> PinnedCopy | DiskCopy:
-    """Without values there is nothing to write to a disk, so every tier is then reached by the device's link."""
+    """Take room on a tier. A dry run has nothing to write to a disk, so it reaches every tier by its link."""
     return PinnedCopy(device, nbytes) if tier == "cpu" or not device.has_values else DiskCopy(device, nbytes, tier)
 
 

@@ -34,7 +34,7 @@ class Space:
         return runs
 
     def give_back(self, runs: Runs) -> None:
-        """Takes no lock, because finalizers call it, and they run anywhere."""
+        """Free these runs. This takes no lock, because finalizers call it, and they can run anywhere."""
         self._returned.append(runs)
 
     def _merge_returned(self) -> None:

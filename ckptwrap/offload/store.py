@@ -95,7 +95,7 @@ class _Store:
             piece.prefetch()
 
     def abandon(self, group: _Group) -> None:
-        """Its failure has been raised, and must not fail the next step too."""
+        """Forget a group whose failure has been raised, so that it does not fail the next step too."""
         if self._unsettled is not None and self._unsettled() is group:
             self._unsettled = None
 

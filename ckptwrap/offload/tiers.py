@@ -67,7 +67,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 
 def _is_weight_or_its_cast(tensor: Tensor) -> bool:
-    """A parameter, autocast's cached cast of one, or a view of either: moving these frees nothing."""
+    """Whether a tensor is a parameter, autocast's cast of one, or a view of either. Moving it frees nothing."""
     viewed = base(tensor)
     if isinstance(tensor, nn.Parameter) or isinstance(viewed, nn.Parameter):
         return True

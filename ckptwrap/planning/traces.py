@@ -75,7 +75,7 @@ class Traces:
         return self.by_count[max(self.by_count)]
 
     def begin_inexact(self, unchunked: TracedStep | None) -> None:
-        """With the heads chunked, unless the step needs their logits. `unchunked` may spare a trace."""
+        """Make the first trace with chunked heads, unless the step needs their logits. `unchunked` may be reused."""
         trials = self._trials
         heads, self.notes = chunkable_heads(trials.model, trials.blocks)
         if heads:
@@ -101,7 +101,7 @@ class Traces:
                 hook.remove()
 
     def _trace_within_memory(self, chunking: Chunking) -> None:
-        """Without tiles, unless the device has no room for that."""
+        """Make the first trace without tiles or, if the device has no room for that, with many."""
         try:
             self.by_count = {1: trace(self._trials, chunking)}
             return
@@ -112,7 +112,7 @@ class Traces:
         self.by_count = {inexact.MANY_TILES: self._trace_tiled(chunking, inexact.MANY_TILES)}
 
     def _trace_tiled(self, chunking: Chunking, count: int) -> TracedStep:
-        """With the modules that `chunking` has in tiles or, if it has none, with all that turn out to allow it."""
+        """Trace in `count` tiles: the modules that `chunking` tiles or, if it has none, all that allow it."""
         tiles = {name: Tiles(count, own.modules) for name, own in chunking.tiles.items()}
         chunking = replace(chunking, tiles=tiles or inexact.possible_tiles(self._trials.blocks, count))
         for _ in range(_MOST_TRIES):
@@ -126,7 +126,7 @@ class Traces:
         return traced
 
     def lower_floor(self, lowest: Solution, target_bytes: int) -> Callable[[], None] | None:
-        """What to do next if `lowest` does not fit the first rank's target. None if nothing would help."""
+        """A function that lowers the floor towards the first rank's target, or None if nothing would help."""
         last, ranks = self.last, self._trials.ranks
         target_bytes += self._budgets[ranks.index] - self._budgets[0]
         figures = last.report.chunk_tokens, last.report.chunk_bytes, last.report.untiled_bytes
@@ -159,7 +159,7 @@ class Traces:
         self.notes.append(f"Nothing is tiled: {cause}")
 
     def tables(self) -> tuple[Table, Table]:
-        """A table of all candidates, and one of those that owe nothing to timings, which sets a repeatable floor."""
+        """Two tables: one of all candidates, and one of those that owe nothing to timings, for a repeatable floor."""
         (table, repeatable), *others = (self._tables_of(self.by_count[count]) for count in sorted(self.by_count))
         for own, own_repeatable in others:
             table, repeatable = table.joined(own), repeatable.joined(own_repeatable)

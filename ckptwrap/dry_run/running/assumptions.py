@@ -23,7 +23,7 @@ _MOST_PLACES = 3
 _OTHER_NUMBER = 64.0
 
 BALANCED = "Choices by value ({}) are taken to be balanced, as if every expert got the same number of tokens."
-AS_BUILT = "The step reads its batch ({}). This is for the batch as built, with no padding unless that has some."
+AS_BUILT = "The step looks at the values in its batch ({}), so another batch, such as a padded one, may need more."
 _FALSE = "A condition on computed values ({}) is taken to be false."
 _TRUE = "A condition on computed values ({}) is taken to be true, or else the step fails or holds less."
 _ZERO = "A computed number ({}) is taken to be 0. Another value gave the same peak."
@@ -62,7 +62,7 @@ def place_of(error: BaseException) -> str | None:
 
 
 def reader() -> str | None:
-    """`place`, unless it is the chunked loss that reads, which holds the most without padding."""
+    """The line that reads the batch. None inside the chunked loss, whose peak is highest without padding anyway."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     return None if any(file.startswith(_CHUNKED) for file in files) else place()
 
@@ -75,7 +75,7 @@ def refuse(what: str, at: str | None = None) -> NoReturn:
 
 
 class Assumptions:
-    """Those that one dry run has made, each with the places that it was made at."""
+    """The assumptions that one dry run has made, each with the places where it was made."""
 
     def __init__(self) -> None:
         self._places: dict[str, dict[str, None]] = collections.defaultdict(dict)
@@ -104,7 +104,7 @@ class Assumptions:
         ]
 
     def value_of(self, dtype: torch.dtype) -> bool | float:
-        """An integer is likely to be a size, for which no guess is safe."""
+        """The value to assume for a computed scalar. An integer is refused, since it is likely to be a size."""
         self._reads[at := getattr(site := _site(), "place", None)] += 1
         if not (dtype.is_floating_point or dtype == torch.bool):
             refuse("an integer")

@@ -86,7 +86,7 @@ class _Attention(NamedTuple):
         )
 
     def kernel(self) -> str:
-        """The first that takes the call, in torch's default order for this card."""
+        """The name of the first kernel that takes the call, in torch's default order for this card."""
         suits = {
             "cudnn": self.suits_cudnn,
             "flash": self.suits_flash,
@@ -109,7 +109,7 @@ def run(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`scaled_dot_product_attention`, through the operator that this card would run."""
+    """Run `scaled_dot_product_attention` through the operator that this card would choose."""
     call = _Attention(gpu.capability, query, key, value, mask, dropout, is_causal, enable_gqa)
     kernel, operands, width = call.kernel(), call.operands, query.shape[-1]
     if mask is not None and mask.dtype == torch.bool:

@@ -47,7 +47,7 @@ def operators_that_differ() -> set[Any]:
 
 
 def run(gpu: Gpu, func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
-    """One of `operators_that_differ`."""
+    """Run one of `operators_that_differ` as this card would."""
     if not all(tensor.is_cpu and not tensor.is_nested for tensor in tensor_arguments(args, {})):
         return proceed()
     if func is _aten.dropout.default:

@@ -17,7 +17,10 @@ class Guesses:
         self._tried: set[Site] = set()
 
     def settle(self) -> None:
-        """A condition is false, unless the step then fails or holds less. No size may depend on a number."""
+        """Take each condition as false, unless the step then fails or holds less.
+
+        Refuse a size that follows a number.
+        """
         assumptions, peak = self._assumptions, self._get_past_errors()
         while (site := self._next_condition(assumptions.conditions)) is not None:
             seen = assumptions.conditions
@@ -53,7 +56,7 @@ class Guesses:
             return None
 
     def _get_past_errors(self) -> int:
-        """After each, as from an `assert`, the latest condition becomes true."""
+        """Run the step until it ends. After an error, as from an `assert`, the latest condition becomes true."""
         assumptions, errors = self._assumptions, []
         while True:
             try:

@@ -32,7 +32,7 @@ def is_replaced(func: Any) -> bool:
 
 
 def _signature(value: Any, tensors: list[Tensor]) -> Any:
-    """Also adds its tensors to `tensors`."""
+    """A hashable description of an argument. Its tensors are also added to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return value.shape, value.stride(), value.dtype
@@ -52,7 +52,7 @@ class DryKernels:
         self._memory, self.assumptions = device.memory, device.assumptions
 
     def empty(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-        """The two operators that every factory function allocates with."""
+        """Run one of the two operators that every factory function allocates with."""
         with self._device.uncounted(), _compat.own_kernels():
             form = Form.of(func(*args, **kwargs | {"device": torch.device("meta"), "pin_memory": False}))
             return self._memory.new(form, has_values=self._memory.can_hold_values(form))
@@ -100,7 +100,7 @@ class DryKernels:
         return True
 
     def use(self, tensor: Tensor) -> None:
-        """Its values are about to be read."""
+        """Note that a tensor's values are about to be read."""
         if (place := self._memory.use(tensor)) is not None and _compat.backward_id() == -1:
             self.assumptions.note(assumptions.BALANCED, place)
 
@@ -154,7 +154,7 @@ class DryKernels:
         return result
 
     def _resize(self, tensor: Tensor, form: Form, *, has_values: bool) -> None:
-        """No storage of a dry run can grow, so the tensor moves to another."""
+        """Move a tensor to a larger storage, since no storage of a dry run can grow."""
         larger = self._memory.new(form, has_values=has_values)
         if has_values and tensor.is_contiguous() and larger.is_contiguous():
             count = min(tensor.numel(), larger.numel())
@@ -162,7 +162,7 @@ class DryKernels:
         _aten.set_.source_Tensor(tensor, larger)
 
     def _by_values(self, facts: Facts, args: tuple, kwargs: dict[str, Any], has_values: bool) -> Any:
-        """An operator that returns a value to Python, or whose results' sizes depend on values."""
+        """Run an operator that returns a value to Python, or whose results' sizes depend on values."""
         name, first = facts.name, args[0]
         if name == "index":
             indices = [part for index in args[1] for part in self._positions(index)]

@@ -108,7 +108,7 @@ class DryMemory:
         return tensor
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        """Of a tensor that a real kernel has made."""
+        """Copy a tensor that a real kernel has made into this memory."""
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or not tensor.numel():
             return tensor
         copy = self.new(form := Form.of(tensor), has_values=True)
@@ -138,7 +138,7 @@ class DryMemory:
             self.meter.change(-nbytes)
 
     def has_values(self, tensor: Tensor) -> bool:
-        """Weights never have, however small: random ones say nothing about trained ones."""
+        """Whether a tensor's values are known. A weight's never are, as random ones say nothing of trained ones."""
         allocation = self._allocations.get(key := _compat.storage_address(tensor))
         if allocation is not None:
             return allocation.value_bytes > 0 and not memory.is_weight(tensor)
@@ -161,17 +161,17 @@ class DryMemory:
         return bool(getattr(self._allocations.get(address), "counted_bytes", 0))  # type: ignore[arg-type]
 
     def has_made_without_values(self, address: int | None) -> bool:
-        """An assumed choice has none either."""
+        """Whether this memory made the storage, and its values are unknown or only assumed."""
         allocation = self._allocations[address] if address is not None and self.has_made(address) else None
         return allocation is not None and (not allocation.value_bytes or allocation.choice is not None)
 
     def count(self, tensor: Tensor) -> None:
-        """One that torch's own allocator has made."""
+        """Count a tensor that torch's own allocator has made."""
         if tensor.nbytes and _compat.storage_address(tensor) not in self._allocations:
             self._follow(tensor, tensor.untyped_storage(), tensor.nbytes, tensor.nbytes)
 
     def lose_values(self, tensor: Tensor) -> None:
-        """A write to it has been skipped."""
+        """Note that a write to a tensor was skipped, so that its values are no longer known."""
         if (allocation := self._allocations.get(_compat.storage_address(tensor))) is not None:
             self._value_bytes -= allocation.value_bytes
             allocation.value_bytes = 0
@@ -179,7 +179,7 @@ class DryMemory:
             self._follow(tensor, tensor.untyped_storage(), 0, 0)
 
     def use(self, tensor: Tensor) -> str | None:
-        """Before its values are read. If they are an assumed choice, gives the place of that."""
+        """Prepare a tensor's values to be read. If they are an assumed choice, return the place where it was made."""
         if (choice := getattr(self._allocations.get(_compat.storage_address(tensor)), "choice", None)) is None:
             return None
         if (make := choice.make) is not None and tensor.dtype == choice.form.dtype:
@@ -193,7 +193,7 @@ class DryMemory:
         return {key: allocation.counted_bytes for key, allocation in [*self._allocations.items()]}
 
     def bytes_left_by_steps(self) -> int:
-        """What steps have allocated and something still holds, such as a cache."""
+        """The bytes that steps have allocated and that something, such as a cache, still holds."""
         alive = [*self._allocations.values()]
         return sum(each.counted_bytes for each in alive if each.meter not in (None, *self.failed_steps))
 

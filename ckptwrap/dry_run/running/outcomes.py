@@ -29,7 +29,7 @@ class Argument(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`results` is the kernel's, with a `Form` or an `Argument` in place of each tensor."""
+    """What a call makes and costs. In `results`, a `Form` or an `Argument` stands for each tensor."""
 
     results: Any
     made: tuple[Form, ...]
@@ -51,7 +51,7 @@ def with_new_mapped(function: Callable[[Tensor], Tensor], result: Any, given: li
 def outcome_of(
     facts: Facts, args: tuple, kwargs: dict[str, Any], gpu: Gpu | None, has_values: Callable[[Tensor], bool]
 ) -> Outcome:
-    """Raises NotImplementedError if only running the kernel would tell, and it is too large for that."""
+    """Work out a call's outcome. Raises NotImplementedError if it would have to run, and is too large."""
     inputs, is_gpu = tensor_arguments(args, kwargs), gpu is not None
     written = facts.written(args, kwargs)
 
@@ -102,7 +102,7 @@ class _Call:
         self._shapes = [tensor.shape for tensor in self._inputs]
 
     def run(self) -> None:
-        """Only the layouts of its new results are kept."""
+        """Run the real kernel, and keep only the layouts of its new results."""
         result = self._facts.operator(*self.args, **self.kwargs)
         self.result = with_new_mapped(_on_meta, result, self._inputs)
 
@@ -131,13 +131,13 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
-    """torch's own meta kernel takes bfloat16 alone, though its real ones take more."""
+    """A meta kernel for grouped products. torch's own takes only bfloat16, unlike the real kernels."""
     groups = () if left.dim() != right.dim() else (len(offs if left.dim() == 2 else left),)
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out_dtype)
 
 
 def _lstm_layer(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """torch's meta kernel leaves out oneDNN's workspace. Its size is fitted to real ones."""
+    """A meta kernel for an LSTM layer that adds oneDNN's workspace, with a size fitted to real ones."""
     *results, _ = torch.ops.aten.mkldnn_rnn_layer(x, *args)
     width, tokens = results[0].shape[-1], x.shape[0] * x.shape[1]
     return *results, x.new_empty(int(4 * tokens * (9 * width + 6.3 * max(width, x.shape[-1]))), dtype=torch.uint8)

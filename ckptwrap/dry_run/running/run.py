@@ -75,7 +75,7 @@ class DryRun:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Enter it again after importing a package that brings operators of its own."""
+        """Put this run's kernels in force. Enter it again after importing a package that has operators of its own."""
         if not devices.of(CPU).has_values or _compat.fake_mode_is_on():
             raise ValueError("estimate makes its own tensors without memory. Call it outside any other fake mode.")
         with _one_at_a_time, ExitStack() as stack:
@@ -115,7 +115,7 @@ class _DryCalls(TorchFunctionMode):
         self.device = "dry", run.device.gpu  # so that no other run uses what is learnt here of a call's operators
 
     def around_backward(self, _roots: tuple, _retains_graph: bool, run: Callable[[], Any]) -> Any:
-        """`backward` is a call that has passed through this mode, which is then off."""
+        """Turn this mode on again during backward, since torch turns it off for the call that it passes on."""
         with self if devices.of(CPU) is self._run.device else nullcontext():
             return run()
 
@@ -172,7 +172,7 @@ def _empty(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[...
 
 
 def _constant(_func: Any, args: tuple, _kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
-    """`torch.tensor` allocates unseen, and then calls this."""
+    """Count a constant, which `torch.tensor` has allocated unseen before it calls this operator."""
     if args[0].is_cpu and args[0].untyped_storage().resizable():  # else it is NumPy's
         _running[0].memory.count(args[0])
     if args[0].dim():  # it would be copied from the host, which waits for the device

@@ -40,7 +40,7 @@ def scratch_bytes(facts: Facts, args: tuple, inputs: list[Tensor], outputs: list
 
 
 def _of_sum_over_rows(rows: int, columns: int) -> int:
-    """CUDA splits a long sum, such as a bias's gradient, among blocks of threads, which each get room for all of it."""
+    """The scratch bytes of a long sum, which CUDA splits among blocks that each get room for the result."""
     per_thread, groups = rows // 4, -(-columns // 128)
     if per_thread < 256 or groups > _RESIDENT_BLOCKS:
         return 0
@@ -53,7 +53,7 @@ def _has_onednn() -> bool:
 
 
 def _of_unfolding(facts: Facts, args: tuple, outputs: list[Tensor]) -> int:
-    """torch's own convolution copies the patch behind every position of the result."""
+    """The scratch bytes of torch's own convolution, which copies the patch behind every position."""
     result, weight = (args[0], args[2]) if "backward" in facts.name else (outputs[0], args[1])
     return result.nbytes // result.shape[1] * math.prod(weight.shape[1:])
 
@@ -68,7 +68,7 @@ def _is_contiguous(tensor: Tensor) -> bool:
 
 
 def _of_attention_backward(name: str, query: Tensor, key: Tensor, value: Tensor) -> int:
-    """The query's gradient is summed in fp32. Flash and cuDNN sum those of shared keys and values afterwards."""
+    """The scratch bytes for summing the query's gradient in fp32, and those of shared keys and values."""
     batch, heads, length, width = query.shape
     summed = 4 * batch * heads * -(-length // _ROWS_OF_FLASH) * _ROWS_OF_FLASH * (width + 1)
     if "efficient" in name:
@@ -77,7 +77,7 @@ def _of_attention_backward(name: str, query: Tensor, key: Tensor, value: Tensor)
 
 
 def _of_promotion(facts: Facts, inputs: list[Tensor], outputs: list[Any]) -> int:
-    """A CPU kernel for several dtypes works on copies in the widest."""
+    """The scratch bytes of a CPU kernel for several dtypes, which works on copies in the widest."""
     is_pointwise = torch.Tag.pointwise in getattr(facts.operator, "tags", ()) and len(inputs) > 1
     if not (outputs and (is_pointwise or facts.name in ("sum", "mean"))) or "masked" in facts.name:
         return 0

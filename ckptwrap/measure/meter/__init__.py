@@ -14,7 +14,7 @@ __all__ = ["Meter", "StorageMeter", "device_of", "meter_for"]
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where the step's memory is: the accelerator that holds weights, or else the CPU."""
+    """The device that the step's memory is on: the accelerator that holds weights, or else the CPU."""
     if _compat.fake_mode_is_on() or any(map(_compat.is_fake, model.parameters())):
         raise ValueError(
             f"{type(model).__name__} is on fake tensors, whose memory cannot be measured. To plan without memory, give "
@@ -28,7 +28,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def meter_for(device: torch.device, *, repeatable: bool = False) -> Meter:
-    """`repeatable` leaves out the slack in an accelerator's large blocks, which depends on what it has cached."""
+    """A new meter for a device. `repeatable` leaves out the allocator's slack, which depends on its cache."""
     if (own := devices.of(device).own_meter()) is not None:
         return own
     if device.type == "cpu":

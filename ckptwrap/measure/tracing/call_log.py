@@ -20,7 +20,7 @@ _CHOICES = ("argmax", "histc", "sort", "topk")
 
 
 class StepLog(Protocol):
-    """What a call's log needs of the step's."""
+    """The part of the tracer that the log of one call uses."""
 
     results_of: dict[int, list[Result]]  # by the id of an operator that may be repeated
 
@@ -84,14 +84,14 @@ class CallLog:
         return result
 
     def begin_repeat(self) -> None:
-        """A call like one that has been watched is about to run unwatched."""
+        """Note that a torch call is about to run unwatched, since one like it has been watched."""
         self.note_what_only_we_hold()
         self.is_repeating, self._time = True, self._step.mark(len(self.call.operators))
 
     def repeat(
         self, watched: list[Operator], saves_after: list[int], template: Any, tensors: list, saves: list
     ) -> None:
-        """Note that call's operators again. Without its template, only their cost counts."""
+        """Log the `watched` operators again for an unwatched torch call. Without a template, only their cost counts."""
         call, path, first = self.call, self._path(), len(self.call.operators)
         indices: dict[int, int | None] = {}  # by slot
         if template is not None:
@@ -131,14 +131,14 @@ class CallLog:
                 operator.overwrites.append(old)
 
     def _new_result(self, name: str, nbytes: int) -> int:
-        """Of the last operator."""
+        """Add a result to the last operator, and return its index."""
         call, index = self.call, len(self.call.results)
         call.results[index] = Result(name, nbytes, len(call.operators) - 1)
         call.operators[-1].results.append(index)
         return index
 
     def _follow(self, key: Key, index: int) -> None:
-        """This storage holds that result now. What autograd has saved is the storage, so that follows."""
+        """Note that a storage now holds result `index`. Earlier saves of that storage then refer to the new result."""
         result = self.call.results[index]
         operator = self.call.operators[result.operator]
         if (old := self.contents.get(key)) is not None:
@@ -149,13 +149,13 @@ class CallLog:
         self._step.note_death(key(), result)  # type: ignore[arg-type]
 
     def adopt(self, key: Key) -> int:
-        """Something that no operator shows has made or changed this storage's contents."""
+        """Add a result for a storage that something unseen has made or changed, and return its index."""
         self.call.operators.append(Operator("", "other", self._step.mark(), [], [], [], False, 0, 0))
         self._follow(key, index := self._new_result("", key().nbytes()))  # type: ignore[union-attr]
         return index
 
     def note_save(self, tensor: Tensor) -> tuple[Tensor, list[Save]]:
-        """A tensor to hold in its place, and a record for each of its storages."""
+        """Log a save. Returns a tensor to hold in place of the saved one, and a record for each of its storages."""
         alias, records = tensor, []
         self.hook_positions.append(before := len(self.call.operators))
         self.call.saved_elements += tensor.numel()
@@ -189,7 +189,7 @@ class CallLog:
             self._saves[self.contents[key]].append(record)
 
     def note_what_only_we_hold(self) -> None:
-        """The recorder would have let go of those, so that is when they count as dead."""
+        """Count as dead the results that only the trace still holds, since the recorder would free them."""
         for key, own in list(self._held.items()):
             if (storage := key()) is None or _compat.tensors_on(storage) <= own:
                 del self._held[key]

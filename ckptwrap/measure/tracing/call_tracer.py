@@ -75,7 +75,7 @@ class CallTracer:
         self._recorder: ObservingRecorder | None = None
 
     def run(self, wrapper: Wrapper, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Replayed whole, unless the wrapper's strategy is to keep its activations."""
+        """Run the call and log it. It is replayed whole, unless its strategy is to stay unwrapped."""
         call, module, args, state = self._call, self._module, (self._module, *args), contexts.state
         name, forward, call.tiles = wrapper.name_for(module), wrapper.in_tiles(forward), wrapper.strategy.tiles
         call.is_recordable &= call.tiles is None

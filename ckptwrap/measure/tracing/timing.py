@@ -80,7 +80,7 @@ class Timings:
                 operator.seconds = typical
 
     def outside(self) -> tuple[list[Operator], list[Operator], float]:
-        """The last three fields of a `Trace`."""
+        """The operators between the blocks, those of the chunked heads, and the time of those heads without chunks."""
         return self._between, self._head, sum(self._device.rates.seconds(kernel) for kernel in self._plain_head)
 
 

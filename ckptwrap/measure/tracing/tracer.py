@@ -55,7 +55,7 @@ class Tracer:
         self._backward_start = 0
 
     def mark(self, operators: int = 0, *, is_empty: bool = False) -> int:
-        """Begin an interval. In a call of that many operators each is a small part, and the meter skips some marks."""
+        """Begin an interval, and return its number. In a call with many `operators`, the meter skips some marks."""
         if not self.is_open:
             return NEVER
         self._last_event = None
@@ -66,13 +66,13 @@ class Tracer:
         return self.meter.skip() if is_empty else self.meter.mark()
 
     def mark_opening(self, operators: int) -> int:
-        """Nothing is allocated between one node's openings."""
+        """Mark the opening of a saved tensor. Nothing is allocated between two openings by one node."""
         now = self.mark(operators, is_empty=self._is_opening and operators > 0)
         self._is_opening = True
         return now
 
     def mark_release(self, operators: int) -> int:
-        """One node's releases share an interval."""
+        """Mark the release of a saved tensor. The releases by one node share an interval."""
         if self._last_event != "release":
             self.mark(operators)
         self._last_event, self._is_opening = "release", False
@@ -106,7 +106,7 @@ class Tracer:
 
     @contextmanager
     def _around_chunks(self) -> Iterator[None]:
-        """In backward, and inside a lazy tensor's operator, no mode of the trace is on."""
+        """Time one pass over a head's chunks, even in backward, where no other mode of the trace is on."""
         with self.timings.in_head(), nullcontext() if _compat.has_dispatch_mode(_Operators) else _HeadOperators(self):
             yield
 
@@ -150,13 +150,13 @@ class Tracer:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        """Around a trial's whole forward."""
+        """Trace a trial's whole forward, which runs inside this context."""
         with _Operators(self):
             yield
         self.begin_backward()
 
     def run_live_block(self, wrapper: Wrapper, module: nn.Module, forward: Callable, args: tuple, kwargs: dict) -> Any:
-        """In a step of training, whose bits count. Only the meter sees what happens between its blocks."""
+        """Trace one block in a real training step, whose results must keep their bits."""
         with _Operators(self), nullcontext() if self._has_fast_path else operators.watching():
             return self.run_block(wrapper, module, forward, args, kwargs)
 
@@ -223,7 +223,7 @@ class _TracedInput:
     died: int = NEVER
 
     def credit(self) -> None:
-        """Count it for its call if it died in that call's backward, for then nothing else held it."""
+        """Count this input for its call if it died in that call's backward, which shows that nothing else held it."""
         call = self.call
         opened = [save for save in call.saves if save.opened != NEVER]
         if opened and min(s.opened for s in opened) <= self.died <= max(s.released for s in opened) < NEVER:

@@ -46,7 +46,7 @@ class Analysis:
         return footprints
 
     def memory(self, strategies: Mapping[str, BlockStrategy]) -> np.ndarray:
-        """Bytes in each interval. Blocks that `strategies` leaves out are unwrapped."""
+        """The bytes in each interval under these strategies. A block that has none is unwrapped."""
         return self.baseline + footprint.total(self._footprints(strategies), len(self.baseline))
 
     def peaks(self, strategies: Mapping[str, BlockStrategy]) -> "Peaks":
@@ -62,7 +62,7 @@ class Analysis:
         return Peaks(*(int(memory[part].max(initial=0)) for part in (is_inside, is_between, ~(is_inside | is_between))))
 
     def owners_at_peak(self, strategies: Mapping[str, BlockStrategy]) -> dict[str, int]:
-        """Largest first."""
+        """The bytes that each owner holds at the peak, with the largest first."""
         memory = self.memory(strategies)
         time = int(memory.argmax())
         owners: collections.Counter[str] = collections.Counter()

@@ -57,7 +57,7 @@ def candidates_for(trace: Trace, costs: Sequence[Callable[[HostCosts, Operator],
 
 
 def _kind(call: Call) -> tuple:
-    """Experts see other token counts in every block, so sizes only have to be near."""
+    """A key that alike calls share. Sizes only have to be near, since experts see other token counts in each block."""
     saved = sum(call.results[index].nbytes for index in footprint.releases(call))
     return call.block_class, round(8 * math.log2(len(call.operators) + 1)), round(4 * math.log2(saved + 1))
 

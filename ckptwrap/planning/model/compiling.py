@@ -6,7 +6,7 @@ _FUSED_SHARE = 0.25  # of an eager operator's time. Fusing spares it most of its
 
 
 def adjust_for_compiler(trace: Trace) -> None:
-    """In place. The compiler draws masks again whatever a plan keeps, and fuses all but products and attention."""
+    """Change a trace in place, for a compiler that draws masks again and fuses all but products and attention."""
     for call in trace.calls:
         for operator in call.operators:
             if operator.kind in ("other", "random"):

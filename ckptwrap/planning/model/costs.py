@@ -63,7 +63,7 @@ class UnwrappedTimes(NamedTuple):
         )
 
     def blended(self, own_weight: float, other: "UnwrappedTimes", other_weight: float) -> "UnwrappedTimes":
-        """A weighted sum of the device's times. The host's do not depend on the batch's size."""
+        """A weighted sum of two steps' device times. The host's times do not depend on the batch's size."""
         names = "forward_seconds", "backward_seconds", "chunked_head_seconds", "plain_head_seconds"
         return self._replace(**{n: own_weight * getattr(self, n) + other_weight * getattr(other, n) for n in names})
 
@@ -83,7 +83,10 @@ class UnwrappedTimes(NamedTuple):
         return self.step_seconds(cost) / unwrapped if unwrapped else 1.0
 
     def weights(self) -> list[Cost]:
-        """`step_seconds` is the largest of several sums, and the solver takes one at a time."""
+        """The weightings of costs to solve with.
+
+        `step_seconds` is the largest of several sums, each of which is one.
+        """
         little = _FASTER_SIDE_WEIGHT
         each = [(1, little, little), (1, 1, little), (little, 1, 1)] if self.is_queued else [(1, 1, 1)]
         return [
@@ -115,7 +118,7 @@ FLOPS = Objective(
 
 
 def bytes_moved(_: HostCosts, operator: Operator) -> float:
-    """Recomputing few bytes makes for a low peak in the block's own backward, which is what sets the floor."""
+    """An operator's cost in bytes. Recomputing few bytes lowers the peak of a block's backward, and so the floor."""
     return operator.moved_bytes + 1
 
 
@@ -167,7 +170,7 @@ def of_recorded(host: HostCosts, call: Call, replayed: list[Operator], kept: lis
 
 
 def of_tiles(host: HostCosts, call: Call) -> Cost:
-    """Backward computes a tiled module's activations again, all but its last product, and then their gradients."""
+    """The cost of a call's tiles. Backward computes a tiled module again, all but its last product."""
     cost = Cost()
     for module in () if call.tiles is None else call.tiles.modules:
         own = [each for each in call.operators if each.name.startswith(f"{module}:")]

@@ -17,7 +17,7 @@ class Footprint:
     kept: list[int] = field(default_factory=list)  # results
 
     def over(self, start: int, stop: int, *, spikes: bool = True) -> np.ndarray:
-        """Bytes in each of these intervals."""
+        """The bytes that the call holds in each of these intervals."""
         changes = np.zeros(max(stop - start, 0) + 1, dtype=np.int64)
         if self.spans:
             first, last, nbytes = np.array(self.spans, dtype=np.int64).T
@@ -53,7 +53,7 @@ def unwrapped(call: Call) -> Footprint:
 
 
 def replayed(call: Call) -> Footprint:
-    """The Python forward runs again, up to its last save."""
+    """The footprint of a call whose Python forward runs again, up to its last save."""
     saved, opened = releases(call), first_opened(call)
     footprint = Footprint([(call.results[index].died, call.end, call.results[index].nbytes) for index in saved])
     if opened == NEVER:
@@ -90,7 +90,7 @@ def needs(call: Call, kept: frozenset[int]) -> tuple[set[int], set[int]]:
 
 
 def recorded(call: Call, kept: frozenset[int]) -> Footprint:
-    """These results are kept, and each saved tensor is computed from them when backward first opens it."""
+    """The footprint of a call that keeps these results, and recomputes each saved tensor when backward opens it."""
     return _Backward(call, kept).footprint
 
 

@@ -15,7 +15,7 @@ PER_DRIFT = 3
 
 
 def typical_large_bytes(trace: Trace) -> int:
-    """The mean of the large tensors that blocks hold. Zero without any, and on the CPU, whose allocator is exact."""
+    """The mean size of the large tensors that blocks hold. It is zero on the CPU, whose allocator is exact."""
     if not trace.host.is_queued:
         return 0
     sizes = [call.results[index].nbytes for call in trace.calls for index in footprint.releases(call)]
@@ -24,7 +24,7 @@ def typical_large_bytes(trace: Trace) -> int:
 
 
 def slack_bytes(held_bytes: Mapping[str, int], typical_bytes: int) -> int:
-    """For blocks that each hold their input and this much more."""
+    """The room to leave for the allocator, if each block holds its input and its `held_bytes`."""
     if not typical_bytes:
         return 0
     tensors = len(held_bytes) + sum(held_bytes.values()) / max(typical_bytes, LARGE_BYTES)

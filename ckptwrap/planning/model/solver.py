@@ -70,7 +70,7 @@ def solve(stages: Stages, budget_bytes: int, *, rough: bool = False) -> list[tup
 
 
 def _efficient(plans: np.ndarray, limit: int) -> np.ndarray:
-    """Those that no other beats in both bytes and cost, from the smallest to the cheapest."""
+    """The choices that no other beats in both bytes and cost, from the smallest to the cheapest."""
     if not plans.shape[1]:
         return plans
     order = np.argsort(plans[0], kind="stable")

@@ -47,7 +47,7 @@ class Solution(NamedTuple):
         return self.slack_bytes // slack.PER_DRIFT
 
     def strategy_of(self, block: str, tier: str | None, copy_inputs: bool = False) -> BlockStrategy:
-        """Ready to run. A block that the traced step skipped may run in the next, so it is replayed."""
+        """The block's strategy, ready to run. One that the traced step skipped is replayed, if it runs later."""
         chosen = self.strategies.get(block, REPLAYED)
         return chosen._replace(offload=tier if chosen.offload else None, copy_inputs=copy_inputs)
 
@@ -87,7 +87,7 @@ class Table:
         return self._known_variants[objective]
 
     def _list_variants(self, objective: Objective) -> list[_SolverInput]:
-        """One call's offloaded bytes are always on the move, so room is set aside for the largest allowed."""
+        """The solver's inputs, for several amounts of room for the one call whose offload is always under way."""
         sizes = sorted({row.offloaded_bytes for strategies in self.rows.values() for row in strategies.values()} - {0})
         variants = []
         inputs = [r.offloaded_bytes for own in self.rows.values() for s, r in own.items() if s.keep is None]
@@ -117,7 +117,7 @@ class Table:
         return replace(self, rows=rows)
 
     def with_tiles(self, tiles: Mapping[str, Tiles]) -> "Table":
-        """For a table from a trace with these tiles: its strategies say so. A chain's blocks must all have the same."""
+        """This table with `tiles` in its strategies. A chain is dropped unless its blocks all have the same tiles."""
         names = list(self.rows)
         rows = {
             block: {
@@ -130,11 +130,11 @@ class Table:
         return replace(self, rows=rows)
 
     def joined(self, other: "Table") -> "Table":
-        """With the other's strategies too. Both are of the same step, whose blocks hold the same inputs either way."""
+        """This table with the strategies of another table of the same step added."""
         return replace(self, rows={block: other.rows.get(block, {}) | own for block, own in self.rows.items()})
 
     def without_chains_or_offload(self) -> "Table":
-        """Those break a compiler's graph."""
+        """This table without the strategies that break a compiler's graph."""
         return self.only(lambda _, strategy: not (strategy.chain or strategy.offload))
 
     def holding_at_most(self, held_bytes: int, budget_bytes: int) -> "Table":
@@ -165,7 +165,7 @@ class Table:
         return self._solution(chosen, reserve)._replace(strategies=dict(strategies))
 
     def _solution(self, chosen: list[tuple[int, BlockStrategy, Row]], reserve_bytes: int) -> Solution:
-        """From the index, strategy and row of each decision."""
+        """Make a solution from the block index, strategy and row of each decision."""
         names, strategies, held, cost = list(self.rows), {}, {}, Cost()
         for index, strategy, row in chosen:
             for place, name in enumerate(names[index : index + (strategy.chain or 1)]):
@@ -201,7 +201,7 @@ class Table:
         return min(solutions, key=lambda solution: objective.of_step(self.times, solution.cost), default=None)
 
     def trade_off(self, objective: Objective, points: int) -> list[Solution]:
-        """Rough solutions from the floor up to the unwrapped peak. Fewer for a deep model, as each takes longer."""
+        """Rough solutions from the floor up to the unwrapped peak. A deep model gets fewer, as each takes longer."""
         rows = (max(row for strategy, row in own.items() if not strategy.wrapped) for own in self.rows.values())
         unwrapped = [solver.Option(row.held_bytes, row.peak_bytes, 0) for row in rows]
         floor, options = self.floor_bytes(), sum(map(len, self.rows.values())) * len(objective.weights(self.times))

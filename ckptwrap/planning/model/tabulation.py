@@ -148,7 +148,7 @@ def table_for(trace: Trace, candidates: Candidates, baseline: np.ndarray, tier: 
 
 
 def _stores_results(call: Call) -> bool:
-    """As in a key-value cache. Later calls, if replayed whole, would hold them for longer than the trace shows."""
+    """Whether a call stores results, as in a key-value cache, which later replays would hold too long."""
     return any(
         r.died > call.end and not r.is_output and call.operators[r.operator].reads for r in call.results.values()
     )
@@ -170,7 +170,7 @@ def _rows(per_call: list[_CallIntervals], candidates: Candidates, tier: TierMode
 
 
 def _in_sequence(rows: list[Row]) -> Row:
-    """Several calls of one block."""
+    """The row of a block that is called several times, from the row of each call."""
     total = rows[0]
     for row in rows[1:]:
         total = Row(
@@ -210,7 +210,7 @@ class _ChainPart(NamedTuple):
 
 
 def _chains(parts: dict[int, _ChainPart], first: int, longest: int) -> dict[BlockStrategy, Row]:
-    """The runs that start at `first`."""
+    """The rows of the chains that start at call `first`."""
     rows = {}
     peak, cost, dropped, filled = parts[first].replayed.row.peak_bytes, Cost(), 0, 0
     for length, index in enumerate(range(first + 1, first + longest), 2):
