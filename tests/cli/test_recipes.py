@@ -81,6 +81,12 @@ def test_the_usual_qlora_recipe_trains_within_its_plan(capfd, flags):
     assert_close(*weights, rtol=0, atol=3e-4 if "--inexact" in flags else 0)
 
 
+@pytest.fixture(scope="module")
+def qlora_answer():
+    """The command's lines and plan, which the first test that needs them fills in."""
+    return {}
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -91,10 +97,12 @@ def test_the_usual_qlora_recipe_trains_within_its_plan(capfd, flags):
         (", bnb_4bit_compute_dtype=torch.bfloat16", "", "bnb_4bit_compute_dtype bfloat16, and the model has float32"),
     ],
 )
-def test_a_plan_says_how_another_recipe_differs(capfd, old, new, message):
-    lines = lines_of(capfd, f"{QLORA} --budget 0.6")
+def test_a_plan_says_how_another_recipe_differs(capfd, qlora_answer, old, new, message):
+    if not qlora_answer:
+        qlora_answer.update(lines=lines_of(capfd, f"{QLORA} --budget 0.6"), plan=Path("plan.json").read_text())
+    Path("plan.json").write_text(qlora_answer["plan"])
     with pytest.raises(ckptwrap.PlanError, match=message):
-        pasted(lines.replace(old, new))
+        pasted(qlora_answer["lines"].replace(old, new))
 
 
 def test_without_a_file_the_lines_plan_in_training_and_without_room_there_are_none(capfd):
