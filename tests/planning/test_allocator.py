@@ -102,7 +102,7 @@ def test_they_are_switched_on_at_the_first_step_beside_the_users_settings(cuda, 
     assert (cuda.settings, cuda.is_expandable) == (settings, False)
     step().backward()
     assert cuda.is_expandable and set(cuda.settings.split(",")) == {ON, settings} - {""}
-    assert "counts on expandable segments" in str(ckptwrap.status(model) if way == "autofit" else plan)
+    assert "allocator to expandable segments" in str(ckptwrap.status(model) if way == "autofit" else plan)
 
 
 @pytest.mark.parametrize("cause", OBSTACLES)
