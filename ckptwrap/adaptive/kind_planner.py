@@ -20,7 +20,10 @@ from ckptwrap.wrapper import Wrapper
 
 _MOST_TRACES = 32
 _MOST_CHOICES = 256
-_WORTH_TRACING = 1.12  # a batch is traced if its bound may be too high by this factor
+# A batch's bound may be too high by some factor. Above these factors the batch is:
+_WORTH_MEASURING = 1.015  # measured, and scaled from a traced batch
+_WORTH_TRACING = 1.12  # traced, if scaling is ruled out
+_FAR_OFF = 1.5  # traced in any case
 _FAR_FROM_A_TRACE = 2  # a batch is traced if it is this many times as large as the nearest traced one
 _CHEAP = 0.01  # a plan that costs this share of replaying every block is not worth a trace to improve
 _AMPLE = 8  # with this many times the room that it needs, a call's unwrapped blocks are not watched
@@ -49,6 +52,7 @@ class Choice:
     outside_limit: float = float("inf")  # the most elements that a loss outside the model may have
     block_calls: int = 0  # how many calls of blocks are expected
     is_traced: bool = False
+    is_worth_measuring: bool = False
     is_over: bool = False  # whether even the floor is above the call's room
     variant: int = 0  # numbers the plans that have been compiled
 
@@ -93,13 +97,17 @@ class KindPlanner:
     def _choose_eager(self, shapes: Shapes, room: Room) -> Choice:
         evidence, solution = self.evidence, self._solve(shapes, room)
         is_far = volume(shapes) > _FAR_FROM_A_TRACE * volume(evidence.nearest_traced(shapes).shapes)
-        is_loose = is_far or evidence.outlook(shapes).forecast.looseness > _WORTH_TRACING
-        if self.may_trace and is_loose and not self._is_cheap(shapes, solution):
+        looseness, is_cheap = evidence.outlook(shapes).forecast.looseness, self._is_cheap(shapes, solution)
+        is_loose = is_far or looseness > (_FAR_OFF if evidence.can_scale else _WORTH_TRACING)
+        if self.may_trace and is_loose and not is_cheap:
             if (traced := self._solve(shapes, room, traceable=True)) is not None:
                 return self._choice(shapes, traced, room, is_traced=True)
             if solution is None and self._might_fit(shapes, room):
                 return self.all_replayed(shapes, is_traced=True)
-        return self._lowest(shapes, room) if solution is None else self._choice(shapes, solution, room)
+        if solution is None:
+            return self._lowest(shapes, room)
+        is_worth_measuring = evidence.can_scale and looseness > _WORTH_MEASURING and not is_cheap
+        return self._choice(shapes, solution, room, is_worth_measuring=is_worth_measuring)
 
     def _choose_compiled(self, shapes: Shapes, room: Room) -> Choice:
         """Choose the best plan that has been compiled and fits, or else a new plan."""

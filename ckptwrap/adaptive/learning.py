@@ -143,7 +143,8 @@ class Learner:
         if step.is_over and measured:
             remember(self._floor_peaks, key, measured, _MOST_FLOOR_PEAKS)
         is_unforeseen = step.cause is not None or ((measured or 0) > budget and not step.is_over)
-        self.schedule.note_step(step.batch, is_whole=step.is_whole, is_next_due=step.has_trace or is_unforeseen)
+        is_next_due = step.is_next_due or step.has_trace or is_unforeseen
+        self.schedule.note_step(step.batch, is_whole=step.is_whole, is_next_due=is_next_due)
         cause = None if step.is_over else step.cause or "it held more than its plan was predicted to"
         cause = MORE_CALLS.format(calls=step.most_calls) if cause == MORE_CALLS else cause
         if not (step.is_whole or step.cause) and step.most_calls > 1 and (measured or 0) <= budget:
@@ -157,9 +158,11 @@ def _predict_again(call: PlannedCall) -> None:
 
 
 def _learn_peak(step: PlannedStep, call: PlannedCall) -> None:
-    """Correct the evidence by what a measured call's peak differs from its prediction."""
+    """Add a measured call to the evidence as a batch of its own, or correct predictions by what its peak shows."""
     is_alone, is_compiled = step.most_calls == 1 and not step.calls, call.planner.is_compiled
-    if (is_alone or (is_compiled and not call.position)) and not (is_compiled and call.tracer):
+    if call.choice.is_worth_measuring and call.is_whole and not (call.cause or call.position):
+        call.evidence.add_measurement(call.shapes, call.strategies, call.undropped_peak_bytes(), call.saved)
+    elif (is_alone or (is_compiled and not call.position)) and not (is_compiled and call.tracer):
         peak = max(call.undropped_peak_bytes(), 0 if call.is_whole else step.unmetered_bytes)
         # Only a compiled step can be lower than its trace, which is eager.
         may_lower = is_compiled and call.is_whole

@@ -69,7 +69,7 @@ class PlannedCall(LiveCall):
         self.step, self.batch, self.position = step, batch, len(step.calls)
         self.arguments = arguments  # emptied once the call has a plan
         self.outputs: dict[weakref.ref, int] = {}  # the bytes of each storage that it returned
-        self._saved: dict[str, int] = collections.defaultdict(int)  # elements, by block
+        self.saved: dict[str, int] = collections.defaultdict(int)  # elements, by block
         self._inputs: dict[str, int] = collections.defaultdict(int)  # elements, by block
         self._ran: list[tuple[str, int, int]] = []  # each block's name, and the sequence numbers of its nodes
         self._regions: list[tuple[str, RecordedRegion]] = []
@@ -110,10 +110,10 @@ class PlannedCall(LiveCall):
             self.step.follow(self, result)
         if self._report is not None:
             (count, region), self._report = self._report, None
-            self._saved[name] += count
+            self.saved[name] += count
             if region is not None:
                 self._regions.append((name, region))
-            if limits is not None and self._saved[name] > limits.saved_elements:
+            if limits is not None and self.saved[name] > limits.saved_elements:
                 self._note_growth(name)
         if self.follows_tail and len(self._ran) == self.choice.block_calls:
             self._tail_has_head = True
@@ -144,7 +144,7 @@ class PlannedCall(LiveCall):
     def _note_growth(self, name: str) -> None:
         """React to a block that has passed its limits: later blocks are replayed, and earlier ones drop results."""
         assert self.outlook is not None
-        growth = self.outlook.forecast.bound.blocks()[name].growth(self._inputs[name], self._saved[name])
+        growth = self.outlook.forecast.bound.blocks()[name].growth(self._inputs[name], self.saved[name])
         cause = f"'{name}' took or saved more than it had in steps of this size"
         self._be_surprised(cause, is_in_doubt=growth > _WORTH_A_TRACE * self.evidence.growth)
         self.step.measure()
@@ -243,7 +243,7 @@ class PlannedCall(LiveCall):
         expected, planned = self.outlook.forecast.bound.blocks(), self.choice.solution
         held = {}
         for name, count in collections.Counter(name for name, *_ in self._ran).items():
-            share = expected[name].growth(self._inputs[name], self._saved[name]) if name in expected else count
+            share = expected[name].growth(self._inputs[name], self.saved[name]) if name in expected else count
             is_as_planned = self.strategies.get(name) == planned.strategies.get(name)  # or else it was replayed
             nbytes = int(planned.held_bytes.get(name, 0) * share) if is_as_planned else 0
             held[name] = max(nbytes - self._dropped.get(name, 0), 0)

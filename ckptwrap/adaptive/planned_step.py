@@ -39,6 +39,7 @@ class PlannedStep(LiveStep):
     largest: PlannedCall | None = None  # among the calls that have had a backward
     is_over = False  # whether no plan fits it
     has_trace = False
+    is_next_due = False  # whether the next step should be measured
 
     def __init__(
         self, index: ModelIndex, batch: Batch, budget_bytes: int, conclude: Callable[[Any, list[PlannedCall]], None]

@@ -69,6 +69,14 @@ def test_settled_steps_are_neither_traced_nor_measured():
     assert not traces and not meters
 
 
+def test_sizes_that_shrink_by_degrees_are_measured_and_not_traced():
+    model = ckptwrap.autofit(net(), 0.4, minimize="flops")
+    with counted(Tracer, "__init__") as traces:
+        for length in range(256, 160, -8):
+            loss_of(model, length).backward()
+    assert len(traces) == 1
+
+
 def assert_nothing_is_left_on():
     assert not _compat.count_dispatch_modes() and "resize_" not in vars(torch.UntypedStorage)
     assert type(torch.autograd.Variable._execution_engine) is torch._C._ImperativeEngine

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, Forecast, TracedBatch, forecast
+from ckptwrap.adaptive.prediction.forecast import BlockFigures, CallFigures, Forecast, Mix, TracedBatch, forecast
 from ckptwrap.adaptive.prediction.sharing import Load
 from ckptwrap.block_strategy import UNWRAPPED, BlockStrategy
 from ckptwrap.measure.trace import Trace
@@ -20,6 +20,7 @@ from ckptwrap.planning.recent import remember
 
 UNEVEN_GROWTH = 1.5  # kept results may grow by more than the average of what a block saves
 TOLERANCE = 0.005  # a smaller share of a peak is not worth a new plan
+_MOST_SCALED_BATCHES = 64
 _MOST_OUTLOOKS = 256
 _MOST_TABLES = 4
 _EXACT_SIZES = 64  # beyond this many different sizes, each is rounded up by at most a 32nd
@@ -61,6 +62,7 @@ class Evidence:
         self.shortfall: float | None = None  # how far predictions fall short, as a share of the all-blocks peak
         self.unplanned: set[str] = set()  # blocks that have run, but not in a traced call
         self.reads_values: set[str] = set()  # blocks whose sizes may depend on them
+        self._is_proportional = True  # whether memory has grown in proportion, in the larger batches measured so far
         self._candidates: Candidates = {}
         self._candidates_volume = 0.0
         self._traced_tables: dict[int, Table] = {}
@@ -126,8 +128,36 @@ class Evidence:
         self.batches, self.unplanned = [batch], set()
         self._traced_tables = {self.traces: batch.table()}
 
+    @property
+    def can_scale(self) -> bool:
+        """Whether measuring a batch of a new size may stand in for tracing it."""
+        scaled = sum(batch.is_scaled for batch in self.batches)
+        return self._is_proportional and self.growth == 1 and scaled < _MOST_SCALED_BATCHES
+
+    def add_measurement(
+        self, shapes: Shapes, strategies: Mapping[str, BlockStrategy], peak_bytes: int, saved: Mapping[str, int]
+    ) -> None:
+        """Take a measured call for a multiple of the nearest traced one, which is cheaper than tracing it.
+
+        A smaller batch's parts are no more than in proportion, apart from constants, which its peak shows. A larger
+        batch's parts may grow faster, which its saves show.
+        """
+        nearest = self.nearest_traced(shapes)
+        ratio = volume(shapes) / volume(nearest.shapes)
+        mix = Mix(nearest, ratio, nearest, 0)
+        expected, predicted = mix.blocks(), mix.table().predict(strategies).peak_bytes * (1 + (self.shortfall or 0))
+        growths = [expected[name].growth(0, count) for name, count in saved.items() if name in expected]
+        excess = max([1, peak_bytes / max(predicted, 1), *growths])
+        if excess > NOTICED and any(new > old for new, old in zip(sum(shapes, ()), sum(nearest.shapes, ()))):
+            self._is_proportional = False
+        else:
+            mix = mix.times(excess)
+            self.batches.append(TracedBatch(shapes, mix.table, mix.blocks(), mix.call(), is_scaled=True))
+        self._note_change()
+
     def nearest_traced(self, shapes: Shapes) -> TracedBatch:
-        return min(self.batches, key=lambda batch: abs(math.log(volume(batch.shapes) / volume(shapes))))
+        traced = (batch for batch in self.batches if not batch.is_scaled)
+        return min(traced, key=lambda batch: abs(math.log(volume(batch.shapes) / volume(shapes))))
 
     def correct(self, shapes: Shapes, error_bytes: float, *, may_lower: bool = False) -> None:
         """Raise predictions, since a peak was `error_bytes` above its own. `may_lower` lets a first peak lower them."""

@@ -61,12 +61,13 @@ def figures_of(
 
 @dataclass
 class TracedBatch:
-    """A batch that has been traced. Its table is made when it is first needed."""
+    """A batch that has been traced, or measured to be a multiple of one. Its table is made when it is first needed."""
 
     shapes: Shapes
     table: Callable[[], Table]
     blocks: dict[str, BlockFigures]
     call: CallFigures
+    is_scaled: bool = False  # whether it was only measured
 
 
 class Mix(NamedTuple):
