@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ckptwrap import _compat, contexts
+from ckptwrap import _compat, contexts, devices
 from ckptwrap._pickling import pickled_as
 from ckptwrap.adaptive.planned_call import PlannedCall
 from ckptwrap.adaptive.planners import AutofitOptions
@@ -71,6 +71,8 @@ def autofit(
     if tiles is not None:
         heads, notes = chunkable_heads(model, found)
         behaviours = Chunking(heads, AutofitHead(root=root), tiles).behaviours(parts) | behaviours
+        if heads:  # pricing a head needs the CPU's rates, and measuring those inside a step would raise its peak
+            _ = devices.of(devices.CPU).rates
         for note in notes:
             warnings.warn(note, stacklevel=2)
     behaviours[id(parts[""])] = root
