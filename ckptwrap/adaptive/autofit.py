@@ -71,7 +71,7 @@ def autofit(
     if tiles is not None:
         heads, notes = chunkable_heads(model, found)
         behaviours = Chunking(heads, AutofitHead(root=root), tiles).behaviours(parts) | behaviours
-        if heads:  # pricing a head needs the CPU's rates, and measuring those inside a step would raise its peak
+        if heads:  # pricing a head needs the device's rates, and measuring those inside a step would raise its peak
             _ = devices.of(devices.CPU).rates
         for note in notes:
             warnings.warn(note, stacklevel=2)

@@ -137,9 +137,12 @@ def with_less_than(gpu: Gpu) -> list[Gpu]:
 
 def installed() -> Gpu | None:
     """This machine's card, or None if it has none."""
-    if not torch.cuda.is_available():
-        return None
-    own = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return of_device(torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def of_device(device: torch.device | int) -> Gpu:
+    """An installed card, with its own memory and the rates of its entry in the table, or else typical ones."""
+    own = torch.cuda.get_device_properties(device)
     like = next(filter(None, map(find, (own.name, *own.name.replace("-", " ").split()))), None)
     return (like or of_size("", 0))._replace(
         name=own.name, label_gb=0, memory_bytes=own.total_memory, capability=10 * own.major + own.minor

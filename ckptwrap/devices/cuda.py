@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckptwrap.devices import cards
 from ckptwrap.devices.interface import Device
-from ckptwrap.devices.rates import SHORTEST_KERNEL_SECONDS
+from ckptwrap.devices.rates import SHORTEST_KERNEL_SECONDS, Rates
 
 
 class Cuda(Device):
@@ -24,6 +25,11 @@ class Cuda(Device):
     @functools.cached_property
     def inbound(self) -> Any:
         return torch.cuda.Stream(self.device)
+
+    @functools.cached_property
+    def rates(self) -> Rates:
+        """The rates from the table of cards, since measuring them would allocate memory in the middle of a step."""
+        return cards.of_device(self.device).rates()
 
     def current(self) -> Any:
         return torch.cuda.current_stream(self.device)

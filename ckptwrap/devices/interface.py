@@ -16,8 +16,7 @@ from ckptwrap.devices.cgroups import limited_cgroups
 from ckptwrap.devices.rates import Rates
 
 _ROUNDS = 3
-# The sizes on which rates are measured, for a CPU and for an accelerator.
-_MATRIX_SIDES, _COPIED_BYTES = (384, 2048), (2**24, 2**26)
+_SIDE, _COPIED_BYTES = 384, 2**24  # the sizes on which rates are measured
 
 
 @dataclass
@@ -151,12 +150,11 @@ class Device:
         return Rates(functools.cache(self._measure_flops), self._measure_bandwidth())
 
     def _measure_flops(self, dtype: torch.dtype) -> float:
-        side = _MATRIX_SIDES[self.is_accelerator]
         with _compat.own_kernels():
-            matrix = torch.ones(side, side, dtype=dtype if dtype.is_floating_point else None, device=self.device)
-            return 2 * side**3 / self.best_seconds(lambda: matrix @ matrix.T)
+            matrix = torch.ones(_SIDE, _SIDE, dtype=dtype if dtype.is_floating_point else None, device=self.device)
+            return 2 * _SIDE**3 / self.best_seconds(lambda: matrix @ matrix.T)
 
     def _measure_bandwidth(self) -> float:
         with _compat.own_kernels():
-            source, copy = torch.ones(2, _COPIED_BYTES[self.is_accelerator], dtype=torch.uint8, device=self.device)
+            source, copy = torch.ones(2, _COPIED_BYTES, dtype=torch.uint8, device=self.device)
             return 2 * source.nbytes / self.best_seconds(lambda: copy.copy_(source))

@@ -146,7 +146,7 @@ def test_an_estimates_slowdown_is_the_ratio_of_its_times():
 
 def test_a_step_that_can_run_only_once_in_a_trial_is_timed():
     def build():
-        model, step = stack(torch.matmul, 8, 8)()
+        model, step = stack(lambda x, weight: (x @ weight).sin().sin(), 4096, 8, depth=4)()
         model.free_slots = 1  # as in a cache of fixed size, which a trial rewinds
 
         def filling():
@@ -156,7 +156,8 @@ def test_a_step_that_can_run_only_once_in_a_trial_is_timed():
 
         return model, filling
 
-    assert seconds(build) > 0
+    result = estimate(build, 0.7, gpu="H100")
+    assert result.plan.blocks[0].wrapped and result.plan.slowdown > 1
 
 
 @pytest.mark.parametrize("way", ["fit", "autofit"])

@@ -48,7 +48,7 @@ def test_a_size_from_computed_values_is_an_error(loss):
         (lambda y: y[y[:, 0] > -100].exp().sum(), "everything"),
         (lambda y: y[torch.where(y[:, 0] > -100)].exp().sum(), "everything"),
         (lambda y: y.gather(1, y.topk(2).indices).sum(), "balanced"),
-        (lambda y: y[torch.arange(512) % 2 == 0].exp().sum(), "no padding"),
+        (lambda y: y[torch.arange(512) % 2 == 0].exp().sum(), "a padded one"),
     ],
 )
 def test_an_assumption_is_stated_and_is_right_where_it_holds(loss, words):

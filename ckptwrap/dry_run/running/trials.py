@@ -10,6 +10,7 @@ from ckptwrap.measure.sandbox import Gradients, Step, loss_of
 from ckptwrap.measure.trace import Trace
 from ckptwrap.measure.trials import NOTHING_CHUNKED, Trials
 from ckptwrap.modules.blocks import Selector
+from ckptwrap.wrapper import Wrapper
 
 
 class StepTime(NamedTuple):
@@ -47,11 +48,13 @@ class DryTrials(Trials):
             raise
 
     def time(self, behaviours: dict[int, Any]) -> StepTime:
-        """Time a settled step, which adds to existing gradients. A block's first call runs several times the Python."""
-        try:
-            return self._time(behaviours, warm_ups=1)
-        except Exception:  # it ran once, so it has used something up, such as the room in a cache
-            self._device.memory.failed_steps.append(self._device.meter)
+        """Time a settled step, which adds to existing gradients."""
+        # A wrapped block's first call in a trial runs several times the Python of a later one.
+        if any(isinstance(each, Wrapper) and each.strategy.wrapped for each in behaviours.values()):
+            try:
+                return self._time(behaviours, warm_ups=1)
+            except Exception:  # it has run before, so one step uses something up, such as the room in a cache
+                self._device.memory.failed_steps.append(self._device.meter)
         return self._time(behaviours, warm_ups=0)
 
     def _time(self, behaviours: dict[int, Any], warm_ups: int) -> StepTime:
