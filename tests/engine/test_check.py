@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import pickle
-import random
 
 import numpy as np
 import pytest
@@ -32,14 +31,15 @@ def is_queued(request, monkeypatch):
     return request.param == "queued"
 
 
-def fresh():
-    return torch.Generator().manual_seed(random.SystemRandom().getrandbits(32))
+def unrepeated(shape):
+    """Uniform numbers that no replay gets again. torch's own would be kept for it, if another thread were alive."""
+    return torch.from_numpy(np.random.default_rng().random(shape, np.float32))
 
 
 FAULTS = {
     "gain": lambda hidden: (hidden * (1 - is_recomputing() / 2)).sin(),
-    "mask": lambda hidden: (hidden * (torch.rand(hidden.shape, generator=fresh()) > 0.5).to(hidden)).sin(),
-    "last mask": lambda hidden: hidden * (torch.rand(hidden.shape, generator=fresh()) > 0.5).to(hidden),
+    "mask": lambda hidden: (hidden * (unrepeated(hidden.shape) > 0.5).to(hidden)).sin(),
+    "last mask": lambda hidden: hidden * (unrepeated(hidden.shape) > 0.5).to(hidden),
 }
 
 
@@ -139,7 +139,7 @@ def trains_quietly(middle, dtype=torch.float32, rows=256):
 @every_dtype
 def test_sums_in_another_order_are_no_error(dtype):
     def summed(x):
-        parts = torch.stack([x.roll(shift, 1) for shift in range(32)])[torch.randperm(32, generator=fresh())]
+        parts = torch.stack([x.roll(shift, 1) for shift in range(32)])[unrepeated(32).argsort()]
         return (functools.reduce(torch.add, parts) / 6).float().softmax(-1).to(dtype) * 64
 
     trains_quietly(summed, dtype)
@@ -151,7 +151,7 @@ def test_sums_in_another_order_are_no_error(dtype):
 def test_a_few_tokens_that_go_to_another_expert_are_no_error(layout, rows, dtype):
     def experts(x):
         chosen = torch.arange(rows) * 7 % 8
-        chosen[torch.randperm(rows, generator=fresh())[: 2 + rows // 200]] = 0
+        chosen[unrepeated(rows).argsort()[: 2 + rows // 200]] = 0
         gains = (chosen[:, None] + 1).to(x)
         if layout == "masked":
             return (x * gains).tanh()
@@ -170,7 +170,7 @@ def test_blank_tensors_that_a_function_saves_are_no_error():
     class WithScratch(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.save_for_backward(torch.rand(x.shape, generator=fresh()), torch.randint(9, (), generator=fresh()))
+            ctx.save_for_backward(unrepeated(x.shape), (9 * unrepeated(1)[0]).long())
             return x.clone()
 
         @staticmethod
@@ -270,9 +270,7 @@ def test_a_plan_checks_replays_unless_it_is_told_not_to(way):
 
 
 def reordered(x):
-    return functools.reduce(
-        torch.add, torch.stack([x.roll(shift, 1) for shift in range(8)])[torch.randperm(8, generator=fresh())]
-    )
+    return functools.reduce(torch.add, torch.stack([x.roll(shift, 1) for shift in range(8)])[unrepeated(8).argsort()])
 
 
 class Reordered(torch.autograd.Function):
@@ -310,7 +308,7 @@ def test_a_fault_after_a_kernel_that_rounds_otherwise_is_still_found():
 
 def test_a_buffer_that_is_filled_in_part_is_no_error():
     def padded(x):
-        buffer = torch.randn(4 * len(x), 64, generator=fresh())  # as `torch.empty` may be
+        buffer = unrepeated((4 * len(x), 64))  # as `torch.empty` may be
         buffer[: len(x)] = x.sin()
         return F.silu(buffer)[: len(x)]
 
