@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ckptwrap.dry_run.running import run
+
 os.environ["HF_HUB_OFFLINE"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -65,3 +67,10 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(count)
+
+
+@pytest.fixture(scope="module")
+def dry_kernels():
+    """Register a dry run's kernels once for a file's tests, since that takes longer than a small estimate."""
+    with run._table().patch.hold():
+        yield

@@ -20,7 +20,7 @@ class Size(NamedTuple):
     vocabulary: int = 1
 
 
-FULL, CUT = Size(), Size(depth=8, width=32, batch=64, vocabulary=256)
+FULL, CUT = Size(), Size(depth=16, width=32, batch=64, vocabulary=256)
 
 
 class Original(NamedTuple):
@@ -62,7 +62,7 @@ def language_model(published: Published, size: Size, dtype: torch.dtype = torch.
         vocab_size=published.vocabulary // size.vocabulary,
         hidden_size=published.width // size.width,
         intermediate_size=published.mlp_width // size.width,
-        num_hidden_layers=published.depth // size.depth,
+        num_hidden_layers=max(published.depth // size.depth, 2),
         num_attention_heads=published.heads,
         num_key_value_heads=published.key_heads,
         head_dim=published.width // size.width // published.heads,
@@ -125,7 +125,7 @@ def vit_large(size: Size) -> Original:
     config = hf.ViTConfig(
         hidden_size=1024 // size.width,
         intermediate_size=4096 // size.width,
-        num_hidden_layers=24 // size.depth,
+        num_hidden_layers=max(24 // size.depth, 2),
         num_attention_heads=16,
         num_labels=1000,
     )

@@ -54,20 +54,20 @@ class LargestSearch:
 
     def _run(self, first: int) -> Estimate:
         size = self._by_the_floor(min(first, self._most))
-        while size and not (result := self._planned(size)).fits:
+        while size and not self._built(size).has_room((plan := self._plan(size)).peak_bytes, self._options):
             size = self._rounded(size - 1 - size // 32)
         if not size:
             smallest = self._estimate(self._next(0))
             return replace(smallest, largest={self._name: self._next(0) * smallest.fits})
         if self._name != "length" and size < self._most and self._loads.get(size + 1, 0) < _CLOSE:
             best = self._search(size + 1, lambda more: 0 if self._built(more).fits(self._options) else math.inf, size)
-            size, result = (size, result) if best == size else (best, self._planned(best))
+            size, plan = (size, plan) if best == size else (best, self._plan(best))
+        result = describe(self._built(size), plan)
         note = f"More would fit, but {size:,} is the most that is tried for this model."
         return replace(result, largest={self._name: size}, notes=(*[note] * (size == self._most), *result.notes))
 
-    def _planned(self, size: int) -> Estimate:
-        built = self._built(size)
-        return describe(built, built.plan(self._options))
+    def _plan(self, size: int) -> Plan:
+        return self._built(size).plan(self._options)
 
     def _by_the_floor(self, first: int) -> int:
         built = self._built(first)

@@ -13,6 +13,8 @@ from ckptwrap.dry_run import built
 from ckptwrap.wrapper import Wrapper
 from tests.planning.models import Net, step_for
 
+pytestmark = pytest.mark.usefixtures("dry_kernels")
+
 
 def peak_of_the_peer(build):
     return ckptwrap.estimate(build, gpu="H100", progress=False).alternatives[1].activations_bytes

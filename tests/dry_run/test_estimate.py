@@ -22,6 +22,8 @@ from ckptwrap.planning.model import costs
 from tests.planning.models import Net, fit, floor_of, outcome, peak, step_for
 from tests.planning.test_architectures import ARCHITECTURES
 
+pytestmark = pytest.mark.usefixtures("dry_kernels")
+
 
 def estimate(build, *args, **options):
     return ckptwrap.estimate(build, *args, progress=False, **options)

@@ -15,6 +15,8 @@ from tests.dry_run.test_estimate import estimate, llama
 from tests.oracle import Log
 from tests.planning.models import Net, assert_exact, peak, step_for
 
+pytestmark = pytest.mark.usefixtures("dry_kernels")
+
 
 @pytest.mark.parametrize("sizes", [(2048, 1, 12288, 96), (512, 2, 512, 8)])
 def test_a_layer_holds_what_korthikanti_et_al_count(sizes):

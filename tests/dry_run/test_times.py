@@ -13,6 +13,8 @@ from ckptwrap.dry_run.running.isolation import Isolation
 from tests.dry_run.test_estimate import estimate
 from tests.planning.models import Net, fit, floor_of, step_for
 
+pytestmark = pytest.mark.usefixtures("dry_kernels")
+
 BANDWIDTH = cards.named("H100").bytes_per_second
 
 

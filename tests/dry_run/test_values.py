@@ -8,6 +8,8 @@ import ckptwrap
 from tests.dry_run.test_estimate import _this_machine_has_no_gpu, estimate  # noqa: F401
 from tests.planning.models import peak
 
+pytestmark = pytest.mark.usefixtures("dry_kernels")
+
 
 def with_loss(loss):
     def build():
