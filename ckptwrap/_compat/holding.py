@@ -104,10 +104,17 @@ def in_use(patch: Patch | None = None) -> Use:
     return use
 
 
+_inherited: Use | None = None
+
+
 def _after_fork() -> None:
-    """A child must not wait for a lock that another thread held."""
-    global _lock
-    _lock = threading.RLock()
+    """Give a child a lock that no other thread holds, and have it keep its parent's `Use` for good.
+
+    A data loader's worker may collect a model that its parent had dropped. Undoing would then free pinned memory and
+    read the allocator, which call CUDA, and CUDA fails in a forked child.
+    """
+    global _lock, _inherited
+    _lock, _inherited = threading.RLock(), _use()
 
 
 if hasattr(os, "register_at_fork"):  # not on Windows

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import logging
+import os
 import threading
 
 import pytest
@@ -139,6 +140,18 @@ def test_the_last_of_several_models_ends_the_use(alone, no_gc):
         assert alone()
         ckptwrap.remove_checkpointing(model)
     assert not alone()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_drops_the_last_model_undoes_nothing(alone):
+    patch, log = counting_patch()
+    use = _compat.in_use(patch)
+    pid = os.fork()
+    del use
+    if pid == 0:
+        os._exit(log != ["made"])
+    assert os.waitpid(pid, 0)[1] == 0 and log == ["made", "undone"]
 
 
 WAYS = {
