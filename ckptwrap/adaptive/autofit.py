@@ -71,8 +71,6 @@ def autofit(
     if tiles is not None:
         heads, notes = chunkable_heads(model, found)
         behaviours = Chunking(heads, AutofitHead(root=root), tiles).behaviours(parts) | behaviours
-        if heads:  # pricing a head needs the device's rates, and measuring those inside a step would raise its peak
-            _ = devices.of(devices.CPU).rates
         for note in notes:
             warnings.warn(note, stacklevel=2)
     behaviours[id(parts[""])] = root
@@ -104,6 +102,8 @@ class Autofit:
         self.running = _ThreadsCall()
         self._entry, self._block = AutofitEntry(self, ""), AutofitBlock(self, "")
         self._warned: set[str] = set()
+        if options.tiles is not None:  # pricing a head needs the rates, and measuring them in a step raises its peak
+            _ = devices.of(devices.CPU).rates
 
     def __getstate__(self) -> dict[str, Any]:
         return {"options": self.options, "is_block": self.block_name is not None}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 
 import ckptwrap
 from benchmarks import yardstick
+from ckptwrap import devices
 from ckptwrap.planning.sizes import parse_bytes
 from tests.adaptive.loops import (
     assert_holds,
@@ -220,6 +222,12 @@ def confidence_after_four_steps(dim):
 def test_chunks_that_come_to_take_more_hold_the_budget_at_once():
     model = ckptwrap.autofit(Chunked(classes=8192), budget := 6 * 2**20, minimize="flops", exact=False)
     assert_holds(run(model, confidence_after_four_steps(-1)), budget)
+
+
+def test_the_first_step_of_a_model_that_a_new_process_unpickles_holds_the_budget(monkeypatch):
+    pickled = pickle.dumps(ckptwrap.autofit(Chunked(classes=8192), budget := 6 * 2**20, exact=False))
+    monkeypatch.delitem(vars(devices.of(devices.CPU)), "rates")
+    assert run(pickle.loads(pickled), confidence_after_four_steps(-1)[:1])[0].peak <= budget
 
 
 def test_what_is_made_of_real_logits_counts_in_the_reported_peak():
