@@ -54,6 +54,7 @@ class Choice:
     is_traced: bool = False
     is_worth_measuring: bool = False
     is_over: bool = False  # whether even the floor is above the call's room
+    is_shared: bool = False  # whether other calls need room beside what this one holds
     variant: int = 0  # numbers the plans that have been compiled
 
 
@@ -154,6 +155,20 @@ class KindPlanner:
         peak = lowest.peak_bytes + outlook.added_bytes
         return self._choice(shapes, lowest._replace(peak_bytes=peak), room, is_over=peak > room.peak_bytes, variant=-1)
 
+    def leanest(self, shapes: Shapes, choice: Choice, done: set[str]) -> Solution:
+        """Return the strategies that take the least memory, for the blocks of `choice` that are not `done`.
+
+        Keeping a little can peak lower than replaying whole, since backward then recomputes a block piece by piece.
+        """
+        later = {name: own for name, own in choice.solution.strategies.items() if name not in done}
+        table = self.evidence.table(shapes)
+        rows = {name: own for name, own in table.rows.items() if name in later}
+        if rows and not (choice.is_traced or choice.is_shared or self.evidence.holds_to_the_end):
+            rest = dataclasses.replace(table, rows=rows, outside_peak_bytes=0)
+            return rest.only(lambda _, strategy: strategy.wrapped and not strategy.chain).lowest()
+        replayed = {name: own._replace(wrapped=True, keep=None) for name, own in later.items()}
+        return choice.solution._replace(strategies=replayed)
+
     def _solve(self, shapes: Shapes, room: Room, *, traceable: bool = False) -> Solution | None:
         evidence, outlook = self.evidence, self.evidence.outlook(shapes)
         table, target, held = evidence.table(shapes), room.peak_bytes - outlook.added_bytes, room.held_bytes
@@ -209,4 +224,5 @@ class KindPlanner:
         outside = max(outlook.forecast.bound.call().outside_elements, evidence.outside_elements * volume(shapes))
         outside_limit = evidence.growth * outside + spare / _BYTES_PER_OUTSIDE_ELEMENT
         calls = round(sum(own.calls for own in outlook.forecast.guess.blocks().values()))
+        fields["is_shared"] = room.held_bytes is not None
         return Choice(solution, self.wrappers_for(solution), outlook, limits, outside_limit, calls, **fields)

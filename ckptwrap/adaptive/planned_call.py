@@ -142,7 +142,7 @@ class PlannedCall(LiveCall):
             self.step.measure()
 
     def _note_growth(self, name: str) -> None:
-        """React to a block that has passed its limits: later blocks are replayed, and earlier ones drop results."""
+        """React to a block that has passed its limits: later blocks keep the least, and earlier ones drop results."""
         assert self.outlook is not None
         growth = self.outlook.forecast.bound.blocks()[name].growth(self._inputs[name], self.saved[name])
         cause = f"'{name}' took or saved more than it had in steps of this size"
@@ -150,12 +150,11 @@ class PlannedCall(LiveCall):
         self.step.measure()
         if growth > self.evidence.growth:
             self.evidence.note_growth(NOTICED * growth)  # with headroom, or noise would raise it step after step
-        done = {name for name, *_ in self._ran}
-        later = {
-            name: own._replace(wrapped=True, keep=None) for name, own in self.strategies.items() if name not in done
-        }
-        self.strategies = {**self.strategies, **later}
-        self.wrappers = self.planner.wrappers_for(self.choice.solution._replace(strategies=later))
+        if self.strategies is self.choice.solution.strategies:  # once in a call, since solving takes time
+            done = {name for name, *_ in self._ran}
+            later = self.planner.leanest(self.shapes, self.choice, done)
+            self.strategies = {**self.strategies, **later.strategies}
+            self.wrappers = self.planner.wrappers_for(later)
         self.drop_kept()
 
     def has_more_logits(self, nbytes: int) -> bool:

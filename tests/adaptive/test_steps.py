@@ -203,6 +203,32 @@ def test_blocks_that_come_to_save_more_hold_the_budget_at_once(by_data, which):
     assert_holds(*compare(net(depth=8, block=Widens), works, share=0.5))
 
 
+class Loops(nn.Module):
+    """A block whose backward peaks lower if it keeps its sums than if it is replayed whole."""
+
+    times = 1
+
+    def __init__(self, width):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 128), nn.GELU(), nn.Linear(128, width))
+
+    def forward(self, x):
+        for _ in range(self.times):
+            x = x + self.mlp(x)
+        return x + (x @ x.mT).softmax(-1) @ x
+
+
+def test_blocks_after_one_that_has_grown_take_less_than_a_whole_replay():
+    def work(times, model):
+        for block in model.blocks[3:]:
+            block.times = times
+        return with_backward(lambda model: loss_of(model, 248))(model)
+
+    works = [functools.partial(work, times) for times in (1, 1, 1, 2)]
+    budget = int(0.55 * run(net(block=Loops), works[:1])[0].peak)
+    assert_holds(run(ckptwrap.autofit(net(block=Loops), budget, minimize="flops"), works), budget)
+
+
 class Chunked(Net):
     def forward(self, batch):
         logits = super().forward(batch)
