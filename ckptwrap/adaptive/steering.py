@@ -99,6 +99,7 @@ class Controller:
             self._measure_from_first_block(call, inputs)
         if choice.outlook is None:
             step.drop_kept()
+        step.report.stop_timing_heads()
         if choice.is_traced:
             planner.is_being_traced = True
             if is_compiled and not is_distributed():

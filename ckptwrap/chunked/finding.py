@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from ckptwrap import _compat
 from ckptwrap.chunked.lazy.tensor import is_ordinary
@@ -35,7 +36,7 @@ def why_not(model: nn.Module, name: str) -> str | None:
     if not (linears := _linears(head)):
         return f"'{name}' ({type(head).__module__}.{type(head).__name__}) is no nn.Linear, and holds none."
     # Between steps, a sharded root holds only pieces of the weight that its forward will see.
-    if not units and not all(is_ordinary(linear.weight) for linear in linears):
+    if not units and not all(is_ordinary(weight) for linear in linears for weight in _stored_weights(linear)):
         return (
             f"the weight of '{name}' is quantised, distributed or not loaded. "
             "Keep the head as an ordinary floating-point tensor."
@@ -43,6 +44,11 @@ def why_not(model: nn.Module, name: str) -> str | None:
     if any(map(_compat.has_output_hooks, head.modules())):
         return f"'{name}' has hooks that may read its whole output or gradient. Remove them."
     return None
+
+
+def _stored_weights(linear: nn.Linear) -> list[torch.Tensor]:
+    """A layer's weight, or what its parametrization makes that from. Running that may draw or update a state."""
+    return [*linear.parameters()] if parametrize.is_parametrized(linear) else [linear.weight]
 
 
 def find_tileable(block: nn.Module) -> dict[str, nn.Module]:

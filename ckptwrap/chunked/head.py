@@ -109,6 +109,8 @@ class _HeadScope(Scope):
         self.narrow_width = max(classes // _NARROW_SHARE, 1)
         self.fused: weakref.WeakSet[cross_entropy.Loss] = weakref.WeakSet()
         self._losses = 0
+        # By backward, the report may be timing the head of another call.
+        self._around_chunks = self.reports[-1].around_chunks if self.reports else nullcontext
         usual = 1 << (head.chunk_bytes // (_USUAL_COPIES * 4 * classes) | 1).bit_length() - 1
         self.product_rows: int = min(max(min(usual, _MOST_PRODUCT_ROWS), head.least_tokens), input.shape[:-1].numel())
 
@@ -122,7 +124,7 @@ class _HeadScope(Scope):
         return tokens
 
     def watched(self) -> AbstractContextManager:
-        return self.reports[-1].around_chunks() if self.reports else nullcontext()
+        return self._around_chunks()
 
     def is_narrow(self, view: LazyView) -> bool:
         node = view.memory.node

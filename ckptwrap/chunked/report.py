@@ -37,6 +37,9 @@ class Report:
     before_head: Callable[[torch.nn.Linear, torch.Tensor], None] = lambda *_: None
     around_chunks: Callable[[], AbstractContextManager] = nullcontext
 
+    def stop_timing_heads(self) -> None:
+        self.before_head, self.around_chunks = lambda *_: None, nullcontext
+
 
 class _Watching(threading.local):
     """The reports that are open on this thread."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 SHORTEST_KERNEL_SECONDS = 2e-6
+ATTENTION_BACKWARD_PER_FORWARD = 2.5
 _UNHIDDEN = 0.3  # of the faster side of a product, which overlaps the slower side only in part
 _TILE = 64  # a product computes whole tiles of its result
 

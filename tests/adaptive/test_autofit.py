@@ -199,3 +199,16 @@ def test_data_parallel_replicas_are_refused():
     replica = ckptwrap.autofit(Net(), "100 MB")._replicate_for_data_parallel()
     with pytest.raises(ckptwrap.CheckpointError, match="DataParallel"):
         replica(torch.zeros(1, 4, dtype=torch.long))
+
+
+@pytest.mark.parametrize("kind", ["spectral norm", "dropout"])
+def test_a_chunked_heads_parametrization_runs_as_often_as_in_the_plain_model(kind):
+    plain = Net(depth=2, classes=4096)
+    if kind == "dropout":
+        torch.nn.utils.parametrize.register_parametrization(plain.head, "weight", torch.nn.Dropout(0.3))
+    else:
+        torch.nn.utils.parametrizations.spectral_norm(plain.head)
+    model = ckptwrap.autofit(copy.deepcopy(plain), "8MiB", exact=False)
+    for _ in range(3):
+        assert_close(outcome(model, step_for(model)), outcome(plain, step_for(plain)), rtol=1e-4, atol=1e-6)
+    assert ckptwrap.status(model).plan.chunked_heads == ("head",)

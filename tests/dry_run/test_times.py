@@ -195,3 +195,31 @@ def test_a_size_that_a_triton_kernel_may_have_written_is_refused():
 
 def _kernel(pointer):
     pass
+
+
+def seconds_of(make, *shape):
+    def build():
+        model, x = make(), torch.ones(shape)
+        return model, lambda: (y[0] if isinstance(y := model(x), tuple) else y).sum()
+
+    return seconds(build)
+
+
+def test_fp32_uses_tensor_cores_where_torch_allows_it():
+    def both():
+        product = seconds_of(lambda: nn.Linear(8192, 8192), 8192, 8192)
+        return product, seconds_of(lambda: nn.Conv2d(512, 512, 3), 64, 512, 64, 64)
+
+    product, convolution = both()
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    earlier = matmul.fp32_precision, conv.fp32_precision
+    try:
+        matmul.fp32_precision, conv.fp32_precision = "tf32", "ieee"
+        faster, slower = both()
+    finally:
+        matmul.fp32_precision, conv.fp32_precision = earlier
+    assert product > 4 * faster and slower > 4 * convolution
+
+
+def test_a_recurrent_layer_pays_for_its_products():
+    assert seconds_of(lambda: nn.LSTM(4096, 4096), 128, 256, 4096) > 6 * 128 * 256 * 8 * 4096**2 / (989e12 / 2)

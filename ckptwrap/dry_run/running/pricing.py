@@ -14,12 +14,19 @@ from ckptwrap.dry_run.running.memory import Form
 from ckptwrap.engine.operators import Facts
 from ckptwrap.snapshot.memory import tensor_arguments
 
-_ATTENTION_BACKWARD_PER_FORWARD = 2.5
 _ATTENTION_TILE = 128  # queries or keys
-_HOPPER = 90
+_AMPERE, _HOPPER = 80, 90
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_")
-_READ_FEW_ROWS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
-_WRITE_FEW_ROWS = ("index_add_", "index_put_", "index_copy_", "scatter_", "scatter_add_")
+_READ_FEW_ROWS = {
+    "embedding",
+    "index",
+    "index_select",
+    "gather",
+    "nll_loss_forward",
+    "nll_loss_backward",
+)
+_READ_FEW_ROWS += ("_embedding_bag", "_embedding_bag_forward_only")
+_WRITE_FEW_ROWS = ("_index_put_impl_", "index_add_", "index_put_", "index_copy_", "scatter_", "scatter_add_")
 
 
 def kernels_of(facts: Facts, args: tuple, kwargs: dict[str, Any], result: Any, gpu: Gpu | None) -> tuple[Kernel, ...]:
@@ -37,7 +44,10 @@ def kernels_of(facts: Facts, args: tuple, kwargs: dict[str, Any], result: Any, g
         left, right = inputs[-2:]
         rows, columns = (size if gpu is None else padded(size) for size in (left.shape[-2], right.shape[-1]))
         flops: float = 2 * math.prod(left.shape[:-2]) * rows * left.shape[-1] * columns
-        return (Kernel(rates.PRODUCT, nbytes, flops, left.dtype),)
+        return (_with_tf32(Kernel(rates.PRODUCT, nbytes, flops, left.dtype), gpu),)
+    if name.startswith("mkldnn_rnn_layer"):  # it stands for cuDNN's, and has a weight for the input and for the state
+        flops = 2 * math.prod(args[0].shape[:2]) * (args[1].numel() + args[2].numel()) * (1 + ("backward" in name))
+        return (_with_tf32(Kernel(rates.CONVOLUTION, nbytes, flops, dtype), gpu),)
     if name.startswith("_scaled_dot_product"):
         return (_attention(facts, args, kwargs, nbytes, gpu),)
     flops = (
@@ -46,7 +56,16 @@ def kernels_of(facts: Facts, args: tuple, kwargs: dict[str, Any], result: Any, g
     touched = outputs if name in _READ_FEW_ROWS else inputs[1:] if name in _WRITE_FEW_ROWS else [*inputs, *outputs]
     elements = max((tensor.numel() for tensor in touched), default=0)
     kind = rates.CONTIGUOUS if gpu is None and not flops else _kind_of(facts, inputs, outputs, flops)
-    return (Kernel(kind, nbytes, flops, dtype, elements),)
+    return (_with_tf32(Kernel(kind, nbytes, flops, dtype, elements), gpu),)
+
+
+def _with_tf32(kernel: Kernel, gpu: Gpu | None) -> Kernel:
+    """Where torch's settings allow TF32, as they do for cuDNN by default, fp32 runs at half the rate of 16 bits."""
+    backends: Any = torch.backends
+    precision = (backends.cudnn.conv if kernel.kind is rates.CONVOLUTION else backends.cuda.matmul).fp32_precision
+    if gpu is None or gpu.capability < _AMPERE or kernel.dtype is not torch.float32 or precision != "tf32":
+        return kernel
+    return kernel._replace(flops=2 * kernel.flops, dtype=torch.float16)
 
 
 def triton_kernel(tensors: list[Tensor]) -> Kernel:
@@ -78,7 +97,7 @@ def _attention(facts: Facts, args: tuple, kwargs: dict[str, Any], nbytes: int, g
     if facts.argument("is_causal", args, kwargs):  # tiles above the diagonal are skipped
         keys = (keys + min(keys, _ATTENTION_TILE)) // 2
     keys += 0 if gpu is None else _ATTENTION_TILE  # each tile of queries also fills and drains its pipeline
-    scores = math.prod(query.shape[:-2]) * queries * keys * (_ATTENTION_BACKWARD_PER_FORWARD if is_backward else 1)
+    scores = math.prod(query.shape[:-2]) * queries * keys * (rates.ATTENTION_BACKWARD_PER_FORWARD if is_backward else 1)
     # Flash attention is written for Ampere, and the memory-efficient kernel for still older cards.
     is_current = "cudnn" in facts.name or ("flash" in facts.name and gpu is not None and gpu.capability < _HOPPER)
     kind = rates.ATTENTION if is_current else rates.OLDER_ATTENTION

@@ -13,8 +13,7 @@ from ckptwrap.devices.rates import Kernel
 from ckptwrap.engine import operators
 from ckptwrap.measure.trace import Operator
 
-# The time of an operator's backward over its own. A product's is one for each operand that needs a gradient.
-_ATTENTION_BACKWARD, _OTHER_BACKWARD = 2.5, 1.4
+_OTHER_BACKWARD = 1.4  # the time of an operator's backward over its own, unless it is a product or attention
 
 
 class Timings:
@@ -70,7 +69,9 @@ class Timings:
                 Kernel(rates.CONTIGUOUS, 4 * logits + cast_bytes),
                 Kernel(rates.NORMALISATION, 12 * logits),
             ]
-            self._plain_head += [product] * (input.requires_grad + layer.weight.requires_grad)
+            # Reading `layer.weight` would run its parametrization, which may draw numbers or update a state.
+            has_gradient = any(weight.requires_grad and weight.dim() > 1 for weight in layer.parameters())
+            self._plain_head += [product] * (input.requires_grad + has_gradient)
 
     def finish(self) -> None:
         self._device.synchronize()
@@ -91,4 +92,4 @@ def _backward_share(kind: str, tensors: list[Tensor]) -> float:
         return 1.0
     if kind in ("matmul", "convolution"):
         return sum(tensor.requires_grad for tensor in tensors if tensor.dim() > 1)
-    return _ATTENTION_BACKWARD if kind == "attention" else _OTHER_BACKWARD
+    return rates.ATTENTION_BACKWARD_PER_FORWARD if kind == "attention" else _OTHER_BACKWARD

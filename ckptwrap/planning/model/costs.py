@@ -85,7 +85,7 @@ class UnwrappedTimes(NamedTuple):
     def weights(self) -> list[Cost]:
         """The weightings of costs to solve with.
 
-        `step_seconds` is the largest of several sums, each of which is one.
+        `step_seconds` is the largest of several sums, and the solver can minimise only one sum at a time.
         """
         little = _FASTER_SIDE_WEIGHT
         each = [(1, little, little), (1, 1, little), (little, 1, 1)] if self.is_queued else [(1, 1, 1)]
