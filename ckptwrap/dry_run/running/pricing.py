@@ -17,15 +17,8 @@ from ckptwrap.snapshot.memory import tensor_arguments
 _ATTENTION_TILE = 128  # queries or keys
 _AMPERE, _HOPPER = 80, 90
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_")
-_READ_FEW_ROWS = {
-    "embedding",
-    "index",
-    "index_select",
-    "gather",
-    "nll_loss_forward",
-    "nll_loss_backward",
-)
-_READ_FEW_ROWS += ("_embedding_bag", "_embedding_bag_forward_only")
+_READ_FEW_ROWS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather"}
+_READ_FEW_ROWS |= {"nll_loss_forward", "nll_loss_backward"}
 _WRITE_FEW_ROWS = ("_index_put_impl_", "index_add_", "index_put_", "index_copy_", "scatter_", "scatter_add_")
 
 
