@@ -106,7 +106,10 @@ _APPLY_CODE = torch.autograd.Function.apply.__code__
 
 
 def comes_from_custom_function(tensor: Tensor) -> bool:
-    node = tensor.grad_fn
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:  # a view that was made inside one, and whose base has since been changed in place
+        return True
     return node is not None and (
         isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
     )

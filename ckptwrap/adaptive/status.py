@@ -86,7 +86,7 @@ def _plan_of(model: nn.Module, record: Record, tier: str | None) -> Plan | None:
         chunking.heads,
         peak_bytes=max(solution.peak_bytes, 0),
         budget_bytes=record.budget_bytes or 0,
-        unwrapped_peak_bytes=sum(outlook.unwrapped),
+        unwrapped_peak_bytes=None if chunking.heads else sum(outlook.unwrapped),  # no step has shown the logits' bytes
         resident_bytes=resident_bytes(model),
         slowdown=outlook.times.slowdown(solution.cost),
         replayed_flops=int(solution.cost.flops),

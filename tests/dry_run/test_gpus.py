@@ -258,3 +258,19 @@ def test_peaks_are_those_of_this_machines_gpu(dtype):
         model, step = build()
     assert result.profile.unwrapped_peak_bytes == pytest.approx(min(peak(model, step) for _ in range(2)), rel=0.05)
     assert result.activations_bytes == pytest.approx(peak(result.plan.apply(model), step), rel=0.05)
+
+
+def test_uninitialised_tensors_count_in_every_row_and_are_not_read():
+    sizes = Log()
+
+    def function(x):
+        held = torch.empty(2**28, dtype=torch.uint8), torch.empty(1000, dtype=torch.long)
+        sizes.append(int(held[1].abs().sum()))
+        return x.sin()
+
+    def build():
+        model, x = Calling(function, torch.float32), torch.ones(64)
+        return model, lambda: model(x).sum()
+
+    result = estimate(build, gpu="H100")
+    assert [way.activations_bytes // 2**28 for way in result.alternatives] == [1, 1, 1] and set(sizes) == {0}

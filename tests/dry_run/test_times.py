@@ -223,3 +223,8 @@ def test_fp32_uses_tensor_cores_where_torch_allows_it():
 
 def test_a_recurrent_layer_pays_for_its_products():
     assert seconds_of(lambda: nn.LSTM(4096, 4096), 128, 256, 4096) > 6 * 128 * 256 * 8 * 4096**2 / (989e12 / 2)
+
+
+def test_a_depthwise_convolution_costs_far_less_than_a_dense_one():
+    dense, depthwise = (seconds_of(lambda g=g: nn.Conv2d(512, 512, 7, groups=g), 64, 512, 64, 64) for g in (1, 512))
+    assert depthwise < dense / 10

@@ -215,3 +215,21 @@ def test_trial_steps_warn_of_a_large_weight_that_a_kernel_wrote(look):
     model = ckptwrap.checkpoint_wrapper(Custom(body, table=nn.Parameter(torch.zeros(2**15), False)))
     with pytest.warns(UserWarning, match="changed the parameter 'table'"):
         look(model, lambda: model(torch.ones(WIDTH)).sum())
+
+
+class ViewsThenDoubles(torch.autograd.Function):
+    """Like bitsandbytes' 8-bit product, it makes a view of a tensor that is then changed in place."""
+
+    @staticmethod
+    def forward(ctx, x):
+        x.view(-1)
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def test_a_view_inside_a_custom_function_may_go_stale():
+    agree(Custom(lambda self, x: ViewsThenDoubles.apply(self.first(x)).sin()), keep=())

@@ -57,6 +57,14 @@ class DryKernels:
             form = Form.of(func(*args, **kwargs | {"device": torch.device("meta"), "pin_memory": False}))
             return self._memory.new(form, has_values=self._memory.can_hold_values(form))
 
+    def adopt_empty(self, tensor: Tensor) -> Tensor:
+        """Count an uninitialised tensor that torch's own allocator has made, as `empty` would have."""
+        with self._device.uncounted(), _compat.own_kernels():
+            if type(tensor) is Tensor and self._memory.reference_to(tensor) is None:
+                self._memory.count(tensor)
+                tensor.zero_() if self._memory.can_hold_values(Form.of(tensor)) else self._memory.lose_values(tensor)
+        return tensor
+
     def run(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         with self._device.uncounted(), _compat.own_kernels(), _compat.no_function_modes():
             facts, inputs = operators.facts_of(func), list[Tensor]()

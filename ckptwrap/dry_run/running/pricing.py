@@ -46,9 +46,11 @@ def kernels_of(facts: Facts, args: tuple, kwargs: dict[str, Any], result: Any, g
     flops = (
         _grouped_flops(*args[:2]) if name == "_grouped_mm" else _compat.flops_of(facts.operator, args, kwargs, result)
     )
+    if name == "convolution_backward":  # torch's formula overlooks groups. Each gradient costs what forward did
+        flops = 2 * (args[1] if args[7] else args[0]).numel() * math.prod(args[2].shape[1:]) * sum(args[10][:2])
     touched = outputs if name in _READ_FEW_ROWS else inputs[1:] if name in _WRITE_FEW_ROWS else [*inputs, *outputs]
     elements = max((tensor.numel() for tensor in touched), default=0)
-    kind = rates.CONTIGUOUS if gpu is None and not flops else _kind_of(facts, inputs, outputs, flops)
+    kind = rates.CONTIGUOUS if gpu is None else _kind_of(facts, inputs, outputs, flops)
     return (_with_tf32(Kernel(kind, nbytes, flops, dtype, elements), gpu),)
 
 

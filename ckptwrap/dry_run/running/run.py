@@ -166,9 +166,12 @@ def _table() -> _compat.KernelTable:
 
 def _empty(func: Any, args: tuple, kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
     is_dense_on_cpu = (kwargs.get("device") or CPU).type == "cpu" and kwargs.get("layout") in (None, torch.strided)
-    if not is_dense_on_cpu or _compat.dispatch_mode_is_next():
+    if not is_dense_on_cpu:
         return proceed()
-    return _running[0].kernels.empty(func, args, kwargs)
+    if not _compat.dispatch_mode_is_next():
+        return _running[0].kernels.empty(func, args, kwargs)
+    # The mode must see the call, and makes it again past this kernel. torch then allocates pages that nothing touches.
+    return _running[0].kernels.adopt_empty(proceed())
 
 
 def _constant(_func: Any, args: tuple, _kwargs: dict[str, Any], proceed: Callable[..., Any]) -> Any:
