@@ -232,4 +232,4 @@ class ViewsThenDoubles(torch.autograd.Function):
 
 
 def test_a_view_inside_a_custom_function_may_go_stale():
-    agree(Custom(lambda self, x: ViewsThenDoubles.apply(self.first(x)).sin()), keep=())
+    agree(Custom(lambda self, x: ViewsThenDoubles.apply(self.first(x)).sin().sin()), keep=())
