@@ -129,7 +129,7 @@ class SimulatedDevice(Device):
 
     @contextmanager
     def stopwatch(self) -> Iterator[Elapsed]:
-        """Python's time is predicted from its count of calls, so that it is the same on every run and machine."""
+        """Time the block on the simulated clocks. Python is priced by its count of calls, whatever the machine."""
         self.synchronize()
         start, elapsed = self.clocks.host_seconds, Elapsed()
         earlier = sys.getprofile(), self.is_timing, self.counts_python

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptwrap import _compat, contexts
+from ckptwrap.devices import CPU
 from ckptwrap.snapshot import casts, generators, optimizers, settings, threads
 from ckptwrap.snapshot.history import History, history_of
 from ckptwrap.snapshot.nodes import Rewind
@@ -21,8 +22,6 @@ from ckptwrap.snapshot.outside.state import OutsideState
 from ckptwrap.snapshot.structure import Structure
 from ckptwrap.snapshot.tensors import CallInput, FoundTensors, InputAudit, TensorState
 from ckptwrap.snapshot.walk import IN_ARGUMENT, Walk, closure_of
-
-_CPU = torch.device("cpu")
 
 
 def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable, tuple, dict[str, Any]]:
@@ -154,7 +153,7 @@ class Snapshot:
         """Note the generators' states and torch's settings. Call this last before forward."""
         self._sources += generators.global_sources(self.devices, of_torch=torch_generators)
         self._generator_states = generators.read_states(self._sources)
-        if self.devices and _CPU not in self.devices:
+        if self.devices and CPU not in self.devices:
             self._relevant_settings = settings.OF_FORWARD.of_accelerators
         settings.initialise_lazy_ones(self.devices)
         self._settings = self._relevant_settings.read()

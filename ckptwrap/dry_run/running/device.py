@@ -68,7 +68,7 @@ class DryDevice(SimulatedDevice):
         return self.memory.reference_to(tensor), distinct_bytes(tensor)
 
     def _is_call_compiled(self) -> bool:
-        """The backward of compiled code is compiled too."""
+        """Whether the running operator is in compiled code, or in the backward of such code."""
         if (node := _compat.current_node()) is not None:
             if _compat.is_accumulating_gradient():  # which must not cut a graph in two
                 return self._graph is not None

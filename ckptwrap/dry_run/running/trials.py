@@ -1,4 +1,4 @@
-"""Trial steps in a dry run. They give the same figures every time, so none runs twice."""
+"""Trial steps in a dry run. Traces and peaks are the same every time, so each is found only once."""
 
 from typing import Any, NamedTuple
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ckptwrap import _compat
+from ckptwrap.devices import CPU
 from ckptwrap.engine import messages, operators
 from ckptwrap.snapshot import generators, memory, threads
 from ckptwrap.snapshot.call import Snapshot
 from ckptwrap.snapshot.history import History
-
-_CPU = torch.device("cpu")
 
 
 def precautions(name: str, snapshot: Snapshot) -> tuple["Draws | None", "GeneratorCheck | None"]:
@@ -21,10 +20,10 @@ def precautions(name: str, snapshot: Snapshot) -> tuple["Draws | None", "Generat
 
     Nearly always both are None. A thread that runs no checkpointed call, such as a loader's, draws on the CPU only.
     """
-    history, device = snapshot.history, next(iter(snapshot.devices), _CPU)
+    history, device = snapshot.history, next(iter(snapshot.devices), CPU)
     if threads.share_generator(device):
         return Draws(name, history, device), None
-    if device != _CPU or (history.draws is False and not snapshot.is_first_call) or not threads.others():
+    if device != CPU or (history.draws is False and not snapshot.is_first_call) or not threads.others():
         return None, None
     if history.shares_generator or history.draws is None or snapshot.is_first_call:
         return Draws(name, history, device), None
@@ -38,7 +37,7 @@ class GeneratorCheck:
     """
 
     def __init__(self, name: str, history: History) -> None:
-        self._name, self._history, self._read = name, history, generators.default_source(_CPU).read
+        self._name, self._history, self._read = name, history, generators.default_source(CPU).read
         self._start = self._end = self._read()
 
     def after_forward(self) -> None:

@@ -57,10 +57,8 @@ class Timings:
         """Note the kernels that this chunked head and a cross-entropy in fp32 would run without chunks."""
         tokens, kind, is_trained = input.shape[:-1].numel(), input.device.type, torch.is_grad_enabled()
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
-        logits, product = (
-            tokens * layer.out_features,
-            Kernel.product(tokens, layer.in_features, layer.out_features, dtype),
-        )
+        logits = tokens * layer.out_features
+        product = Kernel.product(tokens, layer.in_features, layer.out_features, dtype)
         cast_bytes = (dtype.itemsize + 4) * logits * (dtype.itemsize < 4)
         widening = Kernel(rates.CASTING, cast_bytes, elements=logits * bool(cast_bytes))
         self._plain_head += [product, widening, Kernel(rates.NORMALISATION, 8 * logits)]
